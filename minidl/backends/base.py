@@ -1,0 +1,36 @@
+"""What a backend provides. Arrays cross this boundary in the public layout, in C order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+
+from minidl.graph import Step
+
+
+class Program(ABC):
+    """A compiled step with its own copy of the step's variables. One thread may use it at a time."""
+
+    @abstractmethod
+    def write(self, name: str, value: np.ndarray) -> None:
+        """Set one of `step.variables()`. Each starts at zero."""
+
+    @abstractmethod
+    def read(self, name: str) -> np.ndarray:
+        """A copy of one of `step.variables()`."""
+
+    @abstractmethod
+    def run(
+        self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0
+    ) -> dict[str, np.ndarray]:
+        """Run `steps` steps on `rows` rows each, at most as many as the program was compiled for.
+
+        Each feed, and each output, has one more axis in front, for the step. `iteration` is that of the first
+        step, and `first_row` is where these rows lie in the whole batch; random numbers depend on both.
+        """
+
+
+class Backend(ABC):
+    @abstractmethod
+    def compile(self, step: Step, rows: int) -> Program:
+        """A program for batches of up to `rows` rows."""

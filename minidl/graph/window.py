@@ -1,0 +1,41 @@
+"""The geometry that convolution and pooling share, in any rank."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along each spatial axis, tap `t` of output `o` lies at input `o * stride + t * dilation - pad`.
+
+    A tap that falls outside `size`, at either end, is padding. So `out` alone says how far the padding
+    after the input goes.
+    """
+
+    size: tuple[int, ...]
+    out: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    pad: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @classmethod
+    def covering(cls, size: tuple[int, ...]) -> "Window":
+        """The one window that covers its whole input: an inner product."""
+        ones = (1,) * len(size)
+        return cls(size, ones, size, ones, (0,) * len(size), ones)
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def pad_after(self) -> tuple[int, ...]:
+        """How far the last window reaches past the end of the input."""
+        axes = zip(self.size, self.out, self.kernel, self.stride, self.pad, self.dilation, strict=True)
+        return tuple(max(0, (o - 1) * s + (k - 1) * d - p + 1 - n) for n, o, k, s, p, d in axes)
+
+    def taps(self) -> Iterator[tuple[int, ...]]:
+        """Every position in the kernel, in C order."""
+        return itertools.product(*map(range, self.kernel))

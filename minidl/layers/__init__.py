@@ -1,0 +1,1 @@
+"""Layers: immutable descriptions, each with one `forward` over symbolic blobs."""

@@ -1,0 +1,1 @@
+"""Training: the loop, its methods, schedules and callbacks."""
