@@ -1,11 +1,14 @@
 """What a backend provides. Arrays cross this boundary in the public layout, in C order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from minidl.graph import Step
+
+Exchange = Callable[[np.ndarray, str], None]
+"""Replaces a C-contiguous array, in place, with its "sum" or "max" over all processes."""
 
 
 class Program(ABC):
@@ -32,5 +35,9 @@ class Program(ABC):
 
 class Backend(ABC):
     @abstractmethod
-    def compile(self, step: Step, rows: int) -> Program:
-        """A program for batches of up to `rows` rows."""
+    def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
+        """A program for batches of up to `rows` rows.
+
+        With `exchange`, those rows are one process's part of each batch. Wherever the step reduces over rows, the
+        program pauses and calls it; programs of the same step do so in the same order.
+        """

@@ -7,8 +7,9 @@ from functools import reduce
 
 import numpy as np
 
-from minidl.backends.base import Backend, Program
+from minidl.backends.base import Backend, Exchange, Program
 from minidl.graph import ROWS, Blob, Shape, Step, Window, hashing, primitives as p
+from minidl.graph.rewrites import shared
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "copy": lambda x: x,
@@ -21,12 +22,13 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 class Reference(Backend):
     """The backend that the others are tested against."""
 
-    def compile(self, step: Step, rows: int) -> "ReferenceProgram":
-        return ReferenceProgram(step)
+    def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> "ReferenceProgram":
+        return ReferenceProgram(shared(step) if exchange else step, exchange)
 
 
 class ReferenceProgram(Program):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, exchange: Exchange | None = None) -> None:
+        self._exchange = exchange
         self._step = step
         self._blobs = step.blobs()
         self._variables = {name: np.zeros(shape) for name, shape in step.variables().items()}
@@ -64,6 +66,9 @@ class ReferenceProgram(Program):
                 case p.Uniform(_, key):
                     row = np.arange(first_row, first_row + rows) if blob.has_rows else np.zeros(1)
                     value = _uniform(key, iteration, row, p.row_size(blob.shape))
+                case p.Share(mode) if self._exchange:
+                    value = np.array(values[blob.inputs[0]], order="C")
+                    self._exchange(value, mode)
                 case primitive:
                     with np.errstate(all="ignore"):
                         value = _compute(primitive, shape, [values[each] for each in blob.inputs])

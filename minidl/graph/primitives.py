@@ -275,6 +275,16 @@ class Unpool(Primitive):
 
 
 @dataclass(frozen=True)
+class Share(Primitive):
+    """`(x, *earlier)`: the sum or maximum of `x` over all processes, taken after the `earlier` ones."""
+
+    mode: Literal["sum", "max"]
+
+    def result(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+
+@dataclass(frozen=True)
 class Override(Primitive):
     """`(value, *inputs)` gives `value`, whose gradient goes to `inputs` by `rule`. Backends never see it."""
 
