@@ -1,0 +1,162 @@
+"""What a layer's `forward` can ask of the net that it is in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from minidl.errors import ShapeError, WiringError, did_you_mean
+from minidl.graph import Blob, Shape, hashing, ops
+from minidl.graph.primitives import Uniform, Variable
+from minidl.layers.base import Layer
+from minidl.layers.initializers import Initializer, initial_values
+
+Start = Initializer | float | np.ndarray
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An array that the net keeps: learnt by the solver, updated by its layer, or measured once on the data."""
+
+    name: str
+    blob: Blob  # a Variable of that name, whose shape may split the last axis of `shape`
+    shape: Shape  # as users and files see it
+    kind: Literal["learnt", "state", "measured"]
+    layers: tuple[str, ...]  # those that use it
+    start: Callable[[], np.ndarray] | None = None
+    lr_mult: float = 1
+    decay_mult: float = 0  # of the method's weight decay
+    l1: float = 0  # the gradient gains l1 * sign(w) + l2 * w
+    l2: float = 0
+    max_norm: float | None = None  # of each slice along axis 0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The mean or deviation of `of` over all the training rows and `axes`."""
+
+    statistic: Literal["mean", "deviation"]
+    of: Blob
+    axes: tuple[int, ...]
+
+
+@dataclass
+class Ledger:
+    """All that the layers of one graph have asked for."""
+
+    seed: int = 0
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    updates: dict[str, Blob] = field(default_factory=dict)
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    labels: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+
+
+@dataclass
+class Scope:
+    """A layer's access to parameters, running state, random numbers and statistics of the training data."""
+
+    layer: Layer
+    ledger: Ledger
+    training: bool = False
+    frozen: bool = False  # the solver holds this layer still
+    channels_known: bool = True  # false while the bottoms are raw data
+    readers: Callable[[], Sequence[Layer]] = tuple  # the layers that the tops flow into, nearest first
+    _draws: int = 0
+
+    def parameter(
+        self,
+        name: str,
+        shape: Sequence[int],
+        init: Start = 0.0,
+        *,
+        key: str | None = None,
+        public_shape: Shape | None = None,
+        lr_mult: float = 1,
+        decay_mult: float = 0,
+        l1: float = 0,
+        l2: float = 0,
+        max_norm: float | None = None,
+    ) -> Blob:
+        """The learnt array `<layer>/<name>`. Layers that give the same `key` share `<key>/<name>` instead.
+
+        `init` is a number, an array or one of `minidl.initializers`. Give weights `decay_mult=1`, so that the
+        method's weight decay applies to them.
+        """
+        new = self._new(name, shape, "learnt", init, key, public_shape)
+        return self._enter(replace(new, lr_mult=lr_mult, decay_mult=decay_mult, l1=l1, l2=l2, max_norm=max_norm))
+
+    def borrow(self, name: str) -> Blob:
+        """A parameter that an earlier layer made, by its full name."""
+        if name not in self.ledger.parameters:
+            raise WiringError(f"no layer before it has {name!r}. {did_you_mean(name, self.ledger.parameters)}")
+        return self._enter(self.ledger.parameters[name])
+
+    def state(self, name: str, shape: Sequence[int], init: Start = 0.0, *, key: str | None = None) -> Blob:
+        """An array that is saved with the net and changed by `update`, not by the solver."""
+        return self._enter(self._new(name, shape, "state", init, key))
+
+    def update(self, state: Blob, value: Blob) -> None:
+        """Give `state` this value after each training step, unless the layer is frozen."""
+        if not isinstance(state.primitive, Variable) or value.shape != state.shape:
+            raise ShapeError(f"scope.update needs a blob from scope.state and one of its shape, not {state}, {value}.")
+        if self.training and not self.frozen:
+            self.ledger.updates[state.primitive.name] = value
+
+    def measure(self, name: str, statistic: Literal["mean", "deviation"], x: Blob, keep: Sequence[int] = (1,)) -> Blob:
+        """The mean or deviation of `x` over the training rows and every axis but those in `keep`.
+
+        It is measured once and saved with the net, and is shaped to broadcast against `x`. Where `x` is
+        constant, the deviation is 1.
+        """
+        keep = sorted(axis % x.ndim for axis in keep)
+        measured = self._new(name, [x.shape[axis] for axis in keep] or [1], "measured", None)
+        axes = tuple(axis for axis in range(1, x.ndim) if axis not in keep)
+        self.ledger.measurements[measured.name] = Measurement(statistic, x, axes)
+        return ops.reshape(self._enter(measured), [size if axis in keep else 1 for axis, size in enumerate(x.shape)])
+
+    def uniform(self, shape: Sequence[int]) -> Blob:
+        """Random numbers in [0, 1), new at each call and iteration, and the same on every backend."""
+        self._draws += 1
+        return Blob(Uniform(tuple(shape), hashing.key_of(self.ledger.seed, self.layer.name, self._draws)))
+
+    def normal(self, shape: Sequence[int]) -> Blob:
+        """As `uniform`, with mean 0 and deviation 1."""
+        return ops.sqrt(-2 * ops.log(1 - self.uniform(shape))) * ops.cos(2 * np.pi * self.uniform(shape))
+
+    def channel_axis(self, x: Blob) -> int | None:
+        """Axis 1; but in raw data, the axis that the next convolution takes for channels, or None for one channel."""
+        if not self.channels_known:
+            for reader in self.readers():
+                if (axis := reader.channel_axis(x.shape)) != "unknown":
+                    return axis
+        return 1 if x.ndim > 1 else None
+
+    def _new(
+        self,
+        name: str,
+        shape: Sequence[int],
+        kind: Literal["learnt", "state", "measured"],
+        init: Start | None,
+        key: str | None = None,
+        public_shape: Shape | None = None,
+    ) -> Parameter:
+        name, shape, seed = f"{key or self.layer.name}/{name}", tuple(map(int, shape)), self.ledger.seed
+        if any(size < 1 for size in shape):
+            raise ShapeError(f"{name!r} cannot have the shape {shape}: leave out the rows, as in x.shape[1:].")
+        public = public_shape or shape
+        if isinstance(init, np.ndarray) and init.shape != public:
+            raise ShapeError(f"{name!r} has the shape {public}, and the array to start it from has {init.shape}.")
+        start = None if init is None else lambda: initial_values(init, public, hashing.key_of(seed, name))
+        return Parameter(name, Blob(Variable(shape, name)), public, kind, (), start)
+
+    def _enter(self, new: Parameter) -> Blob:
+        """The first layer to ask for a shared parameter sets its options."""
+        first = self.ledger.parameters.get(new.name, new)
+        if first.shape != new.shape:
+            raise ShapeError(
+                f"it needs {new.name!r} in the shape {new.shape}, and shares it with {first.layers[0]!r}, "
+                f"where it has {first.shape}."
+            )
+        self.ledger.parameters[new.name] = replace(first, layers=tuple(dict.fromkeys([*first.layers, self.layer.name])))
+        return ops.reshape(first.blob, new.blob.shape)
