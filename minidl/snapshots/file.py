@@ -1,0 +1,206 @@
+"""The HDF5 file of a model or a snapshot: a JSON header, named arrays, and one digest over both."""
+
+import hashlib
+import io
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import h5py
+import numpy as np
+
+from minidl.errors import SnapshotError
+
+FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 2**26
+MAX_DEPTH = 64
+MAX_ENTRIES = 10**6
+PARTIAL = ".minidl-partial"
+
+# These versions of HDF5's structures carry checksums, so damage to them is found before it is acted on.
+_HDF5_VERSIONS = ("v110", "v110")
+
+
+class DamagedError(SnapshotError):
+    """A file that is not as it was written. Resuming passes over it."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    header: dict[str, Any]
+    arrays: Mapping[str, np.ndarray]
+
+    def under(self, group: str) -> dict[str, np.ndarray]:
+        """The arrays of one group, by their names within it."""
+        start = f"{group}/"
+        return {name.removeprefix(start): array for name, array in self.arrays.items() if name.startswith(start)}
+
+
+def grouped(group: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"{group}/{name}": array for name, array in arrays.items()}
+
+
+def digest(arrays: Mapping[str, np.ndarray]) -> str:
+    """SHA-256 over names, types, shapes and values."""
+    total = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        array = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+        total.update(json.dumps([name, array.dtype.str, array.shape]).encode())
+        total.update(array.reshape(-1).view(np.uint8).data)
+    return total.hexdigest()
+
+
+def write(path: Path, contents: Contents) -> None:
+    """Afterwards `path` holds the whole new file, or whatever it held before."""
+    header = json.dumps(contents.header, allow_nan=False).encode()
+    arrays = {**contents.arrays, "header": np.frombuffer(header, np.uint8)}
+    # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
+    image = io.BytesIO()
+    with h5py.File(image, "w", libver=_HDF5_VERSIONS) as file:
+        file.attrs["format"] = np.bytes_("minidl")
+        file.attrs["format_version"] = FORMAT_VERSION
+        file.attrs["digest"] = np.bytes_(digest(arrays))
+        for name, array in arrays.items():
+            file.create_dataset(_escaped(name), data=array)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _replace(path.resolve(), image.getbuffer())
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SnapshotError(
+            f"cannot write {path}: {error.strerror or error}. What was there before is unchanged. "
+            "Make room, or choose a folder that can be written."
+        ) from error
+
+
+def _replace(path: Path, content: memoryview) -> None:
+    partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}{PARTIAL}")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # not every system can sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _escaped(name: str) -> str:
+    """A path in which HDF5 gives no part a meaning of its own, whatever a layer is called."""
+    group, *rest = name.split("/", 1)
+    parts = [group, *rest[0].rsplit("/", 1)] if rest else [group]
+    special = {"": "%", ".": "%2E"}
+    return "/".join(special.get(part) or quote(part, safe=" ", errors="surrogatepass") for part in parts)
+
+
+def _unescaped(path: str) -> str:
+    return "/".join("" if part == "%" else unquote(part, errors="surrogatepass") for part in path.split("/"))
+
+
+def read(path: Path) -> Contents:
+    """Reads no other file, and takes no more memory than the file is long."""
+    with _opened(path) as file:
+        version = file.attrs.get("format_version")
+        if version > FORMAT_VERSION:
+            raise SnapshotError(
+                f"{path} has format {version}, from a newer minidl; this one reads up to {FORMAT_VERSION}. "
+                "To read it, upgrade minidl."
+            )
+        arrays = {_unescaped(name): dataset[...] for name, dataset in _datasets(file).items()}
+        if digest(arrays).encode() != file.attrs["digest"]:
+            raise ValueError("its contents do not match their digest")
+        return Contents(_parsed(arrays.pop("header")), arrays)
+
+
+@contextmanager
+def understood(path: Path) -> Iterator[None]:
+    """For code that takes a file apart: a part that is missing or of the wrong kind is the file's fault."""
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, ArithmeticError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DamagedError(f"{path} is damaged, or is not a minidl model or snapshot: {reason}.") from error
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    try:
+        if not path.is_file():
+            raise SnapshotError(f"there is no file {path}. Check the path; the working folder is {Path.cwd()}.")
+        stream = path.open("rb")
+    except OSError as error:
+        raise SnapshotError(f"cannot read {path}: {error.strerror}.") from error
+    with stream, understood(path), h5py.File(stream, "r") as file:
+        if file.attrs.get("format") != b"minidl":
+            raise ValueError("it is an HDF5 file without minidl's mark")
+        yield file
+
+
+def _datasets(file: h5py.File) -> dict[str, h5py.Dataset]:
+    found: dict[str, h5py.Dataset] = {}
+    seen: set[h5py.HLObject] = set()
+    pending, room = [("", file["/"])], file.id.get_filesize()
+    while pending:
+        prefix, group = pending.pop()
+        for name in group:
+            where = prefix + name
+            if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+                raise ValueError(f"{where!r} is a link, and loading reads no other file")
+            entry = group[name]
+            if entry in seen or len(seen) >= MAX_ENTRIES or where.count("/") > 2:
+                raise ValueError(f"{where!r} is linked twice, nested too deeply, or past {MAX_ENTRIES:,} entries")
+            seen.add(entry)
+            if isinstance(entry, h5py.Group):
+                pending.append((f"{where}/", entry))
+                continue
+            _check_plain(where, entry)
+            room -= entry.nbytes
+            if room < 0:
+                raise ValueError(f"{where!r} claims {entry.nbytes:,} bytes, more than the file has room for")
+            found[where] = entry
+    return found
+
+
+def _check_plain(name: str, entry: Any) -> None:
+    if not isinstance(entry, h5py.Dataset):
+        raise ValueError(f"{name!r} is not an array")
+    if entry.is_virtual or entry.external:
+        raise ValueError(f"{name!r} is a virtual dataset or has external storage, and loading reads no other file")
+    if entry.chunks or entry.shape is None or entry.dtype.kind not in "biuf":  # a filter could load a plugin
+        raise ValueError(f"{name!r} is not a plain, uncompressed array of numbers")
+
+
+def _parsed(text: np.ndarray) -> dict[str, Any]:
+    if text.nbytes > MAX_HEADER_BYTES:
+        raise ValueError(f"its header is longer than {MAX_HEADER_BYTES:,} bytes")
+    too_deep = ValueError(f"its description is nested more than {MAX_DEPTH} deep")
+    try:
+        header = json.loads(text.tobytes())
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a JSON object")
+    level: list[Any] = [header]
+    for _ in range(MAX_DEPTH):
+        inside = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
+        level = [item for item in inside if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return header

@@ -1,0 +1,120 @@
+"""A run's folder: which files are its snapshots, the lock, and pruning."""
+
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from minidl.errors import ConfigError, SnapshotError
+from minidl.snapshots import file
+from minidl.snapshots.file import Contents, DamagedError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(path: PathLike, argument: str = "path") -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
+        raise ConfigError(f"{argument}={path!r} must be the path of a file or folder.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser fails on a name such as "~run"
+
+
+def read_snapshot(path: Path) -> Contents:
+    contents = file.read(path)
+    if "solver" not in contents.header:
+        raise DamagedError(
+            f"{path} is a saved model, not a snapshot: it has no solver state. "
+            "To train on from its weights, call net.load_weights(path)."
+        )
+    return contents
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.best = path / "best.h5"
+        self._written: set[Path] = set()
+
+    def snapshots(self) -> list[tuple[int, Path]]:
+        """Each file that is named as a snapshot, after its iteration; the newest comes first."""
+        try:
+            entries = list(self.path.iterdir()) if self.path.exists() else []
+        except OSError as error:
+            raise SnapshotError(f"cannot use {self.path} as a folder of snapshots: {error.strerror}.") from error
+        named = ((re.fullmatch(r"iter_([0-9]+)\.h5", path.name), path) for path in entries)
+        return sorted(((int(match[1]), path) for match, path in named if match and path.is_file()), reverse=True)
+
+    def newest(self, say: Callable[[str], None]) -> tuple[Path, Contents] | None:
+        """The newest snapshot that is whole, or None if there is no snapshot at all."""
+        damage: list[str] = []
+        for _, path in self.snapshots():
+            try:
+                contents = read_snapshot(path)
+            except DamagedError as error:
+                damage.append(str(error))
+            except SnapshotError:
+                if path.exists():
+                    raise
+                return self.newest(say)  # the run that holds the folder has just pruned it
+            else:
+                for message in damage:
+                    say(f"{message} That file is kept, and {path.name} is used instead.")
+                return path, contents
+        if damage:
+            way_out = f"No snapshot in {self.path} is whole. To start afresh, choose another folder."
+            raise SnapshotError("\n".join([*damage, way_out]))
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system holds the lock, so it ends with the process, however that ends."""
+        import filelock  # slow to import
+
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        with file.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise SnapshotError(
+                    f"{self.path} is in use: another run is training there and holds its lock. "
+                    "Wait for that run or stop it, or choose another snapshots folder."
+                ) from None
+        try:
+            with file.writing(self.path):
+                for name in ("iter_*.h5", self.best.name):
+                    for left_by_a_kill in self.path.glob(f".{name}.*{file.PARTIAL}"):
+                        left_by_a_kill.unlink()
+                with tempfile.TemporaryFile(dir=self.path) as trial:
+                    trial.write(bytes(4096))
+            yield
+        finally:
+            lock.release()
+
+    def write(self, iteration: int, contents: Contents) -> Path:
+        path = self.path / f"iter_{iteration:06d}.h5"
+        if path.exists() and not self._is_whole(path):
+            names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in itertools.count())
+            with file.writing(path):
+                path.rename(next(name for name in names if not name.exists()))
+        file.write(path, contents)
+        self._written.add(path)
+        return path
+
+    def prune(self, keep: int, spare: Collection[Path] = ()) -> None:
+        """Remove whole snapshots that are neither among the newest `keep` whole ones nor in `spare`."""
+        snapshots = self.snapshots()
+        if len(snapshots) > keep:
+            for path in [path for _, path in snapshots if self._is_whole(path)][keep:]:
+                if path not in spare:
+                    with file.writing(path):
+                        path.unlink(missing_ok=True)
+                    self._written.discard(path)
+
+    def _is_whole(self, path: Path) -> bool:
+        """A file that this run did not write is read, since its name proves nothing."""
+        with suppress(SnapshotError):
+            return path in self._written or bool(read_snapshot(path))
+        return False
