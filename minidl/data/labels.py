@@ -1,0 +1,159 @@
+"""Class labels, from the values that people store to the indices that a loss takes."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minidl.data.parts import TEXT
+from minidl.errors import ConfigError, DataError
+
+IGNORED = -1  # the index that the ignored label gets
+UNKNOWN = -2
+MOST_VALUES = 100_000  # a scan counts no more distinct values than this
+SUM_TOLERANCE = 0.01  # wide enough for shares that were stored as float16 or with two decimals
+
+Where = Callable[[int], str]  # names a row of an array, for a message
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a loss or metric expects of a top, given scores of shape `(rows, n_classes, *positions)`.
+
+    The top may hold one of `classes` (by default 0 … n_classes-1) for each position, with or without axes of
+    length 1, or one-hot rows. Both become float32 indices of shape `positions`, with `IGNORED` in place of `ignore`.
+    With `soft`, they become shares of shape `(n_classes, *positions)`, all zero where ignored.
+    `Dataset.with_labels` sets `soft` itself when it finds shares other than 0 and 1.
+    """
+
+    n_classes: int
+    positions: tuple[int, ...] = ()
+    classes: Sequence[Any] | None = None
+    ignore: Any = None
+    soft: bool = False
+
+    def __post_init__(self) -> None:
+        if self.classes is None:
+            return
+        classes = tuple(_plain(each) for each in self.classes)
+        object.__setattr__(self, "classes", classes)
+        if len(set(classes)) != len(classes) or len({isinstance(each, str) for each in classes}) > 1:
+            raise ConfigError(f"classes={listed(classes)} must name each class once, all by numbers or all by text.")
+        if len(classes) != self.n_classes:
+            raise ConfigError(
+                f"classes={listed(classes)} names {len(classes)} classes, but the net scores {self.n_classes}. "
+                "Give the layer before the loss one output for each class."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of an encoded row."""
+        return (self.n_classes, *self.positions) if self.soft else self.positions
+
+    def holds_shares(self, row_shape: tuple[int, ...], name: str) -> bool:
+        """Whether rows of this shape give a share for each class (one-hot or soft), rather than a class."""
+        if _squeezed(row_shape) == _squeezed(self.positions):
+            return False
+        if _squeezed(row_shape) == _squeezed((self.n_classes, *self.positions)):
+            return True
+        raise DataError(
+            f"{name} has labels of row shape {row_shape}, but the scores have {(self.n_classes, *self.positions)}"
+            f". Expected the shape {self.positions}, or the shape of the scores for one-hot or soft labels."
+        )
+
+    def encode(self, values: np.ndarray, where: Where) -> np.ndarray:
+        """Rows of stored labels as float32 rows of `shape`."""
+        if self.holds_shares(values.shape[1:], where(0)):
+            shares = self.shares(values, where)
+            if self.soft:
+                return shares
+            if (row := first_true((shares != 0) & (shares != 1))) is not None:
+                raise DataError(f"{where(row)} holds soft labels, but this net was built for one class in each row.")
+            return shares.argmax(axis=1).astype(np.float32)
+        indices = self.indices(values).reshape(len(values), *self.positions)
+        if (row := first_true(indices == UNKNOWN)) is not None:
+            raise self.unknown(values[row : row + 1], where(row), count_values(values))
+        if self.soft:
+            each_class = np.arange(self.n_classes).reshape(-1, *[1] * len(self.positions))
+            return (indices[:, None] == each_class).astype(np.float32)
+        return indices
+
+    def indices(self, values: np.ndarray) -> np.ndarray:
+        """The index of each value's class as float32, or `IGNORED` or `UNKNOWN`."""
+        known = np.arange(self.n_classes) if self.classes is None else np.array(self.classes)
+        if (values.dtype == TEXT) != (known.dtype.kind == "U"):
+            indices = np.full(values.shape, UNKNOWN, np.float32)
+        elif self.classes is None:
+            whole = (values >= 0) & (values < self.n_classes) & (np.floor(values) == values)
+            indices = np.where(whole, values, UNKNOWN).astype(np.float32, copy=False)
+        else:
+            known = known.astype(values.dtype) if values.dtype.kind in "fO" else known
+            order = np.argsort(known)
+            nearest = order.take(np.searchsorted(known[order], values), mode="clip")
+            indices = np.where(known[nearest] == values, nearest, UNKNOWN).astype(np.float32)
+        if self.ignore is not None:
+            indices[values == self.ignore] = IGNORED
+        return indices
+
+    def shares(self, values: np.ndarray, where: Where) -> np.ndarray:
+        """One-hot or soft rows, checked, in the shape of the scores."""
+        if values.dtype == TEXT:
+            raise DataError(f"{where(0)} holds several pieces of text, where one label is needed.")
+        shares = values.reshape(len(values), self.n_classes, *self.positions)
+        wrong = ~(np.abs(shares.sum(axis=1) - 1) <= SUM_TOLERANCE) | (shares < 0).any(axis=1)
+        if (row := first_true(wrong)) is None:
+            return shares
+        found = shares[row].reshape(self.n_classes, -1)[:, np.argmax(wrong[row])]
+        message = f"{where(row)} holds the labels {listed(found)}, but a softmax needs shares that add up to 1."
+        if (found == 1).sum() > 1:
+            message += " If a row can be of several classes at once, use the binary loss, md.BinaryCrossEntropyLoss."
+        raise DataError(message)
+
+    def unknown(self, row: np.ndarray, place: str, found: Iterable[Any]) -> DataError:
+        """The error for a row with a label of no class, given all the values `found` in the data."""
+        label = _plain(row[self.indices(row) == UNKNOWN][0])
+        values = sorted(value for value in found if value == value and value != self.ignore)
+        expected = f"0 … {self.n_classes - 1}" if self.classes is None else f"one of classes={listed(self.classes)}"
+        message = f"{place} has the label {label!r}, but labels must be {expected}. Found {listed(values)}."
+        if isinstance(label, float) and not math.isfinite(label):
+            return DataError(f'{message} Mend the row, or leave it out with rows= or on_bad_row="skip".')
+        fix = f"md.Net(layers, classes={listed(values, most=40)})"
+        if len(values) <= self.n_classes and self.classes is None:
+            rest = "" if len(values) == self.n_classes else f", listing all {self.n_classes} classes in order"
+            return DataError(f"{message} If these are your classes, say so: {fix}{rest}.")
+        if isinstance(label, float):
+            return DataError(f"{message} Mend the row; or, to predict a quantity, use md.SquareLoss.")
+        return DataError(
+            f"{message} Mend the row; or, if it is a class, give the net a score for each class and list them "
+            "all in md.Net(layers, classes=[…])."
+        )
+
+
+def count_values(values: np.ndarray) -> Counter[Any]:
+    distinct, counts = np.unique(values.astype(str) if values.dtype == TEXT else values, return_counts=True)
+    return Counter(dict(zip(map(_plain, distinct[:MOST_VALUES]), counts.tolist(), strict=False)))
+
+
+def first_true(flags: np.ndarray) -> int | None:
+    """The first row in which any flag is set."""
+    return int(flags.reshape(len(flags), -1).any(axis=1).argmax()) if flags.any() else None
+
+
+def listed(values: Iterable[Any], most: int = 12) -> str:
+    shown = [repr(_plain(value)) for value in values]
+    return f"[{', '.join(shown if len(shown) <= most else [*shown[: most - 2], '…', shown[-1]])}]"
+
+
+def _plain(value: Any) -> Any:
+    """A label as its owner would write it: 3 for 3.0, 0.1 for float32's nearest to it, text for bytes."""
+    if isinstance(value, float | np.floating):
+        return int(value) if float(value).is_integer() else float(str(value))
+    value = value.item() if isinstance(value, np.generic) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,159 @@
+"""The layers where rows enter a net."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+
+from minidl.data import Dataset, Transform, from_arrays, from_hdf5
+from minidl.data.sources import is_source, refuse_generator
+from minidl.errors import ConfigError, did_you_mean
+from minidl.layers.base import Layer, Phase
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataLayer(Layer):
+    """A layer with no bottoms, whose tops are fed from outside the net."""
+
+    name: str = "data"
+
+    def check(self) -> None:
+        self.require("bottoms", not self.bottoms, "left out: a data layer has no bottoms")
+        self.require("tops", len(set(self.tops)) == len(self.tops), "names that all differ")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input(DataLayer):
+    """Rows of the given `shape` that `predict` will be handed, for a net with no data of its own."""
+
+    shape: Sequence[int]
+
+    def check(self) -> None:
+        super().check()
+        shape: Any = (self.shape,) if isinstance(self.shape, Integral) else self.shape
+        valid = isinstance(shape, list | tuple) and all(map(_is_count, shape))
+        self.require("shape", valid, "the shape of one row, without the row axis, such as (1, 28, 28)")
+        self.settle("shape", tuple(map(int, shape)))
+        self.require("tops", len(self.tops) == 1, "one name; use an Input for each blob")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchedData(DataLayer):
+    """What `HDF5Data` and `MemoryData` share."""
+
+    batch_size: int
+    tops: Sequence[str] = ("data", "label")
+    phase: Phase | None = "train"
+    shuffle: bool = True
+    rows: Any = field(default=None, hash=False)
+    transform: Transform | None = None
+    on_bad_row: Literal["raise", "skip"] = "raise"
+
+    def check(self) -> None:
+        super().check()
+        self.require("batch_size", _is_count(self.batch_size), "a whole number, at least 1")
+        self.require("shuffle", isinstance(self.shuffle, bool | np.bool_), "True or False")
+        self.require("transform", self.transform is None or callable(self.transform), "a function f(batch, rng)")
+        self.require("on_bad_row", self.on_bad_row in ("raise", "skip"), '"raise" or "skip"')
+        self.settle("batch_size", int(self.batch_size))
+        self.settle("shuffle", bool(self.shuffle))
+        if isinstance(self.rows, list | np.ndarray):
+            self.settle("rows", self.rows.copy())  # a loop over folds may go on to change its own
+
+    def dataset(self, tops: Sequence[str] | None = None) -> Dataset:
+        """Open and check the rows. Given `tops`, the others need not exist, unless `transform` needs them."""
+        for top in tops or ():
+            if top not in self.tops:
+                raise ConfigError(f"{self} has no top {top!r}, which the net needs. {did_you_mean(top, self.tops)}")
+        return self._open(
+            self.tops if tops is None or self.transform else tops,
+            batch_size=self.batch_size,
+            shuffle=self.shuffle,
+            rows=self.rows,
+            transform=self.transform,
+            skip_bad_rows=self.on_bad_row == "skip",
+        )
+
+    def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class HDF5Data(BatchedData):
+    """Rows streamed from `source`: an HDF5 file, a text file that lists them, a glob, or a list of paths.
+
+    Each top reads the dataset of its own name, or the one that `datasets` gives for it. `matlab=True` reverses the
+    axes, giving the shape that MATLAB shows. `rows` is a slice, indices or a mask over the whole source.
+    `transform(batch, rng)` gets and returns a dict of arrays; `rng` depends on the seed and the iteration alone.
+    A row with NaN or infinity is an error, or with `on_bad_row="skip"` is counted and passed over.
+    """
+
+    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+    datasets: Mapping[str, str] | None = field(default=None, hash=False)
+    matlab: bool = False
+
+    def check(self) -> None:
+        super().check()
+        refuse_generator(self.source)
+        if not is_source(self.source):
+            found = "an empty list" if isinstance(self.source, list) and not self.source else type(self.source).__name__
+            raise ConfigError(
+                f"{self}: source must be a path or a list of paths, not {found}. Arrays go in MemoryData."
+            )
+        if isinstance(self.source, list):
+            self.settle("source", tuple(self.source))
+        datasets = {} if self.datasets is None else self.datasets
+        valid = isinstance(datasets, Mapping) and all(isinstance(path, str) and path for path in datasets.values())
+        self.require("datasets", valid, 'a dict from top to path in the file, such as {"data": "/train/images"}')
+        for top in datasets:
+            if top not in self.tops:
+                raise ConfigError(
+                    f"{self}: datasets has the key {top!r}, which is no top. {did_you_mean(top, self.tops)}"
+                )
+        self.settle("datasets", dict(datasets) or None)
+        self.require("matlab", isinstance(self.matlab, bool | np.bool_), "True or False")
+
+    def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
+        return from_hdf5(self.source, tops, self.datasets, bool(self.matlab), **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryData(BatchedData):
+    """Rows from `data`: one array for each top, as a list or a dict. The other arguments are as in `HDF5Data`.
+
+    Nothing is copied: a memory map, an h5py dataset or a strided view is read as its rows are needed.
+    """
+
+    data: Any = field(hash=False, repr=False)
+
+    def check(self) -> None:
+        super().check()
+        refuse_generator(self.data)
+        if is_source(self.data):
+            raise ConfigError(f"{self}: data must be arrays. To read {self.data!r}, use HDF5Data(source=…).")
+        if isinstance(self.data, Mapping):
+            for top in self.tops:
+                if top not in self.data:
+                    raise ConfigError(f"{self}: data has no key {top!r}. {did_you_mean(top, map(str, self.data))}")
+            arrays = tuple(self.data[top] for top in self.tops)
+        else:
+            arrays = tuple(self.data) if isinstance(self.data, list | tuple) else (self.data,)
+        if len(arrays) != len(self.tops):
+            raise ConfigError(
+                f"{self} has the tops {list(self.tops)}, so data must be a list of {len(self.tops)}, one array for "
+                f'each, not of {len(arrays)}. For rows without labels, give data=[x] and tops=["data"].'
+            )
+        for array in arrays:
+            refuse_generator(array)
+        self.settle("data", arrays)
+
+    def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
+        arrays = dict(zip(self.tops, self.data, strict=True))
+        return from_arrays({top: arrays[top] for top in tops}, str(self), **options)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
