@@ -3,12 +3,13 @@
 import os
 
 from minidl.backends.base import Backend, Program
+from minidl.backends.gpu import GPU
 from minidl.backends.reference import Reference
 from minidl.errors import ConfigError, did_you_mean
 
-__all__ = ["Backend", "Program", "Reference"]
+__all__ = ["GPU", "Backend", "Program", "Reference"]
 
-_BY_NAME: dict[str, type[Backend]] = {"reference": Reference}
+_BY_NAME: dict[str, type[Backend]] = {"gpu": GPU, "reference": Reference}
 
 
 def choose(backend: Backend | str | None) -> Backend:

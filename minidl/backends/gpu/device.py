@@ -1,0 +1,156 @@
+"""All that touches CuPy: finding the device, memory, copies, compiling, and capturing graphs."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from minidl.backends.gpu.kernels import OPTIONS
+from minidl.errors import BackendError
+
+Result = TypeVar("Result")
+
+_NO_MEMORY, _BUSY, _NO_DEVICE = 2, 46, 100  # values of cudaError_t
+_BRANCHES = 8  # streams that a capture spreads over
+_INSTALL = "pip install 'minidl[gpu]' (or 'minidl[gpu-cuda12]' if nvidia-smi shows CUDA 12)"
+_OR_CPU = 'To run without a GPU, use backend="cpu".'
+
+
+class Node(NamedTuple):
+    """A kernel launch in a graph. It waits for the earlier nodes whose numbers are in `after`."""
+
+    function: Any
+    grid: tuple[int, int]
+    threads: int
+    shared_bytes: int
+    addresses: Sequence[int]
+    rows: int
+    after: Collection[int]
+
+
+class Crowded(BackendError):
+    """Others are using the device, so a later try may succeed."""
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise BackendError(f"The gpu backend needs CuPy ({error}). Install it: {_INSTALL}. {_OR_CPU}") from error
+    return cupy
+
+
+class Device:
+    def __init__(self, cupy: Any, number: int, wait: float | None) -> None:
+        self._cupy, self._runtime, self.number, self._wait = cupy, cupy.cuda.runtime, number, wait
+        try:
+            count = self._runtime.getDeviceCount()
+        except self._runtime.CUDARuntimeError as error:
+            if error.status != _NO_DEVICE:
+                raise BackendError(
+                    f"The NVIDIA driver is missing, or too old for this CuPy ({error}). Check that nvidia-smi runs, "
+                    f"and install the CuPy that fits it: {_INSTALL}. {_OR_CPU}"
+                ) from error
+            count = 0
+        if number >= count:
+            choice = f"Choose a device from 0 to {count - 1}." if count else _OR_CPU
+            raise BackendError(
+                f"There is no GPU {number}: CUDA sees {count} here. Check nvidia-smi and CUDA_VISIBLE_DEVICES. {choice}"
+            )
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Every method below runs inside this."""
+        try:
+            with self._cupy.cuda.Device(self.number):
+                yield
+        except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError) as error:
+            if error.status in (_NO_MEMORY, _BUSY):
+                raise Crowded(f"GPU {self.number} is busy or full ({error}).") from error
+            raise BackendError(f"GPU {self.number} failed ({error}). Check it with nvidia-smi. {_OR_CPU}") from error
+
+    def patiently(self, attempt: Callable[[], Result]) -> Result:
+        """Try again while the device is crowded, for as long as the user allows."""
+        deadline = time.monotonic() + (self._wait or 0)
+        while True:
+            try:
+                with self.active():
+                    return attempt()
+            except Crowded as error:
+                if time.monotonic() >= deadline:
+                    waited = f"It stayed so for {self._wait:g} s. " if self._wait else ""
+                    raise BackendError(
+                        f"{error}\n{waited}nvidia-smi shows who is using the device. To wait for it, use "
+                        "backend=md.GPU(wait=seconds); to take another, md.GPU(device=number)."
+                    ) from error
+            time.sleep(min(1, max(0, deadline - time.monotonic())))
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        return self._runtime.memGetInfo()
+
+    def allocate(self, size: int) -> Any:
+        """Device memory at `.ptr`. It bypasses CuPy's pool, so others get it back when the object dies."""
+        return self._cupy.cuda.Memory(size)
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Bytes on the host that the device can copy while it computes."""
+        cuda = self._cupy.cuda
+        return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
+
+    def stream(self) -> Any:
+        return self._cupy.cuda.Stream(non_blocking=True)
+
+    def mark(self, stream: Any) -> Any:
+        """An event that other streams can wait for: all that is in `stream` so far."""
+        return stream.record(self._cupy.cuda.Event(disable_timing=True))
+
+    def zero(self, address: int, size: int, stream: Any) -> None:
+        self._runtime.memsetAsync(address, 0, size, stream.ptr)
+
+    def upload(self, address: int, array: np.ndarray, stream: Any) -> None:
+        self._runtime.memcpyAsync(
+            address, array.ctypes.data, array.nbytes, self._runtime.memcpyHostToDevice, stream.ptr
+        )
+
+    def download(self, array: np.ndarray, address: int, stream: Any) -> None:
+        self._runtime.memcpyAsync(
+            array.ctypes.data, address, array.nbytes, self._runtime.memcpyDeviceToHost, stream.ptr
+        )
+
+    def compile(self, source: str, names: Collection[str]) -> dict[str, Any]:
+        """The kernels by name. CuPy keeps compiled code on disk."""
+        module = self._cupy.RawModule(code=source, options=OPTIONS)
+        try:
+            module.compile()
+        except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError):
+            raise
+        except (self._cupy.cuda.compiler.CompileException, RuntimeError, OSError) as error:
+            raise BackendError(f"CuPy could not compile for the GPU ({error}). It needs NVRTC: {_INSTALL}.") from error
+        return {name: module.get_function(name) for name in names}
+
+    def capture(self, nodes: Sequence[Node]) -> Any:
+        """A graph with `.launch(stream)`, in which nodes that do not wait for each other can run side by side."""
+        origin, branches = self.stream(), [self.stream() for _ in range(_BRANCHES)]
+        origin.begin_capture()
+        start = self.mark(origin)
+        marks: list[Any] = []
+        tips = [-1] * _BRANCHES  # the last node in each
+        try:
+            for number, node in enumerate(nodes):
+                # Going on from a node that it waits for anyway adds no edge. Failing that, the stalest does least harm.
+                branch = tips.index(max(set(tips).intersection(node.after), default=min(tips)))
+                stream = branches[branch]
+                for event in [marks[each] for each in node.after if each != tips[branch]] if node.after else [start]:
+                    stream.wait_event(event)
+                arguments = (*map(np.uint64, node.addresses), np.int32(node.rows))
+                with stream:
+                    node.function(node.grid, (node.threads,), arguments, shared_mem=node.shared_bytes)
+                marks.append(self.mark(stream))
+                tips[branch] = number
+        finally:
+            for tip in set(tips) - {-1}:
+                origin.wait_event(marks[tip])
+            graph = origin.end_capture()
+        return graph

@@ -1,0 +1,212 @@
+// The three loops that every kernel is one of: `each`, `fold` and `gemm`. What they compute comes as lambdas.
+// I is the type of an index: int, or long long in a kernel that needs it. No sum's order depends on timing.
+
+#define INLINE __device__ __forceinline__
+
+extern __shared__ __align__(16) float shared[];
+
+template <int N> struct Values { float of[N]; };
+template <int N> struct Targets { float* of[N]; };
+template <int N> struct __align__(4 * N) Vector { float of[N]; };
+struct Element { const float* address; bool inside; };
+
+template <class I> INLINE I least(I a, I b) { return a < b ? a : b; }
+INLINE float maximum(float a, float b) { return a > b || a != a ? a : b; }  // unlike fmaxf, it passes NaN on
+
+struct Sum {
+    static INLINE float start() { return 0.0f; }
+    static INLINE float join(float a, float b) { return a + b; }
+};
+struct Max {
+    static INLINE float start() { return __uint_as_float(0xff800000u); }
+    static INLINE float join(float a, float b) { return maximum(a, b); }
+};
+
+// Copies to shared memory that run in the background, in groups. An element that is not inside is 0, and is not read.
+#if __CUDA_ARCH__ >= 800
+INLINE void start_copy(float* to, const float* from, bool inside) {
+    const unsigned address = (unsigned)__cvta_generic_to_shared(to);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(inside ? 4 : 0));
+}
+INLINE void close_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> INLINE void await_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+#elif defined(__CUDA_ARCH__)
+INLINE void start_copy(float* to, const float* from, bool inside) { *to = inside ? *from : 0.0f; }
+INLINE void close_group() {}
+template <int PENDING> INLINE void await_groups() {}
+#endif
+
+// Computes and stores PER elements; `locate` gives -1 for none. With no branch or store between them, the loads of
+// all PER are in flight together.
+template <class I, int PER, int N, class Locate, class Anchor, class Compute>
+INLINE void finish(Locate locate, Anchor anchor, Compute compute, Targets<N> targets) {
+    I at[PER];
+    Values<N> values[PER];
+#pragma unroll
+    for (int i = 0; i < PER; ++i) {
+        at[i] = locate(i);
+        const I safe = at[i] < 0 ? 0 : at[i];
+        values[i] = compute(safe, anchor(i, safe));
+    }
+#pragma unroll
+    for (int i = 0; i < PER; ++i) {
+        if (at[i] < 0) continue;
+#pragma unroll
+        for (int n = 0; n < N; ++n) targets.of[n][at[i]] = values[i].of[n];
+    }
+}
+
+// The first of TAPS that `wins`, or 0.
+template <int TAPS, class Wins> INLINE float first_tap(Wins wins) {
+    int first = 0;
+#pragma unroll(TAPS <= 32 ? TAPS : 4)
+    for (int tap = TAPS - 1; tap >= 0; --tap) first = wins(tap) ? tap : first;
+    return (float)first;
+}
+
+// Each thread makes PER elements alone, each from COUNT terms.
+template <class I, class Mode, int THREADS, int PER, int COUNT, class Term, class Compute, int N>
+INLINE void each(I size, Term term, Compute compute, Targets<N> targets) {
+    const I first = (I)blockIdx.x * (THREADS * PER) + (I)threadIdx.x;
+    auto locate = [&](int i) -> I { return first + i * THREADS < size ? first + i * THREADS : -1; };
+    auto anchor = [&](int, I at) {
+        float total = term(at, 0);
+#pragma unroll
+        for (int r = 1; r < COUNT; ++r) total = Mode::join(total, term(at, r));
+        return total;
+    };
+    finish<I, PER>(locate, anchor, compute, targets);
+}
+
+// LANES threads in each of SPLITS blocks share the `count` terms of an element. So that loads coalesce, neighbouring
+// threads take neighbouring terms if ALONG, and else neighbouring elements.
+template <class I, class Mode, int THREADS, int LANES, bool ALONG, int SPLITS, class Term, class Compute, int N>
+INLINE void fold(I size, I count, Term term, Compute compute, Targets<N> targets) {
+    constexpr int ELEMENTS = THREADS / LANES, APART = ALONG ? 1 : ELEMENTS;
+    const int thread = threadIdx.x, lane = thread / APART % LANES;
+    const I at = (I)blockIdx.x * ELEMENTS + (ALONG ? thread / LANES : thread % ELEMENTS);
+    float total = Mode::start();
+    if (at < size) {
+#pragma unroll 8
+        for (I r = (I)blockIdx.y * LANES + lane; r < count; r += SPLITS * LANES) total = Mode::join(total, term(at, r));
+    }
+#pragma unroll
+    for (int half = LANES / 2; half > 0; half /= 2) {
+        if (lane >= half && lane < 2 * half) shared[thread] = total;
+        __syncthreads();  // the upper half's sums are there
+        if (lane < half) total = Mode::join(total, shared[thread + half * APART]);
+    }
+    if (lane == 0 && at < size) finish<I, 1>([&](int) { return at; }, [&](int, I) { return total; }, compute, targets);
+}
+
+constexpr int GEMM_THREADS = 128;
+constexpr int SKEW = 4;  // added to each line of a tile: 8 lines by 4 columns then lie in 32 different banks
+
+// One side of a product. Its tile is DEPTH lines of WIDTH in shared memory, and a thread multiplies OWN of each line.
+// ALONG says that the operand's neighbours in global memory lie along the depth.
+template <int THREADS, int OWN_, int DEPTH, bool ALONG> struct Side {
+    static constexpr int OWN = OWN_, WIDTH = THREADS * OWN, PITCH = WIDTH + SKEW, SIZE = DEPTH * PITCH;
+    static constexpr int RUN = OWN < 4 ? OWN : 4;
+    using Run = Vector<RUN>;
+
+    // A thread's values come in runs that interleave with the other threads', so a warp reads one unbroken stretch.
+    static INLINE int column(int thread, int i) { return (i / RUN * THREADS + thread) * RUN + i % RUN; }
+
+    static INLINE void read(const float* line, int thread, float* values) {
+#pragma unroll
+        for (int i = 0; i < OWN; i += RUN) {
+            const Run run = *(const Run*)(line + column(thread, i));
+#pragma unroll
+            for (int j = 0; j < RUN; ++j) values[i + j] = run.of[j];
+        }
+    }
+
+    // Columns past `size` repeat the last one, which needs no test in the loop. Their products are never stored.
+    template <class I, class Find> static INLINE void fetch(float* tile, I batch, I first, I size, I step, Find find) {
+        constexpr int MOST = ALONG ? GEMM_THREADS / 8 : GEMM_THREADS;
+        constexpr int ACROSS = WIDTH < MOST ? WIDTH : MOST, DOWN = GEMM_THREADS / ACROSS;
+        const int thread = threadIdx.x % GEMM_THREADS;
+        const int left = ALONG ? thread / DOWN : thread % ACROSS, top = ALONG ? thread % DOWN : thread / ACROSS;
+#pragma unroll
+        for (int down = 0; down < DEPTH; down += DOWN) {
+            if (top + down >= DEPTH) continue;
+#pragma unroll
+            for (int across = 0; across < WIDTH; across += ACROSS) {
+                const Element element = find(batch, least<I>(first + left + across, size - 1), step, top + down);
+                start_copy(tile + (top + down) * PITCH + left + across, element.address, element.inside);
+            }
+        }
+    }
+};
+
+// All of the multiplying: one step's tiles into a thread's block of sums, in plain float32.
+template <class A, class B, int DEPTH>
+INLINE void multiply(const float* tiles, int x, int y, float (&sums)[B::OWN][A::OWN]) {
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+        float a[A::OWN], b[B::OWN];
+        A::read(tiles + k * A::PITCH, x, a);
+        B::read(tiles + A::SIZE + k * B::PITCH, y, b);
+#pragma unroll
+        for (int n = 0; n < B::OWN; ++n) {
+#pragma unroll
+            for (int m = 0; m < A::OWN; ++m) sums[n][m] = fmaf(a[m], b[n], sums[n][m]);
+        }
+    }
+}
+
+// For each batch, result(m, n) is the sum of a(m, step, k) * b(n, step, k) over `steps` steps of DEPTH values of k.
+// SPLITS blocks share the steps. While one step is multiplied, the next STAGES - 1 are on their way.
+template <class I, class A, class B, int DEPTH, int STAGES, int SPLITS, int PER, class FindA, class FindB, class Locate,
+          class Compute, int N>
+INLINE void gemm(I size_m, I size_n, I steps, FindA find_a, FindB find_b, Locate locate, Compute compute,
+                 Targets<N> targets) {
+    const unsigned tiles_m = (size_m + A::WIDTH - 1) / A::WIDTH, tiles_n = (size_n + B::WIDTH - 1) / B::WIDTH;
+    const I first_n = (I)(blockIdx.x % tiles_n) * B::WIDTH, first_m = (I)(blockIdx.x / tiles_n % tiles_m) * A::WIDTH;
+    const I batch = blockIdx.x / tiles_n / tiles_m;
+    const I share = (steps + SPLITS - 1) / SPLITS, begin = (I)blockIdx.y * share, end = least(begin + share, steps);
+
+    // A warp is 8 threads by 4, so each of its reads from a tile is at most 128 different bytes.
+    constexpr int WARPS_ACROSS = A::WIDTH / A::OWN / 8, STAGE = A::SIZE + B::SIZE;
+    const int thread = threadIdx.x % GEMM_THREADS, warp = thread / 32;
+    const int x = warp % WARPS_ACROSS * 8 + thread % 8, y = warp / WARPS_ACROSS * 4 + thread % 32 / 8;
+
+    float sums[B::OWN][A::OWN] = {};
+    int stage = 0;
+#pragma unroll 1
+    for (I step = begin - (STAGES - 1); step < end; ++step) {
+        await_groups<STAGES - 2>();
+        __syncthreads();  // this step's tiles are whole, and the last step's are free
+        if (const I ahead = step + STAGES - 1; ahead < end) {
+            A::fetch(shared + stage * STAGE, batch, first_m, size_m, ahead, find_a);
+            B::fetch(shared + stage * STAGE + A::SIZE, batch, first_n, size_n, ahead, find_b);
+        }
+        close_group();
+        stage = stage == STAGES - 1 ? 0 : stage + 1;
+        if (step >= begin) multiply<A, B, DEPTH>(shared + stage * STAGE, x, y, sums);
+    }
+
+    // The sums change hands in shared memory, so that the fused work and the stores run along m.
+    __syncthreads();  // the tiles are free
+#pragma unroll
+    for (int n = 0; n < B::OWN; ++n) {
+#pragma unroll
+        for (int m = 0; m < A::OWN; m += A::RUN) {
+            typename A::Run run;
+#pragma unroll
+            for (int j = 0; j < A::RUN; ++j) run.of[j] = sums[n][m + j];
+            *(typename A::Run*)(shared + B::column(y, n) * A::PITCH + A::column(x, m)) = run;
+        }
+    }
+    __syncthreads();  // the sums are there
+#pragma unroll 1
+    for (unsigned done = 0; done < A::OWN * B::OWN; done += PER) {
+        auto m = [&](int i) -> int { return ((done + i) * GEMM_THREADS + thread) % A::WIDTH; };
+        auto n = [&](int i) -> int { return ((done + i) * GEMM_THREADS + thread) / A::WIDTH; };
+        auto at = [&](int i) -> I {
+            const I found = locate(batch, least<I>(first_m + m(i), size_m - 1), least<I>(first_n + n(i), size_n - 1));
+            return first_m + m(i) < size_m && first_n + n(i) < size_n ? found : -1;
+        };
+        finish<I, PER>(at, [&](int i, I) { return shared[n(i) * A::PITCH + m(i)]; }, compute, targets);
+    }
+}

@@ -1,0 +1,114 @@
+"""How work is cut into blocks. Sizes alone decide, never timing or the device, so that results repeat exactly."""
+
+import itertools
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from minidl.backends.gpu.code import ceil_div
+from minidl.graph import Shape
+
+PROCESSORS = 132  # an H100's
+THREADS = 256
+GEMM_THREADS, SKEW = 128, 4  # as in kernels.cuh
+SHARED_FLOATS = 48 * 1024 // 4  # what every device gives a block without being asked
+DEEPEST = 32
+
+
+class Folding(NamedTuple):
+    """`lanes` threads in each of `splits` blocks share one element's terms."""
+
+    lanes: int
+    splits: int
+
+
+def folding(size: int, count: int, along: bool) -> Folding:
+    """For `size` elements of `count` terms each, which lie side by side in memory if `along`."""
+    lanes = 1
+    most = THREADS if along else THREADS // min(8, 1 << (size - 1).bit_length())  # 8 floats fill a memory sector
+    while lanes < most and count > 8 * lanes and (size * lanes < PROCESSORS * 1024 or (along and lanes < 32)):
+        lanes *= 2
+    blocks, each = ceil_div(size * lanes, THREADS), count // lanes
+    # A second launch costs about as much as 32 terms. Very long sums are split for accuracy too.
+    wanted = max(min(4 * PROCESSORS // blocks, each // 16) if each > 32 else 1, each // 4096, 1)
+    return Folding(lanes, min(wanted, 4096))
+
+
+class Tiling(NamedTuple):
+    """A block is `across` threads along m by the rest along n, and each thread has `own_m` by `own_n` sums."""
+
+    across: int
+    own_m: int
+    own_n: int
+    box: Shape
+    splits: int
+
+    @property
+    def down(self) -> int:
+        return GEMM_THREADS // self.across
+
+    @property
+    def width_m(self) -> int:
+        return self.across * self.own_m
+
+    @property
+    def width_n(self) -> int:
+        return self.down * self.own_n
+
+    @property
+    def stage_floats(self) -> int:
+        return prod(self.box) * (self.width_m + self.width_n + 2 * SKEW)
+
+    @property
+    def stages(self) -> int:
+        return min(4, SHARED_FLOATS // self.stage_floats)
+
+    @property
+    def shared_floats(self) -> int:
+        return max(self.stages * self.stage_floats, self.width_n * (self.width_m + SKEW))
+
+    def tiles(self, batch: int, m: int, n: int) -> int:
+        return batch * ceil_div(m, self.width_m) * ceil_div(n, self.width_n)
+
+
+def tilings(box: Shape) -> list[Tiling]:
+    """All that fit in shared memory, unsplit."""
+    shapes = itertools.product((8, 16, 32), (2, 4, 8), (1, 2, 4, 8))
+    return [tiling for shape in shapes if (tiling := Tiling(*shape, box, 1)).stages >= 2]
+
+
+@lru_cache(maxsize=1024)
+def tiling(batch: int, m: int, n: int, k: Shape) -> Tiling:
+    """The tiling with the fewest estimated cycles on the busiest processor."""
+    box = _box(k)
+    steps, depth = prod(map(ceil_div, k, box)), prod(box)
+
+    def cycles(each: Tiling) -> float:
+        sums, loads = each.own_m * each.own_n, depth * (each.width_m + each.width_n) / GEMM_THREADS
+        step = depth * (sums + 1.5 * (each.own_m + each.own_n)) + 6 * loads + 40
+        block = ceil_div(steps, each.splits) * step + 20 * sums + 300
+        # The half block stands for the stalls that a processor with few blocks cannot hide.
+        busiest = ceil_div(each.tiles(batch, m, n) * each.splits, PROCESSORS) + 0.5
+        second_launch = 4000 + each.splits * batch * m * n / 300 if each.splits > 1 else 0
+        return busiest * block + second_launch
+
+    def splits(each: Tiling) -> list[int]:
+        filling = {1, *(waves * PROCESSORS // each.tiles(batch, m, n) for waves in (1, 2, 3, 4, 6))}
+        return sorted({ceil_div(steps, ceil_div(steps, count)) for count in filling if count})
+
+    return min((each._replace(splits=count) for each in tilings(box) for count in splits(each)), key=cycles)
+
+
+def _box(k: Shape) -> Shape:
+    """The part of the summed axes that one step covers: the last ones whole, and a piece of the one before."""
+    boxes = [
+        (*[1] * axis, piece, *k[axis + 1 :])
+        for axis, size in enumerate(k)
+        for piece in range(1, min(size, DEEPEST // prod(k[axis + 1 :])) + 1)
+    ]
+
+    def cost(box: Shape) -> float:
+        depth = prod(box)  # deep tiles leave room for fewer stages, and loads along the depth come in eights
+        return prod(map(ceil_div, k, box)) * (depth + 2 + -depth % 8 / 8) * (1.15 if depth > 20 else 1)
+
+    return min(boxes, key=cost)

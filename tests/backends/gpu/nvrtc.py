@@ -1,0 +1,48 @@
+"""NVIDIA's compiler, the one that CuPy uses, from its wheel. It needs no device."""
+
+import ctypes
+import functools
+import re
+from importlib import metadata
+from typing import NamedTuple
+
+import pytest
+
+from minidl.backends.gpu.kernels import OPTIONS
+
+
+class Usage(NamedTuple):
+    registers: int
+    local_bytes: int  # spills, and arrays that did not fit in registers
+
+
+@functools.cache
+def _library():
+    try:
+        paths = {path.name: path.locate() for path in metadata.files("nvidia-cuda-nvrtc")}
+    except metadata.PackageNotFoundError:
+        pytest.skip("needs NVIDIA's compiler: pip install nvidia-cuda-nvrtc")
+    ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc-builtins.so")))
+    return ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc.so")))
+
+
+def usage(source, architecture="sm_90"):
+    """Compile as CuPy does, and give what each kernel uses."""
+    nvrtc, program, size = _library(), ctypes.c_void_p(), ctypes.c_size_t()
+    options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v", "--no-cache"]
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"step.cu", 0, None, None) == 0
+    status = nvrtc.nvrtcCompileProgram(
+        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    )
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, buffer)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    log = buffer.value.decode()
+    assert status == 0, log[:4000]
+    pattern = r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
+    found = {
+        name: Usage(int(used), int(stack) + int(spilt)) for name, stack, spilt, used in re.findall(pattern, log, re.S)
+    }
+    assert len(found) == source.count("__global__"), log[:4000]
+    return found
