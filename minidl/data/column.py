@@ -1,9 +1,11 @@
 """A column holds the rows of one top, from one part or from many laid end to end."""
 
+import contextlib
 import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from minidl.errors import DataError
 READ_VALUES = 2**22  # the most that one read takes, unless compressed chunks are taller
 TALLEST_READ_VALUES = 2**26
 GAP_VALUES = 2**12  # reading over a gap this small is cheaper than another read
+
+Arrays = dict[str, np.ndarray]  # rows by top
 
 
 class Column:
@@ -36,6 +40,7 @@ class Column:
             raise DataError(f"{first.name} has the shape {first.shape}: its rows hold no values.")
         self.starts = np.cumsum([0] + [part.shape[0] for part in self.parts])
         self.dtype, self.compact_dtype = _dtypes({part.dtype for part in self.parts}, self.size)
+        self.is_finite = all(part.dtype.kind != "f" for part in self.parts)
         self._copy: tuple[object, np.ndarray] | None = None
 
     def __len__(self) -> int:
@@ -51,7 +56,7 @@ class Column:
 
     @property
     def chunk_rows(self) -> int:
-        return max(part.chunk_rows for part in self.parts)
+        return 1 if self._copy is not None else max(part.chunk_rows for part in self.parts)
 
     def in_memory(self) -> np.ndarray | None:
         """All rows, if they can be indexed directly."""
@@ -70,7 +75,8 @@ class Column:
         if self._copy is None and len(self) * self.size * self.compact_dtype.itemsize <= limit:
             versions = [part.version() for part in self.parts]
             if None not in versions and not any(part.unwritten() for part in self.parts):
-                self._copy = versions, self.take(np.arange(len(self)), self.empty(len(self), compact=True))
+                with contextlib.suppress(DataError):  # a damaged stretch raises when it is due, if ever
+                    self._copy = versions, self.take(np.arange(len(self)), self.empty(len(self), compact=True))
 
     def unpack(self, tallest: int) -> None:
         """Move the parts whose compressed chunks are over `tallest` rows high to scratch space."""
@@ -81,7 +87,7 @@ class Column:
         return np.empty((rows, *self.shape), self.compact_dtype if compact else self.dtype)
 
     def take(self, rows: np.ndarray, out: np.ndarray | None = None, stop: threading.Event | None = None) -> np.ndarray:
-        """The given rows, in any order. Once `stop` is set, the rest is left unread."""
+        """The given rows, in any order. Setting `stop` cancels a long read."""
         out = self.empty(len(rows)) if out is None else out
         if (array := self.in_memory()) is not None:
             return gather(array, rows, out)
@@ -95,7 +101,7 @@ class Column:
             with part.reader() as read:
                 for run in self._runs(local, part.chunk_rows):
                     if stop is not None and stop.is_set():
-                        return out
+                        raise CancelledError
                     first, count = int(local[run.start]), int(local[run.stop - 1] - local[run.start]) + 1
                     if ascending and count == run.stop - run.start:
                         read(first, out[places[run.start] :][:count])

@@ -2,31 +2,29 @@
 
 import copy
 import hashlib
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.data import selection
-from minidl.data.column import READ_VALUES, TALLEST_READ_VALUES, Column
+from minidl.data import checks, selection
+from minidl.data.batches import Batches
+from minidl.data.column import READ_VALUES, Arrays, Column
 from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, count_values, first_true
-from minidl.data.parts import TEXT, assign
-from minidl.data.sampler import WINDOW_ROWS, Sampler, ceil_div
+from minidl.data.parts import TEXT
+from minidl.data.sampler import STRATA, WINDOW_ROWS, WINDOW_VALUES, Sampler, ceil_div
 from minidl.data.stream import Stream
-from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.graph.hashing import key_of
+from minidl.data.transform import CheckedTransform, Transform
+from minidl.errors import DataError, did_you_mean
 
 if TYPE_CHECKING:
     from minidl.data.sources import Reading
 
-Arrays = dict[str, np.ndarray]
-Transform = Callable[[Arrays, np.random.Generator], Mapping[str, Any] | None]
-
 SAMPLE_ROWS = 64
 SAMPLE_VALUES = 2**22
+TRIAL_ROWS = 16
 KEPT_LABEL_BYTES = 2**25
 
 
@@ -42,7 +40,8 @@ class Chunk:
 class Dataset:
     """`len()` rows of each top in `shapes`, which gives the shape of one row as the net gets it.
 
-    `name` is for reports. A dataset holds no open file and no thread; only its `stream` must be closed.
+    `name` is for reports. A dataset holds no thread and keeps no data file open; only a `stream` must be closed.
+    Throughout, `raw` is rows as stored, by top, and `numbers` are their places in the whole source.
     """
 
     def __init__(
@@ -58,42 +57,41 @@ class Dataset:
         reading: "Reading | None" = None,
     ) -> None:
         self.columns, self.name, self.reading = dict(columns), name, reading
-        self.batch_size, self.shuffle = batch_size, shuffle
-        self.transform, self.skip_bad_rows = transform, skip_bad_rows
+        self.batch_size, self.shuffle, self.skip_bad_rows = batch_size, shuffle, skip_bad_rows
         self.source_rows = len(next(iter(columns.values())))
         self.selected = selection.select(rows, self.source_rows, name)
-        self.row_values = sum(column.size for column in columns.values())
+        for column in columns.values():
+            checks.refuse_unwritten(column, selection.ascending(self.selected))
         self.labels: dict[str, Labels] = {}
         self.class_counts: dict[str, np.ndarray] = {}
-        self._refuse_unwritten_rows()
-        self._raw_shapes = {top: column.shape for top, column in columns.items()}
-        self._changed_by_transform: set[str] = set()
+        self.transform = None
+        self._unencoded_shapes = {top: column.shape for top, column in columns.items()}
         if transform is not None:
-            self._try_transform()
+            trial = np.resize(self._spread(TRIAL_ROWS), batch_size)  # a transform may count on the batch size
+            self.transform = CheckedTransform(transform, name, columns, trial)
+            self._unencoded_shapes = self.transform.shapes
 
     def __len__(self) -> int:
         return len(self.selected)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {top: self.labels[top].shape if top in self.labels else raw for top, raw in self._raw_shapes.items()}
+        return {top: self.labels[top].shape if top in self.labels else s for top, s in self._unencoded_shapes.items()}
+
+    @property
+    def row_values(self) -> int:
+        """The values in one stored row, over all tops."""
+        return sum(column.size for column in self.columns.values())
 
     def only(self, tops: Iterable[str]) -> "Dataset":
         """The same rows with fewer tops. The others are neither read nor checked, unless `transform` needs them."""
-        tops, result = list(tops), copy.copy(self)
-        for top in tops:
-            if top not in self._raw_shapes:
-                raise DataError(f"{self.name} has no top {top!r}. {did_you_mean(top, self._raw_shapes)}")
-        result._raw_shapes = {top: self._raw_shapes[top] for top in tops}
-        if self.transform is None:
-            result.columns = {top: self.columns[top] for top in tops}
-        return result
+        shapes = {top: self._shape_of(top) for top in tops}
+        columns = self.columns if self.transform else {top: self.columns[top] for top in shapes}
+        return self._with(_unencoded_shapes=shapes, columns=columns)
 
     def strict(self) -> "Dataset":
         """The same rows, where a bad one is always an error."""
-        result = copy.copy(self)
-        result.skip_bad_rows = False
-        return result
+        return self._with(skip_bad_rows=False)
 
     def with_labels(self, labels: Mapping[str, Labels]) -> "Dataset":
         """Check every label of these tops, and give a dataset that hands them out encoded.
@@ -101,17 +99,16 @@ class Dataset:
         In the result, `shapes[top]` is the encoded shape, `labels[top].soft` says whether that holds shares, and
         `class_counts[top]` has the rows (or positions, or summed shares) of each class.
         """
-        result = copy.copy(self)
-        result.labels, result.class_counts = dict(self.labels), dict(self.class_counts)
+        result = self._with(labels=dict(self.labels), class_counts=dict(self.class_counts))
         for top, expected in labels.items():
             result.labels[top], result.class_counts[top] = self._check_labels(top, expected)
         return result
 
     def label_counts(self, top: str) -> dict[Any, int]:
-        """How often each value of a top occurs, as stored, in ascending order. It stops at 100,000 values."""
+        """How often each finite value of a top occurs, unencoded, in ascending order. It stops at 100,000 values."""
         counts: Counter[Any] = Counter()
-        for values, _ in self._scan(top):
-            counts += count_values(values if values.dtype == TEXT else values[~np.isnan(values)])
+        for values, _ in self._with(skip_bad_rows=True)._scan(top):
+            counts += count_values(values)
             if len(counts) >= MOST_VALUES:
                 break
         return dict(sorted(counts.items()))
@@ -119,7 +116,7 @@ class Dataset:
     def chunks(self, rows: int, seed: int = 0) -> Iterator[Chunk]:
         """Each row once, in order, at most `rows` at a time. No chunk is empty."""
         skipped, held = 0, None  # a chunk is held back so that the last one can count the bad rows after it
-        for numbers, raw, bad_rows in self._in_order(self.columns, seed, self.transform is not None):
+        for numbers, raw, bad_rows in self._in_order(self.columns, seed, self.transform):
             skipped += bad_rows
             arrays = self.encoded(raw, numbers) if len(numbers) else {}
             for start in range(0, len(numbers), rows):
@@ -133,7 +130,7 @@ class Dataset:
 
     def stream(self, seed: int, iteration: int = 0, part: slice | None = None) -> Stream:
         """Training batches from `iteration` on; with `part`, only that slice of the rows of each. Close it."""
-        return Stream(self, self._ready_for_sampling(seed), iteration, part or slice(None))
+        return Stream(Batches(self, self._ready_for_sampling(seed), part or slice(None)), iteration)
 
     def sample(self, seed: int = 0) -> Arrays:
         """Up to 64 fixed good rows as the net gets them, so after `transform`: for comparisons within rounding."""
@@ -141,8 +138,10 @@ class Dataset:
         raw, numbers = self._good(self._read(self.columns, numbers), numbers)
         if not len(numbers):
             return {top: np.zeros((0, *shape), np.float32) for top, shape in self.shapes.items()}
-        if self.transform is not None:
-            raw = self._transformed_as_one_batch(raw, numbers, seed)
+        if self.transform:
+            batch = np.arange(self.batch_size) % len(numbers)
+            raw = self.transform({top: values[batch] for top, values in raw.items()}, numbers[batch], seed, 0)
+            raw = {top: values[: len(numbers)] for top, values in raw.items()}
         return self.encoded(raw, numbers)
 
     def fingerprint(self) -> dict[str, Any]:
@@ -150,70 +149,25 @@ class Dataset:
 
         It describes the rows before `transform`; compare `sample()` for what that does.
         """
-        sample = self._read(self.columns, self._sample_rows())
+        numbers = self._sample_rows()
         result: dict[str, Any] = {"row count": len(self), "rows": selection.describe(self.selected)}
         for index, (top, column) in enumerate(self.columns.items()):
             result[f"shape of {top}"] = list(column.shape) if column.size > 1 else []
             if top in self.labels or (index and column.size == 1):
-                column.keep(KEPT_LABEL_BYTES)
-                result[f"values of {top}"] = _digest(column.take(numbers) for numbers in self._slabs([column]))
+                result[f"values of {top}"] = _digest(map(column.take, self._slabs([column])))
             else:
-                result[f"sample of {top}"] = _digest([sample[top]])
+                result[f"sample of {top}"] = _digest([column.take(numbers)])
         return result
 
     def shared_rows(self, other: "Dataset") -> int:
         """How many rows of `other` are also rows of this dataset, read from the same file or array."""
         mine = dict(self._rows_by_origin())
-        return sum(
-            int(np.isin(selection.spelled_out(rows), selection.spelled_out(mine[origin])).sum())
-            for origin, rows in other._rows_by_origin()
-            if origin in mine
-        )
-
-    # The steps from stored rows to what the net gets; `Stream` takes them too. `numbers` are rows of the source.
-
-    def bad_rows(self, raw: Arrays) -> np.ndarray | None:
-        """A mask of the rows that hold NaN or infinity, or None if there is none."""
-        masks = [
-            ~finite.reshape(len(finite), -1).all(axis=1)
-            for top, values in raw.items()
-            if self.columns[top].compact_dtype.kind == "f" and not (finite := np.isfinite(values)).all()
-        ]
-        return np.any(masks, axis=0) if masks else None
-
-    def fault(self, raw: Arrays, index: int, number: int) -> str:
-        """What is wrong with a bad row."""
-        top, row = next(
-            (top, values[index])
-            for top, values in raw.items()
-            if values.dtype.kind == "f" and not np.isfinite(values[index]).all()
-        )
-        place = tuple(np.argwhere(~np.isfinite(row))[0].tolist())
-        found = "NaN" if np.isnan(row[place]) else "infinity, or a value too large for float32,"
-        return f"{self.columns[top].where(number)} holds {found}{f' at index {place}' if place else ''}".rstrip(",")
-
-    def bad_row_error(self, raw: Arrays, index: int, number: int) -> DataError:
-        skip = ' In training and testing, on_bad_row="skip" passes over such rows.'
-        return DataError(f"{self.fault(raw, index, number)}. Mend the row or leave it out with rows=.{skip}")
-
-    def transformed(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> Arrays:
-        """One batch after `transform`, which may change `raw`."""
-        result = self._call_transform(raw, seed, iteration)
-        for top, shape in self._raw_shapes.items():
-            if result[top].shape[1:] != shape:
-                raise DataError(
-                    f"The transform of {self.name} gave {top!r} rows of shape {result[top].shape[1:]} in batch "
-                    f"{iteration}, but {shape} before. All batches need the same shape."
-                )
-            if result[top].dtype.kind == "f" and (row := first_true(~np.isfinite(result[top]))) is not None:
-                place = self.columns[top].where(numbers[row])
-                raise DataError(f"The transform made NaN or infinity out of {place}, in batch {iteration}.")
-        return result
+        return sum(selection.overlap(rows, mine[origin]) for origin, rows in other._rows_by_origin() if origin in mine)
 
     def encoded(self, raw: Arrays, numbers: np.ndarray) -> Arrays:
-        """The tops as float32, with labels encoded."""
+        """Good rows, after any transform, as the net gets them: float32, with labels encoded."""
         result = {}
-        for top in self._raw_shapes:
+        for top in self._unencoded_shapes:
             values, where = raw[top], self._where(top, numbers)
             if top in self.labels:
                 values = self.labels[top].encode(values, where)
@@ -222,71 +176,45 @@ class Dataset:
             result[top] = np.ascontiguousarray(values, np.float32)
         return result
 
-    def _where(self, top: str, numbers: np.ndarray) -> Where:
-        after = " (after the transform)" if top in self._changed_by_transform else ""
-        return lambda index: self.columns[top].where(numbers[index]) + after
-
-    def _call_transform(self, raw: Arrays, seed: int, iteration: int) -> Arrays:
-        assert self.transform is not None
-        batch, rows = dict(raw), len(next(iter(raw.values())))
-        returned = self.transform(batch, np.random.default_rng([key_of(int(seed), "transform"), iteration]))
-        returned = batch if returned is None else returned
-        if not isinstance(returned, Mapping) or not returned.keys() <= raw.keys():
-            found = f"the keys {list(returned)}" if isinstance(returned, Mapping) else type(returned).__name__
-            raise ConfigError(
-                f"The transform of {self.name} must return a dict with the keys {list(raw)}, not {found}."
-            )
-        result = {}
-        for top, value in (batch | dict(returned)).items():
-            values = np.asarray(value)
-            if values.shape[:1] != (rows,):
-                raise DataError(f"The transform of {self.name} gave {top!r} the shape {values.shape}, not {rows} rows.")
-            whole = values.dtype.kind in "biu" and values.size == rows
-            dtype = np.int64 if whole else np.float32 if values.dtype.kind in "biuf" else TEXT
-            result[top] = values
-            if values.dtype != dtype:
-                result[top] = np.empty(values.shape, dtype)
-                assign(result[top], values)
+    def _with(self, **changes: Any) -> "Dataset":
+        result = copy.copy(self)
+        vars(result).update(changes)
         return result
 
-    def _transformed_as_one_batch(self, raw: Arrays, numbers: np.ndarray, seed: int) -> Arrays:
-        """A transform may count on `batch_size` rows, so give it just that many."""
-        places = np.arange(self.batch_size) % len(numbers)
-        batch = self.transformed({top: values[places] for top, values in raw.items()}, numbers[places], seed, 0)
-        return {top: values[: len(numbers)] for top, values in batch.items()}
+    def _shape_of(self, top: str) -> tuple[int, ...]:
+        if top not in self._unencoded_shapes:
+            raise DataError(f"{self.name} has no top {top!r}. {did_you_mean(top, self._unencoded_shapes)}")
+        return self._unencoded_shapes[top]
 
-    def _try_transform(self) -> None:
-        """Learn the shapes that the transform gives, and which tops it changes."""
-        numbers = selection.pick(self.selected, np.arange(self.batch_size) % len(self))
-        raw = self._read(self.columns, numbers)
-        raw = {top: np.nan_to_num(values, posinf=0, neginf=0) for top, values in raw.items()}
-        result = self._call_transform({top: values.copy() for top, values in raw.items()}, 0, 0)
-        self._raw_shapes = {top: result[top].shape[1:] for top in raw}
-        self._changed_by_transform = {top for top in raw if not np.array_equal(raw[top], result[top])}
+    def _is_transformed(self, top: str) -> bool:
+        return self.transform is not None and top in self.transform.changes
+
+    def _where(self, top: str, numbers: np.ndarray) -> Where:
+        after = " (after the transform)" if self._is_transformed(top) else ""
+        return lambda index: self.columns[top].where(numbers[index]) + after
 
     def _read(self, tops: Iterable[str], numbers: np.ndarray) -> Arrays:
         return {top: self.columns[top].take(numbers) for top in tops}
 
     def _good(self, raw: Arrays, numbers: np.ndarray) -> tuple[Arrays, np.ndarray]:
-        bad = self.bad_rows(raw)
+        bad = checks.bad_rows(self.columns, raw)
         return (raw, numbers) if bad is None else ({top: values[~bad] for top, values in raw.items()}, numbers[~bad])
 
     def _slabs(self, columns: list[Column], multiple: int = 1) -> Iterator[np.ndarray]:
         """The selected rows, in stretches that are cheap to read."""
-        values = sum(column.size for column in columns)
         for column in columns:
             column.refresh()
-        chunk_rows = max(
-            column.chunk_rows if column.in_memory() is None and column.size > 1 else 1 for column in columns
-        )
-        height = chunk_rows * max(1, min(READ_VALUES // values, WINDOW_ROWS) // chunk_rows)
-        height = multiple * ceil_div(max(1, min(height, TALLEST_READ_VALUES // 2 // values)), multiple)
+        values, band = sum(column.size for column in columns), max(columns, key=lambda each: each.size).chunk_rows
+        height = min(band * max(1, READ_VALUES // values // band), max(1, WINDOW_VALUES // values), WINDOW_ROWS)
+        height = multiple * ceil_div(height, multiple)
         for start in range(0, len(self), height):
             yield selection.spelled_out(self.selected[start : start + height])
 
-    def _in_order(self, tops: Iterable[str], seed: int, transform: bool) -> Iterator[tuple[np.ndarray, Arrays, int]]:
+    def _in_order(
+        self, tops: Iterable[str], seed: int, transform: CheckedTransform | None
+    ) -> Iterator[tuple[np.ndarray, Arrays, int]]:
         """The numbers and values of the good rows, a stretch at a time, with the count of bad ones."""
-        tops, iteration = list(tops), 0
+        iteration = 0
         for slab in self._slabs([self.columns[top] for top in tops], self.batch_size if transform else 1):
             stored = self._read(tops, slab)
             height = self.batch_size if transform else len(slab)
@@ -295,24 +223,25 @@ class Dataset:
                 raw = {top: values[start : start + height] for top, values in stored.items()}
                 if self.skip_bad_rows:
                     raw, numbers = self._good(raw, numbers)
-                elif (bad := self.bad_rows(raw)) is not None:
-                    raise self.bad_row_error(raw, int(bad.argmax()), numbers[bad.argmax()])
+                elif (bad := checks.bad_rows(self.columns, raw)) is not None:
+                    raise checks.bad_row_error(checks.first_fault(self.columns, raw, numbers, bad))
                 if transform and len(numbers):
-                    raw = self.transformed(raw, numbers, seed, iteration)
+                    raw = transform(raw, numbers, seed, iteration)
                 iteration += 1
                 yield numbers, raw, len(asked) - len(numbers)
 
     def _scan(self, top: str) -> Iterator[tuple[np.ndarray, Where]]:
         """All values of one top. Only if the transform changes it need the other tops be read."""
+        self._shape_of(top)
         self.columns[top].keep(KEPT_LABEL_BYTES)
-        changed = top in self._changed_by_transform
-        for numbers, raw, _ in self._in_order(self.columns if changed else [top], 0, changed):
+        tops, transform = (list(self.columns), self.transform) if self._is_transformed(top) else ([top], None)
+        for numbers, raw, _ in self._in_order(tops, 0, transform):
             if len(numbers):
                 yield raw[top], self._where(top, numbers)
 
     def _check_labels(self, top: str, labels: Labels) -> tuple[Labels, np.ndarray]:
         counts = np.zeros(labels.n_classes)
-        as_shares = labels.holds_shares(self.only([top])._raw_shapes[top], self.columns[top].parts[0].name)
+        as_shares = labels.holds_shares(self._shape_of(top), self.columns[top].parts[0].name)
         for values, where in self._scan(top):
             if as_shares:
                 shares = labels.shares(values, where)
@@ -321,44 +250,33 @@ class Dataset:
                 continue
             indices = labels.indices(values)
             if (row := first_true(indices == UNKNOWN)) is not None:
-                lenient = copy.copy(self)
-                lenient.skip_bad_rows = True
-                raise labels.unknown(values[row : row + 1], where(row), lenient.label_counts(top))
+                raise labels.unknown(values[row : row + 1], where(row), self.label_counts(top))
             counts += np.bincount(indices[indices >= 0].astype(np.intp), minlength=labels.n_classes)
         return labels, counts
 
     def _ready_for_sampling(self, seed: int) -> Sampler:
+        """Hold small files in memory, and unpack chunks that are more than half as tall as what is read at once."""
         sampler = Sampler(len(self), self.row_values, seed, self.shuffle)
-        spacing = self.source_rows / min(len(self), self.source_rows)
+        read_at_once = sampler.block_rows * (1 if self.shuffle else STRATA) * max(1, self.source_rows // len(self))
         for column in self.columns.values():
             column.keep()
             if sampler.windows_per_epoch > 1:
-                blocks_at_once = 1 if self.shuffle else 64
-                column.unpack(tallest=max(1, math.floor(sampler.block_rows * blocks_at_once * spacing / 2)))
+                column.unpack(tallest=max(1, read_at_once // 2))
         return sampler
+
+    def _spread(self, most: int) -> np.ndarray:
+        """Up to `most` rows, evenly spaced from the first to the last."""
+        count = min(most, len(self))
+        return selection.pick(self.selected, np.arange(count) * (len(self) - 1) // max(1, count - 1))
 
     def _sample_rows(self) -> np.ndarray:
         self._ready_for_sampling(seed=0)  # or each row of the sample could cost a tall band of chunks
-        count = min(len(self), SAMPLE_ROWS, max(2, SAMPLE_VALUES // self.row_values))
-        return selection.pick(self.selected, np.arange(count) * (len(self) - 1) // max(1, count - 1))
+        return self._spread(min(SAMPLE_ROWS, max(2, SAMPLE_VALUES // self.row_values)))
 
     def _rows_by_origin(self) -> Iterator[tuple[object, selection.Rows]]:
         column, rows = next(iter(self.columns.values())), selection.ascending(self.selected)
         for part, start in zip(column.parts, column.starts.tolist(), strict=False):
-            yield part.origin or part, selection.between(rows, start, start + part.shape[0])
-
-    def _refuse_unwritten_rows(self) -> None:
-        rows = selection.ascending(self.selected)
-        for column in self.columns.values():
-            for part, start in zip(column.parts, column.starts.tolist(), strict=False):
-                for gap in part.unwritten():
-                    if len(selection.between(rows, start + gap.start, start + gap.stop)):
-                        at_end = start + gap.stop == len(column) and start + gap.start
-                        example = f", such as rows=slice(0, {start + gap.start})" if at_end else ""
-                        raise DataError(
-                            f"{part.name}: rows {gap.start} to {gap.stop - 1} were never written, or not in full; "
-                            f"HDF5 would make up values for them. Write them, or leave them out with rows={example}."
-                        )
+            yield part.origin, selection.between(rows, start, start + part.shape[0])
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> str:

@@ -2,10 +2,11 @@
 
 import math
 import mmap
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -69,10 +70,9 @@ class ArrayPart(Part):
     """A NumPy array, a memory map, or anything else with `shape`, `dtype` and slices."""
 
     def __init__(self, name: str, array: Any) -> None:
-        super().__init__(name, tuple(array.shape), array.dtype, reverse=False)
+        super().__init__(name, array.shape and tuple(array.shape), array.dtype, reverse=False)
         self.array = array
-        if isinstance(array, np.ndarray):
-            self.origin = (array.ctypes.data, array.shape, array.strides)
+        self.origin = (array.ctypes.data, array.strides) if isinstance(array, np.ndarray) else id(array)
 
     def in_memory(self) -> np.ndarray | None:
         if not isinstance(self.array, np.ndarray) or self._large_map() is not None:
@@ -109,6 +109,19 @@ def assign(out: np.ndarray, values: np.ndarray) -> None:
             out[...] = values
     else:
         out[...] = values
+
+
+def read_raw(part: Part, file: IO[bytes], offset: int, start: int, out: np.ndarray) -> None:
+    """Fill `out` with the rows from `start` on, of a part stored in C order at `offset`, without the GIL."""
+    stored = out if out.dtype == part.dtype else np.empty(out.shape, part.dtype)
+    room = stored.reshape(-1).view(np.uint8).data
+    offset += start * math.prod(part.shape[1:]) * part.dtype.itemsize
+    while room:
+        if not (count := os.preadv(file.fileno(), [room], offset)):  # by offset: forked processes share a position
+            raise DataError(f"{part.name} ends before row {start + len(out) - 1}: the file has been cut short.")
+        room, offset = room[count:], offset + count
+    if stored is not out:
+        assign(out, stored)
 
 
 def rows_within(values: int, row_shape: tuple[int, ...]) -> int:

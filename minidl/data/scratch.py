@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data.parts import TEXT, Part, Read, rows_within
-from minidl.data.raw import read_raw
+from minidl.data.parts import TEXT, Part, Read, read_raw, rows_within
 from minidl.errors import DataError
 
 BAND_VALUES = 2**22
@@ -48,6 +47,9 @@ class UnpackedPart(Part):
     def version(self) -> object:
         return self.source.version()
 
+    def unwritten(self) -> list[range]:
+        return self.source.unwritten()
+
     @contextmanager
     def reader(self) -> Iterator[Read]:
         if self.version() == self.copied_version:
@@ -69,7 +71,7 @@ def unpack(parts: Sequence[Part], tallest: int, dtype: np.dtype, most_rows: int)
     first = next(part for part in parts if part in tall)
     needed, folder = sum(math.prod(part.shape) for part in tall) * dtype.itemsize, tempfile.gettempdir()
     others = f" (and {len(tall) - 1} more)" if len(tall) > 1 else ""
-    cause = f"{first.name}{others} is compressed in chunks {first.chunk_rows:,} rows high, too tall to read in pieces"
+    cause = f"{first.name}{others} is stored in chunks {first.chunk_rows:,} rows high, too tall to read in pieces"
     fix = f"Set TMPDIR to a folder with room, or save the data in chunks of at most {tallest:,} rows."
     if needed > (free := shutil.disk_usage(folder).free):
         raise DataError(f"{cause}. Unpacking takes {needed / 1e6:,.0f} MB; {folder} has {free / 1e6:,.0f} MB. {fix}")

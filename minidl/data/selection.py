@@ -67,6 +67,13 @@ def spelled_out(rows: Rows) -> np.ndarray:
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
+def overlap(rows: Rows, others: Rows) -> int:
+    """How many of `rows` are among `others`."""
+    if isinstance(others, range) and others.step == 1:
+        return len(between(ascending(rows), others.start, others.stop))
+    return int(np.isin(spelled_out(rows), spelled_out(others)).sum())
+
+
 def describe(rows: Rows) -> str:
     """Short text that differs for any two selections."""
     if isinstance(rows, range):

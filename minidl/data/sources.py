@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
 from minidl.data.column import Column
 from minidl.data.dataset import Dataset
+from minidl.data.files import find_files, shown, source_name
+from minidl.data.hdf5 import OpenDatasetPart, open_parts
 from minidl.data.parts import ArrayPart, Part
 from minidl.errors import ConfigError, DataError, did_you_mean
 
@@ -37,7 +40,16 @@ def from_hdf5(
     source: Any, tops: Sequence[str], datasets: Mapping[str, str] | None = None, matlab: bool = False, **options: Any
 ) -> Dataset:
     """A dataset over an HDF5 file, a list file, a glob or a list of paths. Each file's header is checked now."""
-    raise NotImplementedError
+    paths = {top: (datasets or {}).get(top, top) for top in tops}
+    files = find_files(source)
+    shards = [open_parts(file, paths, matlab) for file in files]
+    for parts in shards:
+        _line_up(list(parts.values()), "Leave out matlab=True." if matlab else "Give the data layer matlab=True.")
+    columns = {top: Column([parts[top] for parts in shards]) for top in tops}
+    dataset = Dataset(columns, source_name(source), **options)
+    split = () if options.get("rows") is None else tuple(file.resolve() for file in files)
+    dataset.reading = Reading(paths, matlab, split)
+    return dataset
 
 
 def as_dataset(x: Any, tops: Sequence[str], readings: Sequence[Reading] = (), scoring: bool = False) -> Dataset:
@@ -47,7 +59,7 @@ def as_dataset(x: Any, tops: Sequence[str], readings: Sequence[Reading] = (), sc
     `reading` of the net's own datasets) say. Without `scoring`, a bad row is always an error.
     Row shapes are left for the net to check.
     """
-    if isinstance(x, Dataset) or hasattr(x, "dataset"):
+    if isinstance(x, Dataset) or callable(getattr(x, "dataset", None)):
         dataset = (x if isinstance(x, Dataset) else x.dataset(tops)).only(tops)
         return dataset if scoring else dataset.strict()
     if is_source(x):
@@ -88,16 +100,32 @@ def _bare_source(source: Any, tops: Sequence[str], readings: Sequence[Reading], 
     matlab = {each.matlab for each in readings if each.datasets.keys() & set(tops) or not each.datasets}
     if len(matlab) > 1:
         raise ConfigError(f"Only some of the net's data layers have matlab=True. {ask.format('matlab=…')}")
+    split = {file for each in readings for file in each.split} if scoring else set()
+    for file in find_files(source) if split else ():
+        if file.resolve() in split:
+            raise ConfigError(
+                f"The net's data layers split {shown(file)} by rows=, so scoring all of it would count training rows "
+                f"as test rows. {ask.format('rows=…')}"
+            )
     return from_hdf5(source, tops, {top: choices[0] for top, choices in paths.items()}, any(matlab))
 
 
 def _array_part(name: str, array: Any) -> Part:
     refuse_generator(array)
-    if not isinstance(getattr(array, "dtype", None), np.dtype) or not hasattr(array, "shape"):
-        try:
+    if isinstance(array, h5py.Dataset):
+        return OpenDatasetPart(name, array)
+    if hasattr(array, "toarray"):
+        raise DataError(f"{name} is a sparse matrix. Give a dense array: matrix.toarray().")
+    if np.ma.is_masked(array):
+        array = array.astype(np.float32).filled(np.nan)  # or the values under the mask would pass for data
+    sliceable = isinstance(getattr(array, "dtype", None), np.dtype) and hasattr(array, "shape")
+    try:
+        if not sliceable or hasattr(array, "to_numpy"):  # pandas may slice by its index, not by position
             array = np.asarray(array)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise DataError(f"{name} is not an array with rows of one shape: {error}") from None
+        if array.dtype == object and not any(isinstance(each, str | bytes) for each in np.asarray(array).flat):
+            array = np.asarray(array, np.float64)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"{name} is not an array of numbers with rows of one shape: {error}") from None
     return ArrayPart(name, array)
 
 

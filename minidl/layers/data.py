@@ -110,9 +110,7 @@ class HDF5Data(BatchedData):
         self.require("datasets", valid, 'a dict from top to path in the file, such as {"data": "/train/images"}')
         for top in datasets:
             if top not in self.tops:
-                raise ConfigError(
-                    f"{self}: datasets has the key {top!r}, which is no top. {did_you_mean(top, self.tops)}"
-                )
+                raise ConfigError(f"{self}: {top!r} in datasets is no top. {did_you_mean(top, self.tops)}")
         self.settle("datasets", dict(datasets) or None)
         self.require("matlab", isinstance(self.matlab, bool | np.bool_), "True or False")
 

@@ -1,0 +1,122 @@
+"""From a `source` (an HDF5 file, a list file, a glob, or a list of these) to the HDF5 files that it names."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from minidl.errors import DataError, did_you_mean
+
+LIST_BYTES = 2**26  # room for half a million long paths
+
+_WRITE = 'with h5py.File("data.h5", "w") as file: file["data"], file["label"] = x, y'
+_CONVERT = f"and give the arrays to md.MemoryData, or convert it: {_WRITE}"
+_BY_SIGNATURE = {
+    b"MATLAB 5": "a MATLAB file older than v7.3, which is not HDF5. In MATLAB, save it again with save(…, '-v7.3'); "
+    f"or read it with scipy.io.loadmat {_CONVERT}",
+    b"PK\x03\x04": f"a zip archive, such as NumPy's .npz, not HDF5. Read it with np.load {_CONVERT}",
+    b"\x93NUMPY": f'a NumPy .npy file, not HDF5. Read it with np.load(…, mmap_mode="r") {_CONVERT}',
+    b"\x1f\x8b": "compressed with gzip as a whole, which HDF5 cannot read. Decompress it first",
+    b"version https://git-lfs": "a Git LFS pointer in place of the data. Fetch the data with `git lfs pull`",
+}
+_TABLE = f"a table of text (CSV or the like), not HDF5. Read it with np.loadtxt or pandas.read_csv {_CONVERT}"
+_DAMAGED = "not an HDF5 file: it is empty, cut short, damaged or of another format"
+_BY_SUFFIX = {".csv": _TABLE, ".tsv": _TABLE, ".mat": _BY_SIGNATURE[b"MATLAB 5"]}
+_BY_SUFFIX |= dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5", ".nc"], _DAMAGED)
+
+
+def find_files(source: Any) -> list[Path]:
+    """The files in order, as absolute paths, so that the working folder may change."""
+    files = []
+    for entry in source if isinstance(source, list | tuple) else [source]:
+        for path in _matches(os.path.expanduser(entry)):  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+            try:
+                files += [path] if h5py.is_hdf5(path) else _listed_in(path)
+            except OSError as error:
+                raise DataError(f"{shown(path)} cannot be read: {error}") from error
+    return [path.absolute() for path in files]
+
+
+def source_name(source: Any) -> str:
+    if not isinstance(source, list | tuple):
+        return shown(source)
+    return shown(source[0]) + (f" and {len(source) - 1:,} more" if len(source) > 1 else "")
+
+
+def shown(path: Any) -> str:
+    """A path for a message, with nothing in it that a terminal would act on."""
+    text = os.fspath(path)
+    text = text if len(text) <= 400 else f"{text[:200]}…{text[-200:]}"
+    return text if text.isprintable() and text else repr(text)
+
+
+def what_it_is(path: Path) -> str | None:
+    """For a file that is not HDF5: what it is instead and what to do, if its first bytes or its suffix tell."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    known = (text for signature, text in _BY_SIGNATURE.items() if start.startswith(signature))
+    return next(known, _BY_SUFFIX.get(path.suffix.lower()))
+
+
+def _is_file(path: str | Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+
+
+def _matches(name: str) -> list[Path]:
+    if _is_file(name):
+        return [Path(name)]
+    if os.path.isdir(name):  # noqa: PTH112
+        pattern = str(Path(name, "*.h5"))
+        raise DataError(f"{shown(name)} is a folder. To read the HDF5 files in it, give a glob such as {pattern!r}.")
+    if not glob.has_magic(name) or "\0" in name:
+        raise DataError(f"{shown(name)} does not exist, or is not a file.{_hint(Path(name))}")
+    if found := sorted(filter(_is_file, glob.glob(name, recursive=True))):  # noqa: PTH207
+        return [Path(each) for each in found]
+    raise DataError(f"No file matches {shown(name)}, from the working folder {shown(Path.cwd())}.")
+
+
+def _hint(missing: Path) -> str:
+    try:
+        neighbours = [each.name for each in missing.parent.iterdir()]
+    except (OSError, ValueError):
+        return f" Neither does its folder, {shown(missing.parent.absolute())}."
+    return f" {did_you_mean(missing.name, neighbours)}" if neighbours else ""
+
+
+def _listed_in(path: Path) -> list[Path]:
+    if kind := what_it_is(path):
+        raise DataError(f"{shown(path)} is {kind}.")
+    neither = f"{shown(path)} is neither an HDF5 file nor a list of them"
+    if path.stat().st_size > LIST_BYTES:
+        raise DataError(f"{neither}: a list may be at most {LIST_BYTES >> 20} MB long.")
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{neither}: byte {error.start} is not UTF-8. If it is a list, save it as UTF-8.") from None
+    entries = [(number, line.strip()) for number, line in enumerate(lines, start=1)]
+    files = [_entry(path, number, line) for number, line in entries if line and not line.startswith("#")]
+    if not files:
+        raise DataError(f"{shown(path)} lists no files. Give the path of one HDF5 file on each line.")
+    return files
+
+
+def _entry(list_file: Path, number: int, line: str) -> Path:
+    """A path counts from the list's folder or, as in Caffe, from the working folder."""
+    place = f"{shown(list_file)}, line {number}"
+    for text in dict.fromkeys([line, re.split(r"\s#", line, maxsplit=1)[0].rstrip()]):  # a name may hold " #" too
+        name = Path(os.path.expanduser(text) if text.startswith("~/") else text)  # noqa: PTH111
+        found = [path.absolute() for path in (list_file.parent / name, name) if _is_file(path)]
+        if len(found) == 2 and not found[0].samefile(found[1]):
+            raise DataError(
+                f"{place}: {shown(text)} could be {shown(found[0])}, beside the list, or {shown(found[1])}, in the "
+                "working folder, and these are different files. Write the full path."
+            )
+        if found:
+            return found[0]
+    if re.search(r"\d[,;\t ]+[-+]?\.?\d[\d.eE+-]*$", line):
+        raise DataError(f"{place} holds numbers where a path should be. This looks like {_TABLE}.")
+    searched = "" if name.is_absolute() else f" beside the list or in the working folder {shown(Path.cwd())}"
+    raise DataError(f"{place}: there is no file {shown(text)}{searched}. Each line must hold one path, unquoted.")

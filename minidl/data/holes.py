@@ -1,0 +1,93 @@
+"""Rows that an HDF5 dataset claims but does not have. HDF5 reads them as zeros, without a word."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import h5py
+
+from minidl.data.files import shown
+from minidl.data.sampler import ceil_div
+from minidl.errors import DataError
+
+DEEPEST_NESTING = 8
+
+
+def unwritten_rows(dataset: h5py.Dataset) -> tuple[list[range], list[range]]:
+    """The stretches with no storage behind them: along the first axis, and along the last."""
+    if not dataset.size:
+        return [], []
+    if dataset.is_virtual:
+        if dataset.maxshape != dataset.shape:  # it takes its extent from the sources that exist
+            return [], []
+        boxes = [box for source in dataset.virtual_sources() if (box := source.vspace.get_select_bounds())]
+        first, last = ([range(low[axis], high[axis] + 1) for low, high in boxes] for axis in (0, -1))
+        return _gaps(first, dataset.shape[0]), _gaps(last, dataset.shape[-1])
+    if dataset.chunks is None:
+        if dataset.id.get_storage_size() or dataset.external:
+            return [], []
+        return [range(dataset.shape[0])], [range(dataset.shape[-1])]
+    grid = [ceil_div(size, chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
+    if dataset.id.get_num_chunks() >= math.prod(grid):
+        return [], []
+    corners: list[tuple[int, ...]] = []
+    dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+    return _missing_bands(dataset, corners, grid, 0), _missing_bands(dataset, corners, grid, -1)
+
+
+def _missing_bands(dataset: h5py.Dataset, corners: list[tuple[int, ...]], grid: list[int], axis: int) -> list[range]:
+    """A fill value that the writer chose marks a dataset as sparse on purpose: then only its end must be written."""
+    size, height = dataset.shape[axis], dataset.chunks[axis]
+    chunks_in_band = Counter(corner[axis] for corner in corners)
+    if dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
+        return _gaps([range(max(chunks_in_band, default=-height) + height)], size)
+    whole = math.prod(grid) // grid[axis]
+    return _gaps([range(start, start + height) for start, count in chunks_in_band.items() if count == whole], size)
+
+
+def _gaps(covered: Iterable[range], size: int) -> list[range]:
+    gaps, reached = [], 0
+    for stretch in [*sorted(covered, key=lambda each: each.start), range(size, size)]:
+        if stretch.start > reached:
+            gaps.append(range(reached, stretch.start))
+        reached = max(reached, stretch.stop)
+    return gaps
+
+
+def virtual_files(name: str, dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
+    """The files that a virtual dataset draws on, after checking that each has what it should."""
+    if not dataset.is_virtual:
+        return []
+    if depth > DEEPEST_NESTING:
+        raise DataError(f"{name} is a virtual dataset whose sources lead in a circle, or over {DEEPEST_NESTING} deep.")
+    files = []
+    for file_name, inner in dict.fromkeys((each.file_name, each.dset_name) for each in dataset.virtual_sources()):
+        if "%b" in file_name + inner:  # a pattern: the dataset ends where its matches do
+            continue
+        cause = f"{name} is a virtual dataset, and its source {inner!r} in {shown(file_name)}"
+        path = _locate(file_name.replace("%%", "%"), Path(dataset.file.filename))
+        if path is None:
+            raise DataError(f"{cause} is missing: there is no such file. Put it back, beside the virtual dataset's.")
+        try:
+            with h5py.File(path, "r") as file:
+                if not isinstance(source := file.get(inner.replace("%%", "%")), h5py.Dataset):
+                    raise DataError(f"{cause} is missing: the file has no such dataset.")
+                if holes := unwritten_rows(source)[0]:
+                    raise DataError(f"{cause} has rows that were never written, from row {holes[0].start}.")
+                files += [path, *virtual_files(name, source, depth + 1)]
+        except OSError as error:
+            raise DataError(f"{cause} cannot be read: {error}") from error
+    return files
+
+
+def _locate(file_name: str, parent: Path) -> Path | None:
+    """Search where HDF5 does: an absolute path as it is, then the prefixes, the parent's folder, the working one."""
+    if file_name == ".":
+        return parent
+    given = Path(file_name)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(parent.parent)).split(os.pathsep)
+    folders = [*map(Path, filter(None, prefixes)), parent.parent, Path.cwd(), parent.resolve().parent]
+    candidates = [Path(folder, given.name if given.is_absolute() else given) for folder in folders]
+    return next(filter(Path.is_file, [given, *candidates] if given.is_absolute() else candidates), None)
