@@ -3,13 +3,14 @@
 import os
 
 from minidl.backends.base import Backend, Program
+from minidl.backends.cpu import CPU
 from minidl.backends.gpu import GPU
 from minidl.backends.reference import Reference
 from minidl.errors import ConfigError, did_you_mean
 
-__all__ = ["GPU", "Backend", "Program", "Reference"]
+__all__ = ["CPU", "GPU", "Backend", "Program", "Reference"]
 
-_BY_NAME: dict[str, type[Backend]] = {"gpu": GPU, "reference": Reference}
+_BY_NAME: dict[str, type[Backend]] = {"cpu": CPU, "gpu": GPU, "reference": Reference}
 
 
 def choose(backend: Backend | str | None) -> Backend:

@@ -1,0 +1,323 @@
+"""A writer of LLVM functions: loops, branches, and arithmetic on the processor's vectors."""
+
+import itertools
+import struct
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.backends.cpu.index import ZERO, Index
+from minidl.backends.cpu.processor import Processor
+
+ARGUMENTS = ("rows", "first_part", "end_part", "fresh", "first_row", "iteration")
+"""What a kernel gets after its table of buffers. It works on `rows` rows, and on some of the parts of each.
+
+A kernel that sums over rows adds to what its buffer holds unless `fresh`. The last two seed random numbers.
+"""
+
+
+class Loop(NamedTuple):
+    """`variable` runs up to `size` in blocks of `step`; the last block may be shorter. A size below 0 means rows."""
+
+    variable: str
+    size: int
+    step: int = 1
+
+    @property
+    def count(self) -> int:
+        return -(-self.size // self.step)
+
+
+Blocks = dict[str, tuple[Index, int]]
+"""For each loop's variable, where the present block starts and how long it is."""
+
+
+class Code:
+    """One kernel, as it is being written. Methods that give a value give its name in LLVM's language."""
+
+    def __init__(self, processor: Processor, buffers: int) -> None:
+        self.processor = processor
+        self.lanes = processor.lanes
+        self.floats, self.words, self.truths = (f"<{self.lanes} x {kind}>" for kind in ("float", "i32", "i1"))
+        self._names = itertools.count()
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._declared: set[str] = set()
+        self._known: ChainMap[str, str] = ChainMap()
+        self.buffers = [
+            self.value("load ptr, ptr " + self.value(f"getelementptr i64, ptr %buffers, i64 {number}"))
+            for number in range(buffers)
+        ]
+        self._all_lanes = self.first_lanes(self.lanes)
+        self.rows = Index.of("%rows")
+
+    def function(self, name: str) -> str:
+        arguments = ", ".join(f"i64 %{argument}" for argument in ARGUMENTS)
+        width = f'"min-legal-vector-width"="{32 * self.lanes}" "prefer-vector-width"="{32 * self.lanes}"'
+        head = f"define void @{name}(ptr %buffers, {arguments}) nounwind {width} {{"
+        return "\n".join([*sorted(self._declared), head, *self._entry, *self._lines, "ret void", "}"])
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def value(self, instruction: str, reuse: bool = True) -> str:
+        """The instruction's result. An equal one that has already run on every path to here is used again."""
+        if not reuse or instruction not in self._known:
+            self._known[instruction] = f"%v{next(self._names)}"
+            self.do(f"{self._known[instruction]} = {instruction}")
+        return self._known[instruction]
+
+    def call(self, returns: str, intrinsic: str, *arguments: tuple[str, object], reuse: bool = True) -> str:
+        self._declared.add(f"declare {returns} @llvm.{intrinsic}({', '.join(kind for kind, _ in arguments)})")
+        text = f"call {returns} @llvm.{intrinsic}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
+        if returns != "void":
+            return self.value(text, reuse)
+        self.do(text)
+        return ""
+
+    def slot(self, kind: str) -> str:
+        """Room for a value that changes; LLVM keeps it in a register."""
+        self._entry.append(f"{(name := f'%v{next(self._names)}')} = alloca {kind}")
+        return name
+
+    # Whole numbers
+
+    def integer(self, index: Index | int) -> str:
+        index = Index.of(index)
+        addends = [name if factor == 1 else self.value(f"mul i64 {name}, {factor}") for name, factor in index.terms]
+        if index.constant or not addends:
+            addends.append(str(index.constant))
+        total = addends[0]
+        for addend in addends[1:]:
+            total = self.value(f"add i64 {total}, {addend}")
+        return total
+
+    def divide(self, index: Index, by: int) -> tuple[Index, Index]:
+        """Quotient and remainder. If they are not known before the kernel runs, `index` must not be negative."""
+        if index.steps_by(by):
+            quotient = Index(index.constant // by, tuple((name, factor // by) for name, factor in index.terms))
+        else:
+            quotient = Index.of(self.value(f"udiv i64 {self.integer(index)}, {by}"))
+        return quotient, index - quotient * by
+
+    def least(self, a: Index | int, b: Index | int) -> Index:
+        return Index.of(self.call("i64", "smin.i64", ("i64", self.integer(a)), ("i64", self.integer(b))))
+
+    def greatest(self, a: Index | int, b: Index | int) -> Index:
+        return Index.of(self.call("i64", "smax.i64", ("i64", self.integer(a)), ("i64", self.integer(b))))
+
+    def test(self, a: Index | int, relation: str, b: Index | int) -> str:
+        return self.value(f"icmp {relation} i64 {self.integer(a)}, {self.integer(b)}")
+
+    def pointer(self, base: str, offset: Index) -> str:
+        """The constant is added last, so that nearby accesses share a register."""
+        for part in Index(0, offset.terms), Index(offset.constant):
+            if part != ZERO:
+                base = self.value(f"getelementptr float, ptr {base}, i64 {self.integer(part)}")
+        return base
+
+    # Control
+
+    @contextmanager
+    def when(self, condition: str | None) -> Iterator[None]:
+        """None is always true."""
+        if condition is None:
+            yield
+            return
+        label = next(self._names)
+        self.do(f"br i1 {condition}, label %then{label}, label %after{label}\nthen{label}:")
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.do(f"br label %after{label}\nafter{label}:")
+
+    @contextmanager
+    def loop(self, stop: Index | int, start: Index | int = 0) -> Iterator[Index]:
+        if (stop, start) == (1, 0):
+            yield ZERO
+            return
+        counter, label = self.slot("i64"), next(self._names)
+        self.do(f"store i64 {self.integer(start)}, ptr {counter}")
+        self.do(f"br label %loop{label}\nloop{label}:")
+        index = Index.of(self.value(f"load i64, ptr {counter}", reuse=False))
+        self.do(f"br i1 {self.test(index, 'slt', stop)}, label %body{label}, label %end{label}\nbody{label}:")
+        self._known = self._known.new_child()
+        yield index
+        self.do(f"store i64 {self.integer(index + 1)}, ptr {counter}")
+        self._known = self._known.parents
+        self.do(f"br label %loop{label}\nend{label}:")
+
+    def nest(self, loops: Sequence[Loop], parts: int = 0, usual_rows: int = 0) -> Iterator[Blocks]:
+        """Loops within loops. The body is written once for each mix of block lengths, which are thus constants.
+
+        The blocks of the first `parts` loops are numbered as the kernel's parts, and only those asked for run.
+        """
+        if not parts:
+            yield from self._nest(loops, {}, usual_rows)
+            return
+        end = self.least(Index.of("%end_part"), prod(loop.count for loop in loops[:parts]))
+        with self.loop(end, Index.of("%first_part")) as part:
+            numbers = {}
+            for loop in reversed(loops[:parts]):
+                part, remainder = self.divide(part, loop.count)
+                numbers[loop.variable] = Index.of(self.integer(remainder)) if remainder.terms else remainder
+            yield from self._nest(loops, numbers, usual_rows)
+
+    def _nest(self, loops: Sequence[Loop], numbers: dict[str, Index], usual_rows: int) -> Iterator[Blocks]:
+        if not loops:
+            yield {}
+            return
+        loop = loops[0]
+        for block in self._row_blocks(loop.step, usual_rows) if loop.size < 0 else self._blocks(loop, numbers):
+            for inner in self._nest(loops[1:], numbers, usual_rows):
+                yield {loop.variable: block, **inner}
+
+    def _blocks(self, loop: Loop, numbers: dict[str, Index]) -> Iterator[tuple[Index, int]]:
+        whole, rest = divmod(loop.size, loop.step)
+        number = numbers.get(loop.variable)
+        if whole and number is not None:
+            with self.when(self.test(number, "slt", whole) if rest else None):
+                yield number * loop.step, loop.step
+        elif whole:
+            with self.loop(whole) as block:
+                yield block * loop.step, loop.step
+        if rest:
+            with self.when(self.test(number, "eq", whole) if whole and number is not None else None):
+                yield Index(whole * loop.step), rest
+
+    def _row_blocks(self, step: int, usual_rows: int) -> Iterator[tuple[Index, int]]:
+        done = ZERO
+        for length in sorted({step, usual_rows % step or 1, 1}, reverse=True):
+            count, _ = self.divide(self.rows - done, length)
+            with self.loop(count) as block:
+                yield done + block * length, length
+            done += count * length
+
+    # Vectors
+
+    def splat(self, kind: str, scalar: str) -> str:
+        vector = f"<{self.lanes} x {kind}>"
+        one = self.value(f"insertelement {vector} poison, {kind} {scalar}, i32 0")
+        return self.value(f"shufflevector {vector} {one}, {vector} poison, {self.words} zeroinitializer")
+
+    def literal(self, kind: str, values: Sequence[object]) -> str:
+        return "<" + ", ".join(f"{kind} {value}" for value in values) + ">"
+
+    def number(self, value: "Vector | float") -> "Vector":
+        if isinstance(value, Vector):
+            return value
+        with np.errstate(over="ignore"):
+            bits = struct.pack(">d", np.float32(value)).hex()
+        return Vector(self, f"splat (float 0x{bits})")
+
+    def by_lane(self, index: Index) -> "Words":
+        """The low 32 bits of `index` in each lane."""
+        first = self.splat("i32", self.value(f"trunc i64 {self.integer(index.without('lane'))} to i32"))
+        steps = self.literal("i32", [lane * index.factor("lane") for lane in range(self.lanes)])
+        return Words(self, first) + Words(self, steps)
+
+    def first_lanes(self, count: int) -> str:
+        return self.literal("i1", [int(lane < count) for lane in range(self.lanes)])
+
+    def both(self, a: str, b: str) -> str:
+        if self._all_lanes in (a, b):
+            return b if a == self._all_lanes else a
+        return self.value(f"and {self.truths} {a}, {b}")
+
+    def select(self, mask: str, a: "Vector | float", b: "Vector | float") -> "Vector":
+        if mask == self._all_lanes:
+            return self.number(a)
+        choices = ", ".join(f"{self.floats} {self.number(each).name}" for each in (a, b))
+        return Vector(self, self.value(f"select {self.truths} {mask}, {choices}"))
+
+
+@dataclass(frozen=True)
+class Vector:
+    """float32 in every lane. Only `multiply_add` may fuse, so a value has the same bits wherever it is computed."""
+
+    code: Code
+    name: str
+
+    def _with(self, operation: str, other: "Vector | float") -> "Vector":
+        code = self.code
+        return Vector(code, code.value(f"{operation} {code.floats} {self.name}, {code.number(other).name}"))
+
+    def __add__(self, other: "Vector | float") -> "Vector":
+        return self._with("fadd", other)
+
+    def __sub__(self, other: "Vector | float") -> "Vector":
+        return self._with("fsub", other)
+
+    def __mul__(self, other: "Vector | float") -> "Vector":
+        return self._with("fmul", other)
+
+    def __truediv__(self, other: "Vector | float") -> "Vector":
+        return self._with("fdiv", other)
+
+    def compare(self, relation: str, other: "Vector | float") -> str:
+        """A mask. Relations that start with o are false for NaN, and those with u true."""
+        return self._with(f"fcmp {relation}", other).name
+
+    def apply(self, intrinsic: str, *others: "Vector | float") -> "Vector":
+        code = self.code
+        arguments = [(code.floats, code.number(each).name) for each in (self, *others)]
+        return Vector(code, code.call(code.floats, f"{intrinsic}.v{code.lanes}f32", *arguments))
+
+    def multiply_add(self, factor: "Vector | float", addend: "Vector | float") -> "Vector":
+        return self.apply("fmuladd", factor, addend)
+
+    def shuffle(self, other: "Vector", lanes: Sequence[int]) -> "Vector":
+        """Lanes picked from this vector followed by `other`."""
+        code = self.code
+        sources = f"{code.floats} {self.name}, {code.floats} {other.name}"
+        return Vector(code, code.value(f"shufflevector {sources}, {code.words} {code.literal('i32', lanes)}"))
+
+    def words(self, conversion: str) -> "Words":
+        return Words(self.code, self.code.value(f"{conversion} {self.code.floats} {self.name} to {self.code.words}"))
+
+
+@dataclass(frozen=True)
+class Words:
+    """Unsigned 32-bit numbers in every lane, which wrap around."""
+
+    code: Code
+    name: str
+
+    def operate(self, operation: str, other: "Words | int") -> "Words":
+        operand = other.name if isinstance(other, Words) else f"splat (i32 {(other + 2**31) % 2**32 - 2**31})"
+        return Words(self.code, self.code.value(f"{operation} {self.code.words} {self.name}, {operand}"))
+
+    def __add__(self, other: "Words | int") -> "Words":
+        return self.operate("add", other)
+
+    def __mul__(self, other: "Words | int") -> "Words":
+        return self.operate("mul", other)
+
+    def __xor__(self, other: "Words | int") -> "Words":
+        return self.operate("xor", other)
+
+    def __rshift__(self, other: int) -> "Words":
+        return self.operate("lshr", other)
+
+    def floats(self, conversion: str) -> Vector:
+        return Vector(self.code, self.code.value(f"{conversion} {self.code.words} {self.name} to {self.code.floats}"))
+
+
+class Accumulator:
+    """A vector that changes as a loop runs."""
+
+    def __init__(self, code: Code, start: Vector | float) -> None:
+        self._code = code
+        self._slot = code.slot(code.floats)
+        self.set(start)
+
+    def get(self) -> Vector:
+        return Vector(self._code, self._code.value(f"load {self._code.floats}, ptr {self._slot}", reuse=False))
+
+    def set(self, value: Vector | float) -> None:
+        self._code.do(f"store {self._code.floats} {self._code.number(value).name}, ptr {self._slot}")

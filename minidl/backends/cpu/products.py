@@ -1,0 +1,216 @@
+"""The register-tiled kernel behind every convolution, inner product and gradient of them.
+
+A tile of the result, a few positions by a few vectors, stays in registers while the sum runs. Each step loads
+vectors of `b` and multiplies them by single values of `a`, read where they lie: nothing is unfolded or packed.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from math import prod
+
+from minidl.backends.cpu.buffers import Site
+from minidl.backends.cpu.code import Accumulator, Blocks, Code, Loop, Vector
+from minidl.backends.cpu.elements import Elements
+from minidl.backends.cpu.index import LANE, ZERO, Index, Position
+from minidl.backends.cpu.primitives import Nest, Product
+from minidl.backends.cpu.processor import PRIVATE_CACHE, Processor
+from minidl.graph import ROWS, Blob, primitives as p
+
+Values = dict[str, Index]
+
+_DOT_COLUMNS = 4
+
+
+class Tiling:
+    """How one nest is cut into tiles, for calls that usually have `rows` rows."""
+
+    def __init__(self, nest: Nest, dot: bool, processor: Processor, rows: int, may_pause: bool) -> None:
+        self.nest = nest
+        sizes, in_result, in_b = dict(nest.sizes), nest.uses(nest.out), nest.uses(nest.b)
+        usual = {name: rows if size == ROWS else size for name, size in sizes.items()}
+        names = [name for name, size in sizes.items() if size != 1 and name != "n"]
+        self.summed = [Loop(name, sizes[name]) for name in names if name not in in_result]
+        batched = [Loop(name, sizes[name]) for name in names if name in in_result and name in in_b]
+        free = [name for name in names if name in in_result and name not in in_b]
+
+        width = processor.lanes if dot else processor.panel(sizes["n"])
+        vectors = _DOT_COLUMNS if dot else width // processor.lanes
+        steps = _best_tile({name: usual[name] for name in free}, vectors, processor.registers)
+        tiled = sorted((Loop(name, sizes[name], steps[name]) for name in free), key=lambda loop: loop.size == ROWS)
+        leading = tiled[:1] if tiled and tiled[0].size != ROWS else []
+        rest = sorted(tiled[len(leading) :], key=lambda loop: loop.size != ROWS)
+        self.loops = [*batched, Loop("n", sizes["n"], width), *leading, *rest]
+        self.split = len(self.loops) - len(rest)
+        self.parts = prod(loop.count for loop in self.loops[: self.split])
+
+        # A long sum goes in stretches, so that the piece of `b` which every tile reads stays in the cache.
+        self.stretch: Loop | None = None
+        panel = prod(usual[loop.variable] for loop in self.summed) * width
+        first = next((loop for loop in self.summed if loop.size != ROWS), None)
+        if may_pause and first and not dot and panel > PRIVATE_CACHE // 2:
+            self.stretch = first._replace(step=-(-first.size // -(-panel // (PRIVATE_CACHE // 4))))
+
+
+def _best_tile(sizes: dict[str, int], vectors: int, registers: int) -> dict[str, int]:
+    """The tile's length along each loop, by a rough count of cycles. Timing would make results vary."""
+    most = min((registers - vectors - 1) // vectors, 16)
+
+    def cycles(lengths: tuple[int, ...]) -> float:
+        blocks = [
+            [(length, size // length), *[(size % length, 1)] * (size % length > 0)]
+            for length, size in zip(lengths, sizes.values(), strict=True)
+        ]
+        total, shapes = 0.0, list(itertools.product(*blocks))
+        for shape in shapes:
+            positions = prod(length for length, _ in shape)
+            each = max(positions * vectors / 2, (positions + vectors) / 2, 4) + 0.1 * positions + 0.4 * vectors
+            total += each * prod(count for _, count in shape)
+        return total * (1 + 0.005 * len(shapes))  # each shape of tile is more code to compile
+
+    options: list[tuple[int, ...]] = [()]
+    for size in sizes.values():
+        options = [(*some, length) for some in options for length in range(1, min(size, most // prod(some)) + 1)]
+    return dict(zip(sizes, min(options, key=cycles), strict=True))
+
+
+class Products:
+    """With `partial`, the result is added to what its buffer holds. With `in_place`, a variable is overwritten."""
+
+    def __init__(self, anchor: Blob, processor: Processor, rows: int, partial: bool, in_place: bool) -> None:
+        assert isinstance(anchor.primitive, Product)
+        self._anchor, self._dot = anchor, anchor.primitive.dot
+        self._rows, self._partial = rows, partial
+        self._tilings = [Tiling(nest, self._dot, processor, rows, not in_place) for nest in anchor.primitive.nests]
+        self.parts = max(tiling.parts for tiling in self._tilings)
+
+    def describe(self) -> object:
+        tilings = [(tiling.loops, tiling.stretch) for tiling in self._tilings]
+        return (
+            tilings,
+            self._partial,
+            [self._rows % loop.step for each in self._tilings for loop in each.loops[1:] if loop.size == ROWS],
+        )
+
+    def write(self, elements: Elements) -> None:
+        code = elements.code
+        for tiling in self._tilings:
+            with code.loop(tiling.stretch.count if tiling.stretch else 1) as stretch:
+                for blocks in code.nest(tiling.loops, tiling.split, self._rows):
+                    if self._dot:
+                        self._dot_tile(elements, tiling, blocks)
+                    else:
+                        self._tile(elements, tiling, blocks, stretch)
+
+    def _tile(self, elements: Elements, tiling: Tiling, blocks: Blocks, stretch: Index) -> None:
+        code, nest = elements.code, tiling.nest
+        a, b = (elements.buffers[x] for x in self._anchor.inputs)
+        start, width = blocks["n"]
+        columns = [(start + LANE + at, min(code.lanes, width - at)) for at in range(0, width, code.lanes)]
+        cells = [(values | {"n": n}, count) for values in _positions(nest, blocks) for n, count in columns]
+        ungrouped = "g" not in nest.uses(nest.out)
+        sites = [Site(_at(nest.out, values), count, spare=ungrouped) for values, count in cells]
+        totals = [Accumulator(code, 0) for _ in cells]
+
+        so_far = elements.buffers[elements.kernel.writes[0]]  # holds the unfinished sums between stretches
+        if self._partial or tiling.stretch:
+            with code.when(code.test(stretch + 1 - (Index.of("%fresh") if self._partial else 1), "sgt", 0)):
+                for total, site in zip(totals, sites, strict=True):
+                    total.set(so_far.load(site, reuse=False))
+        for blob in elements.kernel.reads:
+            if isinstance(blob.primitive, p.Variable) and blob.shape == self._anchor.shape:
+                for site in sites:
+                    elements.buffers[blob].prefetch(site)
+
+        with ExitStack() as loops:
+            summed = {}
+            for loop in tiling.summed:
+                first, end = self._range(code, tiling, loop, blocks, stretch)
+                summed[loop.variable] = loops.enter_context(code.loop(end, first))
+            for total, (values, count) in zip(totals, cells, strict=True):
+                vector, factor = (x.load(Site(_at(at, values | summed), count)) for x, at in [(b, nest.b), (a, nest.a)])
+                total.set(factor.multiply_add(vector, total.get()))
+
+        pauses = tiling.stretch and elements.kernel.results != [self._anchor]
+        last = tiling.stretch.count - 1 if tiling.stretch else 0
+        with code.when(code.test(stretch, "eq", last) if pauses else None):
+            for total, site in zip(totals, sites, strict=True):
+                elements.finish(site, total.get())
+        if pauses:
+            with code.when(code.test(stretch, "ne", last)):
+                for total, site in zip(totals, sites, strict=True):
+                    so_far.store(site, total.get())
+
+    def _range(
+        self, code: Code, tiling: Tiling, loop: Loop, blocks: Blocks, stretch: Index
+    ) -> tuple[Index | int, Index | int]:
+        """Where a summed loop starts and ends for this tile. It skips steps that would read only padding."""
+        if loop.size == ROWS:
+            return 0, code.rows
+        first: Index | int = 0
+        end: Index | int = loop.size
+        if tiling.stretch and tiling.stretch.variable == loop.variable:
+            first, end = stretch * tiling.stretch.step, code.least((stretch + 1) * tiling.stretch.step, end)
+        sizes, corner = dict(tiling.nest.sizes), next(_positions(tiling.nest, blocks))
+        for index, size in zip(tiling.nest.a, self._anchor.inputs[0].shape, strict=True):
+            if index.factor(loop.variable) != 1 or not loop.size:
+                continue
+            rest = index.without(loop.variable)
+            reach = rest.span({name: blocks.get(name, (ZERO, 1))[1] for name in sizes})[1] - rest.constant
+            low, high = rest.span(sizes)
+            if low + reach < 0:
+                first = code.greatest(first, (rest.at(corner) + reach) * -1)
+            if high - reach + loop.size > size:
+                end = code.least(end, rest.at(corner) * -1 + size)
+        return first, end
+
+    def _dot_tile(self, elements: Elements, tiling: Tiling, blocks: Blocks) -> None:
+        """Here the lanes run along the sum. A vector of results comes from folding one total for each lane."""
+        code, nest = elements.code, tiling.nest
+        a, b = (elements.buffers[x] for x in self._anchor.inputs)
+        (start, width), (terms,) = blocks["n"], tiling.summed
+        positions = list(_positions(nest, blocks))
+        folded: list[list[Vector]] = [[] for _ in positions]
+        for first in range(0, width, _DOT_COLUMNS):
+            columns = [start + column for column in range(first, min(first + _DOT_COLUMNS, width))]
+            totals = [[Accumulator(code, 0) for _ in columns] for _ in positions]
+            for block in code.nest([terms._replace(step=code.lanes)]):
+                k, count = block["k"]
+                for values, row in zip(positions, totals, strict=True):
+                    for n, total in zip(columns, row, strict=True):
+                        vector, factor = (
+                            code.select(
+                                code.first_lanes(count),
+                                x.load(Site(_at(at, values | {"n": n, "k": k + LANE}), count)),
+                                0,
+                            )
+                            for x, at in [(b, nest.b), (a, nest.a)]
+                        )
+                        total.set(factor.multiply_add(vector, total.get()))
+            for row, vectors in zip(totals, folded, strict=True):
+                vectors.append(_fold([total.get() for total in row], 1, _DOT_COLUMNS))
+        for values, vectors in zip(positions, folded, strict=True):
+            site = Site(_at(nest.out, values | {"n": start + LANE}), width)
+            elements.finish(site, _fold(vectors, _DOT_COLUMNS, code.lanes))
+
+
+def _fold(vectors: list[Vector], period: int, final: int) -> Vector:
+    """Each vector holds `period` sums, each spread over the lanes that are `period` apart. Merge them in pairs."""
+    code = vectors[0].code
+    while period < final:
+        own = [lane + code.lanes * bool(lane & period) for lane in range(code.lanes)]
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=code.number(0))
+        vectors = [x.shuffle(y, own) + x.shuffle(y, [lane ^ period for lane in own]) for x, y in pairs]
+        period *= 2
+    return vectors[0]
+
+
+def _positions(nest: Nest, blocks: Blocks) -> Iterator[Values]:
+    """The value of each variable at each position of a tile. Those with no loop here are 0."""
+    zeros = {name: ZERO for name, _ in nest.sizes}
+    choices = {name: [start + at for at in range(length)] for name, (start, length) in blocks.items() if name != "n"}
+    return (zeros | dict(zip(choices, choice, strict=True)) for choice in itertools.product(*choices.values()))
+
+
+def _at(position: Position, values: Values) -> Position:
+    return tuple(index.at(values) for index in position)

@@ -1,0 +1,162 @@
+"""A step, taken through the passes and turned into tables of tasks for the team."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.backends.base import Exchange, Program
+from minidl.backends.cpu import team
+from minidl.backends.cpu.compiler import Library
+from minidl.backends.cpu.layout import Layouts
+from minidl.backends.cpu.lowering import Lowering
+from minidl.backends.cpu.processor import default_threads, host
+from minidl.backends.cpu.routines import Routine
+from minidl.backends.cpu.schedule import Job, schedule, split_off_preparation, work
+from minidl.backends.cpu.sharing import Sharing
+from minidl.backends.cpu.storage import Address, Storage
+from minidl.graph import Blob, Step, primitives as p
+from minidl.graph.fusion import fuse
+from minidl.graph.rewrites import shared, simplified
+
+# In multiply-adds, of which a core does about 100,000 in a microsecond.
+_WORTH_A_TASK = 300_000
+_WORTH_THREADS_IN_A_STEP = 3_000_000
+_WORTH_WAKING_THREADS = 15_000_000
+
+
+class Segment(NamedTuple):
+    """Tasks that run without a pause, and the blobs to exchange with other processes after them."""
+
+    tasks: np.ndarray
+    shares: list[Blob]
+
+
+class CPUProgram(Program):
+    def __init__(
+        self, step: Step, rows: int, exchange: Exchange | None, threads: int | None, without: frozenset[str]
+    ) -> None:
+        self._exchange = exchange
+        self._unread = {name: np.zeros(shape, np.float32) for name, shape in step.variables().items()}
+        step, processor = shared(step) if exchange else simplified(step), host()
+        self._work = _work(step, rows)
+        sharing = Sharing(rows, threads or default_threads() if self._work >= _WORTH_THREADS_IN_A_STEP else 1)
+        self._sharing = sharing
+
+        lowered = Lowering(step, processor, sharing, "winograd" not in without)
+        fused = fuse(lowered.step, "fusion" not in without, lowered.copies)
+        layouts = Layouts(fused, lowered.needs, processor, sharing.blocks)
+        preparation, stages = (
+            schedule(part, layouts, sharing, "chains" not in without) for part in split_off_preparation(fused)
+        )
+        self._storage = Storage(fused, stages, layouts, sharing, "reuse" not in without)
+        self._outputs = fused.outputs
+        self._unread = {name: value for name, value in self._unread.items() if name not in self._storage.variables}
+
+        updates = set(fused.updates.values())
+        self._routines = {
+            kernel: Routine(kernel, layouts, processor, job.chunk, updates)
+            for jobs in preparation + stages
+            for job in jobs
+            for kernel in job.kernels
+        }
+        self._library = Library(self._routines.values(), processor)
+        self._list_calls()
+        self._preparation, self._segments = self._list_tasks(preparation), self._list_tasks(stages)
+        self._prepared = False
+        self._base = self._storage.memory.ctypes.data
+
+    def write(self, name: str, value: np.ndarray) -> None:
+        if name in self._unread:
+            self._unread[name][...] = np.reshape(value, self._unread[name].shape)
+            return
+        blob = self._storage.variables[name]
+        self._storage.write(blob, np.reshape(value, blob.shape))
+        self._prepared = False
+
+    def read(self, name: str) -> np.ndarray:
+        return self._unread[name].copy() if name in self._unread else self._storage.read(self._storage.variables[name])
+
+    def run(
+        self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0
+    ) -> dict[str, np.ndarray]:
+        inputs = [np.ascontiguousarray(feeds[name], np.float32) for name in self._storage.feeds]
+        # Kernels check no bounds.
+        for array, blob in zip(inputs, self._storage.feeds.values(), strict=True):
+            if array.size < steps * p.row_size(blob.shape) * (rows if blob.has_rows else 1):
+                raise ValueError(f"{array.shape} is too small for {steps} steps of {rows} rows of {blob}")
+        if rows > self._sharing.rows:
+            raise ValueError(f"{rows} rows, in a program for {self._sharing.rows}")
+        outputs = {
+            name: np.empty((steps, rows, *blob.shape[1:]) if blob.has_rows else (steps, *blob.shape), np.float32)
+            for name, blob in self._outputs.items()
+        }
+        arrays = [*inputs, *outputs.values()]
+        if not self._prepared:
+            self._run(self._preparation[0].tasks, arrays, 1, rows, iteration, first_row)
+            self._prepared = True
+        if not self._exchange:
+            self._run(self._segments[0].tasks, arrays, steps, rows, iteration, first_row)
+            return outputs
+        for step in range(steps):
+            for tasks, shares in self._segments:
+                self._run(tasks, [array[step:] for array in arrays], 1, rows, iteration + step, first_row)
+                for blob in shares:
+                    assert isinstance(blob.primitive, p.Share)
+                    self._exchange(self._storage.region(blob), blob.primitive.mode)
+        return outputs
+
+    def _run(
+        self, tasks: np.ndarray, arrays: list[np.ndarray], steps: int, rows: int, iteration: int, first_row: int
+    ) -> None:
+        if not len(tasks):
+            return
+        state = np.zeros(team.BASES + 1 + len(arrays), np.int64)
+        state[team.STEPS :] = steps, rows, iteration, first_row, self._base, *(array.ctypes.data for array in arrays)
+        busy = self._work * steps * rows >= _WORTH_WAKING_THREADS * self._sharing.rows
+        team.run(tasks, self._calls, self._buffers, state, self._sharing.threads if busy else 1)
+
+    def _list_calls(self) -> None:
+        calls: list[tuple[int, int, int]] = []
+        buffers: list[Address] = []
+        for routine in self._routines.values():
+            calls.append((self._library.addresses[routine.name], len(buffers), len(buffers) + len(routine.blobs)))
+            for blob in routine.blobs:
+                address = self._storage.address(blob)
+                buffers.append(address if blob in routine.kernel.writes else address._replace(block=0))
+        self._calls, self._buffers = np.array(calls, team.CALL), np.array(buffers, team.BUFFER)
+        self._call_number = {kernel: number for number, kernel in enumerate(self._routines)}
+
+    def _list_tasks(self, stages: list[list[Job]]) -> list[Segment]:
+        segments, tasks = [], list[tuple[int, ...]]()
+        for jobs in stages:
+            after = len(tasks)
+            tasks += [(after, *task) for job in jobs for task in self._tasks_of(job)]
+            firsts = (job.kernels[0].results[0] for job in jobs)
+            if shares := [blob for blob in firsts if isinstance(blob.primitive, p.Share)]:
+                segments.append(Segment(np.array(tasks, team.TASK), shares))
+                tasks = []
+        return [*segments, Segment(np.array(tasks, team.TASK), [])]
+
+    def _tasks_of(self, job: Job) -> list[tuple[int, ...]]:
+        first, sharing = self._call_number[job.kernels[0]], self._sharing
+        starts = range(0, sharing.rows, job.block)
+        parts = max(self._routines[kernel].parts for kernel in job.kernels)
+        worthwhile = min(sharing.tasks, work(job.kernels[0], sharing.rows) // _WORTH_A_TASK)
+        pieces = 1 if job.is_chain else max(1, min(parts, -(-worthwhile // len(starts))))
+        cuts = [parts * piece // pieces for piece in range(pieces + 1)]
+        return [
+            (first, first + len(job.kernels), row, job.block, job.chunk, cuts[piece], cuts[piece + 1], block)
+            for piece in range(pieces)
+            for block, row in enumerate(starts)
+        ]
+
+
+def _work(step: Step, rows: int) -> int:
+    """Roughly, in multiply-adds."""
+    total = 0
+    for blob in step.blobs():
+        total += 8 * p.row_size(blob.shape) * (rows if blob.has_rows else 1)
+        if isinstance(blob.primitive, p.Convolution):
+            total += rows * blob.primitive.multiplications
+    return total

@@ -1,0 +1,33 @@
+"""How the rows of a batch are shared among threads."""
+
+from dataclasses import dataclass
+
+_TASKS_PER_THREAD = 4  # so that a thread that is held up delays a stage by only a part of its share
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Partial sums belong to blocks of rows, never to whichever thread ran them, so results repeat exactly."""
+
+    rows: int
+    threads: int
+
+    @property
+    def tasks(self) -> int:
+        """How many a job should be cut into."""
+        return 1 if self.threads == 1 else _TASKS_PER_THREAD * self.threads
+
+    @property
+    def block(self) -> int:
+        """The rows in one block."""
+        return -(-self.rows // self.tasks)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block)
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether blocks of rows alone keep the threads evenly busy. If not, kernels are split within rows too."""
+        longest = -(-self.blocks // self.threads) * self.block
+        return longest * self.threads <= 1.13 * self.rows and (self.threads <= 4 or self.blocks >= 4 * self.threads)

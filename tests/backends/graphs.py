@@ -1,0 +1,214 @@
+"""Graphs that cover every primitive, and a check of any backend against the reference on them."""
+
+import math
+
+import numpy as np
+
+from minidl.backends import Reference
+from minidl.graph import ROWS, Blob, Step, Window, gradients, ops, primitives as p
+
+
+def feed(name, *shape):
+    return Blob(p.Feed((ROWS, *shape), name))
+
+
+def variable(name, *shape):
+    return Blob(p.Variable(shape, name))
+
+
+def window(size, kernel, stride=1, pad=0, dilation=1, ceil=False):
+    kernel, stride, pad, dilation = (
+        tuple(np.broadcast_to(x, len(size)).tolist()) for x in (kernel, stride, pad, dilation)
+    )
+    out = []
+    for n, k, s, before, d in zip(size, kernel, stride, pad, dilation, strict=True):
+        count = (math.ceil if ceil else math.floor)((n + 2 * before - (k - 1) * d - 1) / s) + 1
+        out.append(count - ((count - 1) * s >= n + before and ceil))
+    return Window(tuple(size), tuple(out), kernel, stride, pad, dilation)
+
+
+def convolved(x, name, filters, kernel, groups=1, **geometry):
+    frame = window(x.shape[2:], kernel, **geometry)
+    y = ops.convolve(x, variable(name, filters, x.shape[1] // groups, *frame.kernel), frame, groups)
+    return y + ops.per_channel(variable(name + "/bias", filters), y)
+
+
+def dense(x, name, outputs):
+    return ops.inner_product(x, variable(name, outputs, *x.shape[1:])) + variable(name + "/bias", outputs)
+
+
+def normalised(x):
+    axes = [0, *range(2, x.ndim)]
+    centred = x - ops.mean(x, axes, keepdims=True)
+    return centred / ops.sqrt(ops.mean(centred * centred, axes, keepdims=True) + 0.1)
+
+
+def trained(y):
+    """A step that gives `y` and the gradient of each feed, and moves each variable by a momentum rule."""
+    loss = ops.sum(y * Blob(p.Feed(y.shape, "direction")))
+    sources = [blob for blob in Step({"y": y}).blobs() if isinstance(blob.primitive, p.Feed | p.Variable)]
+    outputs, updates = {"y": y}, {}
+    for source, gradient in zip(sources, gradients(loss, sources), strict=True):
+        name = source.primitive.name
+        if gradient is not None and isinstance(source.primitive, p.Feed):
+            outputs[name] = gradient
+        elif gradient is not None:
+            updates[name + "/velocity"] = 0.5 * variable(name + "/velocity", *source.shape) - gradient
+            updates[name] = source + 1e-3 * updates[name + "/velocity"]
+    return Step(outputs, updates)
+
+
+def check(backend, step, rows=5, used_rows=None, steps=2, seed=0, tolerance=2e-5):
+    """Runs several steps in one call. Each must match a reference step, and one call for each must give the same."""
+    random, used_rows = np.random.default_rng(seed), used_rows or rows
+    program, reference = backend.compile(step, rows), Reference().compile(step, rows)
+    start = {
+        name: np.float32(random.normal(size=shape) / math.sqrt(math.prod(shape[1:])))
+        for name, shape in step.variables().items()
+    }
+    feeds = {
+        name: random.normal(size=(steps, *(used_rows if size == ROWS else size for size in shape))).astype(np.float32)
+        for name, shape in step.feeds().items()
+    }
+    for name, value in start.items():
+        program.write(name, value)
+    together = program.run(feeds, steps, used_rows, iteration=7, first_row=3)
+    end = {name: program.read(name) for name in start}
+
+    for name, value in start.items():
+        program.write(name, value)
+    for number in range(steps):
+        for name in start:
+            reference.write(name, program.read(name))
+        batch = {name: values[number : number + 1] for name, values in feeds.items()}
+        found, expected = (each.run(batch, 1, used_rows, 7 + number, 3) for each in (program, reference))
+        for name in found:
+            np.testing.assert_array_equal(together[name][number], found[name][0], err_msg=name)
+        for name in start:
+            found["next " + name], expected["next " + name] = program.read(name), reference.read(name)
+        for name, values in expected.items():
+            assert np.isfinite(values).all(), name
+            np.testing.assert_allclose(found[name], values, 0, tolerance * max(np.abs(values).max(), 1), err_msg=name)
+    for name in start:
+        np.testing.assert_array_equal(end[name], program.read(name), err_msg=name)
+
+
+def _deconvolved(groups):
+    frame = window((9, 8), 3, stride=2, pad=1)
+    return ops.deconvolve(feed("x", 6, *frame.out), variable("w", 6, 5, 3, 3), frame, groups)
+
+
+def _pooled(pool, size, channels=20, **geometry):
+    return pool(convolved(feed("x", 2, *size), "w", channels, 1), window(size, ceil=True, **geometry))
+
+
+def _softmax(x):
+    raised = ops.exp(x - ops.max(x, 1, keepdims=True))
+    return raised / ops.sum(raised, 1, keepdims=True)
+
+
+def _tied():
+    weight = variable("w", 70, 3, 4)
+    return ops.inner_product_back(ops.tanh(ops.inner_product(feed("x", 3, 4), weight)), weight)
+
+
+def _residual():
+    x = convolved(feed("x", 3, 6, 6), "first", 18, 3, pad=1)
+    return ops.mean(ops.relu(normalised(convolved(ops.relu(normalised(x)), "second", 18, 3, pad=1)) + x), [2, 3])
+
+
+def _joined():
+    x = convolved(feed("x", 2, 7), "w", 9, 3)
+    return ops.flip(ops.concatenate([x, feed("other", 12, 5), x], 1), [1, 2])
+
+
+def _picked():
+    x = convolved(feed("x", 2, 9), "w", 5, 1)
+    index = ops.floor(feed("start", 1, 1) * 3) + np.arange(6)
+    return ops.gather(x, index, 2) + ops.gather(ops.crop(x, (0, 0, 0), (ROWS, 5, 6)), ops.floor(feed("class", 1, 6)), 1)
+
+
+def _functions():
+    x, y = feed("x", 37), variable("v", 37)
+    positive = abs(x) + 0.1
+    return ops.erf(x) * ops.cos(x * 5) + ops.log(positive) * ops.exp(y) - ops.minimum(x, y) / positive**1.5 + (x >= y)
+
+
+def _viewed_weight():
+    x, weight = feed("x", 5), variable("w", 80, 5)
+    return ops.inner_product(x, weight) + ops.sum(ops.crop(ops.flip(weight, 0), (3, 0), (80, 5)), 1)
+
+
+_RESULTS = {
+    "convolution 1-D": lambda: ops.relu(convolved(feed("x", 3, 23), "w", 20, 4, stride=2, pad=2)),
+    "convolution 2-D": lambda: convolved(feed("x", 5, 9, 7), "w", 70, (3, 2), pad=(1, 0), dilation=(1, 2)),
+    "convolution 3-D": lambda: convolved(feed("x", 2, 5, 6, 4), "w", 3, 3, stride=(1, 2, 3), pad=1),
+    "stride past the kernel": lambda: convolved(feed("x", 4, 11), "w", 9, 2, stride=4, dilation=2),
+    "wide 3 taps": lambda: convolved(feed("x", 24, 10, 7), "w", 40, 3, pad=1),
+    "wide 5 taps": lambda: convolved(feed("x", 40, 30), "w", 33, 5),
+    "wide 7 taps": lambda: convolved(feed("x", 64, 41), "w", 32, 7, pad=3),
+    "one channel, many taps": lambda: convolved(feed("x", 1, 12, 6, 5), "w", 16, 5, pad=2),
+    "groups": lambda: convolved(feed("x", 6, 7, 5), "w", 27, 3, groups=3, pad=1),
+    "depthwise": lambda: convolved(feed("x", 21, 7, 6), "w", 21, 3, groups=21, stride=2, pad=1),
+    "deconvolution": lambda: _deconvolved(1),
+    "grouped deconvolution": lambda: _deconvolved(2),
+    "inner products": lambda: dense(ops.relu(dense(feed("x", 7, 3, 2), "first", 75)), "second", 3),
+    "long inner product": lambda: ops.tanh(dense(feed("x", 1500), "w", 64)),
+    "tied weights": _tied,
+    "max pooling": lambda: _pooled(ops.max_pool, (7, 6), kernel=2, stride=2),
+    "overlapping max pooling": lambda: _pooled(ops.max_pool, (7, 6), kernel=3, stride=2, pad=1),
+    "max pooling 3-D": lambda: _pooled(ops.max_pool, (4, 5, 3), channels=3, kernel=2, stride=2),
+    "sum pooling": lambda: _pooled(ops.sum_pool, (11,), kernel=3, stride=2, pad=1),
+    "pooling with long strides": lambda: _pooled(ops.max_pool, (11, 10), kernel=4, stride=5),
+    "pooling raw rows": lambda: ops.max_pool(feed("x", 1, 40), window((40,), 3, pad=1)),
+    "softmax": lambda: _softmax(dense(feed("x", 4), "w", 21)),
+    "softmax at each position": lambda: _softmax(convolved(feed("x", 2, 6), "w", 3, 1)),
+    "batch norm and a residual": _residual,
+    "maximum over rows": lambda: ops.max(feed("x", 3, 19), [0, 2]),
+    "join and mirror": _joined,
+    "reshape and permute": lambda: ops.reshape(
+        ops.rearrange(convolved(feed("x", 2, 5, 4), "w", 10, 1), [0, 3, 1, 2]), (ROWS, 8, 25)
+    ),
+    "gather": _picked,
+    "functions": _functions,
+    "random": lambda: feed("x", 3, 19) * Blob(p.Uniform((ROWS, 3, 19), 5)) + Blob(p.Uniform((19,), 6)),
+    "a weight through views": _viewed_weight,
+}
+
+
+def _swapped():
+    a, b = variable("a", 20, 20), variable("b", 20, 20)
+    return Step({"sum": ops.sum(a * b)}, {"a": ops.rearrange(a, [1, 0]) + b, "b": a * ops.sum(feed("x", 1))})
+
+
+CASES = {name: lambda result=result: trained(result()) for name, result in _RESULTS.items()}
+CASES["updates that read each other"] = _swapped
+
+
+def random_step(seed):
+    """A few random layers in a random rank."""
+    random = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    rank = pick(1, 2, 3)
+    x = feed("x", pick(1, 3, 8, 17), *random.integers(3, [40, 14, 7][rank - 1], rank).tolist())
+    for layer in range(pick(2, 3)):
+        size, name = x.shape[2:], f"layer{layer}"
+        kernel = [int(random.integers(1, min(n, 5 if rank < 3 else 3) + 1)) for n in size]
+        geometry = {"stride": [pick(1, 1, 2, 3) for _ in size], "pad": [pick(0, k // 2) for k in kernel]}
+        match pick("convolution", "convolution", "groups", "pooling", "branch", "norm"):
+            case "convolution":
+                x = convolved(x, name, pick(1, 4, 10, 16, 35, 68), kernel, **geometry)
+            case "groups":
+                x = convolved(x, name, x.shape[1] * pick(1, 2), kernel, groups=x.shape[1], **geometry)
+            case "pooling":
+                x = pick(ops.max_pool, ops.sum_pool)(x, window(size, kernel, ceil=True, **geometry))
+            case "branch":
+                side = convolved(x, name, x.shape[1], 3, pad=2, dilation=2)
+                x = x * side if pick(0, 1) else ops.concatenate([x, side], 1)
+            case "norm":
+                x = normalised(x)
+        x = pick(lambda x: x, ops.relu, lambda x: ops.tanh(x * 0.2))(x)
+    return trained(dense(x, "last", pick(2, 10, 70)) if pick(0, 1) else x)
