@@ -11,5 +11,14 @@ from minidl.errors import (
     SnapshotError as SnapshotError,
     WiringError as WiringError,
 )
+from minidl.graph import ROWS as ROWS, Blob as Blob, ops as ops
 from minidl.layers import *
+from minidl.net import *
 from minidl.solver import *
+
+
+def __getattr__(name: str) -> object:
+    """Answer a name from Mocha or Caffe, or a mistyped one, with ours."""
+    from minidl.other_names import missing_name
+
+    raise missing_name(name, globals())

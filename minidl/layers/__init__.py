@@ -1,7 +1,101 @@
 """Layers: immutable descriptions, each with one method, `forward`, written over symbolic blobs."""
 
-from minidl.layers import initializers
+from minidl.layers import initializers, neurons
 from minidl.layers.base import Layer
+from minidl.layers.borders import Crop, Pad
+from minidl.layers.class_losses import (
+    BinaryCrossEntropyLoss,
+    DiceLoss,
+    HingeLoss,
+    MultinomialLogisticLoss,
+    SoftmaxLoss,
+    WassersteinLoss,
+)
+from minidl.layers.convolution import Convolution, Deconvolution
+from minidl.layers.data import HDF5Data, Input, MemoryData
+from minidl.layers.losses import AbsoluteLoss, ContrastiveLoss, GaussianKLLoss, HuberLoss, SquareLoss
+from minidl.layers.metrics import AUC, R2, RMSE, Accuracy, BinaryAccuracy, Confusion
+from minidl.layers.neurons import Activation, Neuron
+from minidl.layers.noise import Dropout, RandomMask, RandomNormal
+from minidl.layers.normalization import LRN, BatchNorm, LayerNorm, Scale
+from minidl.layers.pooling import ChannelPooling, GlobalPooling, Pooling, Upsample
+from minidl.layers.preprocessing import Channels, Rescale, Standardize
 from minidl.layers.scope import Scope
+from minidl.layers.scores import Loss, Metric
+from minidl.layers.structure import (
+    Argmax,
+    Concat,
+    ElementWise,
+    Flatten,
+    Identity,
+    OneHot,
+    Permute,
+    Power,
+    Reduction,
+    Reshape,
+    Slice,
+    Softmax,
+)
+from minidl.layers.weighted import InnerProduct
 
-__all__ = ["Layer", "Scope", "initializers"]
+__all__ = [
+    "AUC",
+    "LRN",
+    "R2",
+    "RMSE",
+    "AbsoluteLoss",
+    "Accuracy",
+    "Activation",
+    "Argmax",
+    "BatchNorm",
+    "BinaryAccuracy",
+    "BinaryCrossEntropyLoss",
+    "ChannelPooling",
+    "Channels",
+    "Concat",
+    "Confusion",
+    "ContrastiveLoss",
+    "Convolution",
+    "Crop",
+    "Deconvolution",
+    "DiceLoss",
+    "Dropout",
+    "ElementWise",
+    "Flatten",
+    "GaussianKLLoss",
+    "GlobalPooling",
+    "HDF5Data",
+    "HingeLoss",
+    "HuberLoss",
+    "Identity",
+    "InnerProduct",
+    "Input",
+    "Layer",
+    "LayerNorm",
+    "Loss",
+    "MemoryData",
+    "Metric",
+    "MultinomialLogisticLoss",
+    "Neuron",
+    "OneHot",
+    "Pad",
+    "Permute",
+    "Pooling",
+    "Power",
+    "RandomMask",
+    "RandomNormal",
+    "Reduction",
+    "Rescale",
+    "Reshape",
+    "Scale",
+    "Scope",
+    "Slice",
+    "Softmax",
+    "SoftmaxLoss",
+    "SquareLoss",
+    "Standardize",
+    "Upsample",
+    "WassersteinLoss",
+    "initializers",
+    "neurons",
+]

@@ -1,13 +1,19 @@
 """What every layer is: an immutable description with one method, `forward`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, fields
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
 
 from minidl.errors import ConfigError, did_you_mean
 from minidl.graph import Blob, Shape
 
 Phase = Literal["train", "test"]
+ChannelAxis = int | Literal["unknown"] | None  # None: all of a row is one channel
+Downstream = Callable[[Shape], ChannelAxis]
 
 
 class _KeywordsChecked(type):
@@ -43,9 +49,12 @@ class Layer(metaclass=_KeywordsChecked):
     fixes_channels: ClassVar[bool] = False
     """Whether axis 1 of the tops is known to be the channels, even if the bottoms are raw data."""
 
+    keeps_values: ClassVar[bool] = False
+    """Whether each top only rearranges the matching bottom, so that labels are still labels after it."""
+
     def __post_init__(self) -> None:
         self.require("name", isinstance(self.name, str) and self.name != "", "a string that is not empty")
-        self.require("phase", self.phase in ("train", "test", None), '"train", "test" or None')
+        self.require_one_of("phase", "train", "test", None)
         for argument in ("bottoms", "tops"):
             given = getattr(self, argument)
             names = () if given is None else (given,) if isinstance(given, str) else given
@@ -66,13 +75,56 @@ class Layer(metaclass=_KeywordsChecked):
             """The tops, given a `Scope` and one blob for each bottom."""
             raise ConfigError("it has no method `forward(self, scope, x)`.")
 
-    def channel_axis(self, shape: Shape) -> int | None | Literal["unknown"]:
-        """Where this layer takes the channels of raw data to be; None if it reads all of it as one channel."""
-        return "unknown"
+    @property
+    def consults(self) -> tuple[str, ...]:
+        """Blobs besides the bottoms whose shapes the layer needs."""
+        return ()
+
+    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
+        """Which axis of raw data this layer, or else the layers after it, will take for the channels."""
+        return "unknown" if self.fixes_channels else downstream(shape)
 
     def require(self, argument: str, holds: object, expected: str) -> None:
         if not holds:
             raise ConfigError(f"{self}: {argument}={getattr(self, argument)!r} must be {expected}.")
+
+    def require_one_of(self, argument: str, *choices: object) -> None:
+        value = getattr(self, argument)
+        self.require(argument, np.ndim(value) == 0 and value in choices, " or ".join(map(repr, choices)))
+
+    def require_number(self, *arguments: str, least: float = -math.inf, most: float = math.inf) -> None:
+        for argument in arguments:
+            value = getattr(self, argument)
+            valid = isinstance(value, Real) and math.isfinite(value) and least <= float(value) <= most
+            self.require(argument, valid, f"a finite number{_bounds(least, most)}")
+            self.settle(argument, float(value))
+
+    def require_whole(self, *arguments: str, least: float = 1) -> None:
+        for argument in arguments:
+            value = getattr(self, argument)
+            self.require(argument, _is_whole(value, least), f"a whole number{_bounds(least)}")
+            self.settle(argument, int(value))
+
+    def require_sizes(self, *arguments: str, least: float = 1) -> None:
+        """Each is one whole number, or a tuple of them."""
+        for argument in arguments:
+            value = getattr(self, argument)
+            several = isinstance(value, list | tuple) or np.ndim(value) == 1
+            valid = all(_is_whole(size, least) for size in value) if several else _is_whole(value, least)
+            self.require(argument, valid, f"a whole number{_bounds(least)}, or a tuple of such")
+            self.settle(argument, tuple(map(int, value)) if several else int(value))
+
+    def require_numbers(self, *arguments: str) -> None:
+        """Each is a number, or an array of which the layer keeps a copy."""
+        for argument in arguments:
+            value = getattr(self, argument)
+            try:
+                array = np.array(value, float)
+            except (TypeError, ValueError):
+                array = np.array(math.nan)
+            self.require(argument, array.size and np.isfinite(array).all(), "a finite number, or an array of such")
+            array.flags.writeable = False
+            self.settle(argument, array if array.ndim else float(array))
 
     def settle(self, argument: str, value: object) -> None:
         """Replace an argument by its usual form. Only for `check`: a layer never changes afterwards."""
@@ -80,3 +132,13 @@ class Layer(metaclass=_KeywordsChecked):
 
     def __str__(self) -> str:
         return f"{type(self).__name__} {self.name!r}"
+
+
+def _is_whole(value: object, least: float) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _bounds(least: float, most: float = math.inf) -> str:
+    if most < math.inf:
+        return f" from {least} to {most}"
+    return f" of at least {least}" if least > -math.inf else ""

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from minidl.data import Labels
 from minidl.errors import ShapeError, WiringError, did_you_mean
 from minidl.graph import Blob, Shape, hashing, ops
 from minidl.graph.primitives import Uniform, Variable
-from minidl.layers.base import Layer
+from minidl.layers.base import Downstream, Layer
 from minidl.layers.initializers import Initializer, initial_values
 
 Start = Initializer | float | np.ndarray
@@ -32,8 +33,7 @@ class Parameter:
     max_norm: float | None = None  # of each slice along axis 0
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     """The mean or deviation of `of` over all the training rows and `axes`."""
 
     statistic: Literal["mean", "deviation"]
@@ -49,7 +49,6 @@ class Ledger:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     updates: dict[str, Blob] = field(default_factory=dict)
     measurements: dict[str, Measurement] = field(default_factory=dict)
-    labels: dict[str, tuple[int, int | None]] = field(default_factory=dict)
 
 
 @dataclass
@@ -61,8 +60,12 @@ class Scope:
     training: bool = False
     frozen: bool = False  # the solver holds this layer still
     channels_known: bool = True  # false while the bottoms are raw data
-    readers: Callable[[], Sequence[Layer]] = tuple  # the layers that the tops flow into, nearest first
+    labels_checked: bool = False  # the last bottom comes from a data layer, which refuses labels out of range
+    labels: Labels | None = None  # set by a layer whose last bottom holds class labels
+    downstream: Downstream = lambda shape: "unknown"
+    consulted: Sequence[Shape] = ()  # of the blobs in `layer.consults`
     _draws: int = 0
+    _states: dict[Blob, str] = field(default_factory=dict)
 
     def parameter(
         self,
@@ -94,25 +97,28 @@ class Scope:
 
     def state(self, name: str, shape: Sequence[int], init: Start = 0.0, *, key: str | None = None) -> Blob:
         """An array that is saved with the net and changed by `update`, not by the solver."""
-        return self._enter(self._new(name, shape, "state", init, key))
+        new = self._new(name, shape, "state", init, key)
+        state = self.ledger.updates.get(new.name, self._enter(new))  # layers that share it update it in turn
+        self._states[state] = new.name
+        return state
 
     def update(self, state: Blob, value: Blob) -> None:
         """Give `state` this value after each training step, unless the layer is frozen."""
-        if not isinstance(state.primitive, Variable) or value.shape != state.shape:
+        if state not in self._states or value.shape != state.shape:
             raise ShapeError(f"scope.update needs a blob from scope.state and one of its shape, not {state}, {value}.")
         if self.training and not self.frozen:
-            self.ledger.updates[state.primitive.name] = value
+            self.ledger.updates[self._states[state]] = value
 
     def measure(self, name: str, statistic: Literal["mean", "deviation"], x: Blob, keep: Sequence[int] = (1,)) -> Blob:
         """The mean or deviation of `x` over the training rows and every axis but those in `keep`.
 
         It is measured once and saved with the net, and is shaped to broadcast against `x`. Where `x` is
-        constant, the deviation is 1.
+        constant, the deviation is 1. Asking for the same name again gives the same figures.
         """
         keep = sorted(axis % x.ndim for axis in keep)
         measured = self._new(name, [x.shape[axis] for axis in keep] or [1], "measured", None)
         axes = tuple(axis for axis in range(1, x.ndim) if axis not in keep)
-        self.ledger.measurements[measured.name] = Measurement(statistic, x, axes)
+        self.ledger.measurements.setdefault(measured.name, Measurement(statistic, x, axes))
         return ops.reshape(self._enter(measured), [size if axis in keep else 1 for axis, size in enumerate(x.shape)])
 
     def uniform(self, shape: Sequence[int]) -> Blob:
@@ -126,11 +132,10 @@ class Scope:
 
     def channel_axis(self, x: Blob) -> int | None:
         """Axis 1; but in raw data, the axis that the next convolution takes for channels, or None for one channel."""
-        if not self.channels_known:
-            for reader in self.readers():
-                if (axis := reader.channel_axis(x.shape)) != "unknown":
-                    return axis
-        return 1 if x.ndim > 1 else None
+        axis = "unknown" if self.channels_known else self.downstream(x.shape)
+        if axis == "unknown":
+            return 1 if x.ndim > 1 else None
+        return axis
 
     def _new(
         self,

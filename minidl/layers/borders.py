@@ -1,0 +1,138 @@
+"""Layers that cut or extend the spatial axes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from minidl.errors import ShapeError, WiringError
+from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.graph.primitives import describe
+from minidl.layers.base import Layer
+from minidl.layers.scope import Scope
+from minidl.layers.spatial import Sizes, last_axes, per_axis
+from minidl.layers.structure import piece
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crop(Layer):
+    """Cuts the last axes to `size`: at a random place for each row in training, and otherwise in the centre.
+
+    With `mirror=True`, training also flips half of the rows along the last axis. Several bottoms, such as an image
+    and its mask, are cut alike, each to its own top. `like` names a blob whose spatial size is taken instead of
+    `size`. That cut is always central, unless `offset` gives its corner, which holds for `size` too.
+    """
+
+    size: Sizes | None = None
+    like: str | None = None
+    offset: Sizes | None = None
+    mirror: bool = False
+
+    keeps_values = True
+
+    def check(self) -> None:
+        self.require("like", isinstance(self.like, str | None), "a blob's name or None")
+        self.require("size", (self.size is None) != (self.like is None), "given, or else `like`, but not both")
+        self.require_one_of("mirror", True, False)
+        if self.size is not None:
+            self.require_sizes("size")
+        if self.offset is not None:
+            self.require_sizes("offset", least=0)
+
+    @property
+    def consults(self) -> tuple[str, ...]:
+        return () if self.like is None else (self.like,)
+
+    def forward(self, scope: Scope, x: Blob, *alike: Blob) -> list[Blob]:
+        if len(self.tops) != 1 + len(alike):
+            raise WiringError(f"it has {1 + len(alike)} bottoms, and needs a name in `tops` for each.")
+        size = scope.consulted[0][2:] if self.size is None else last_axes(scope, x, "size", self.size)
+        whole = x.shape[x.ndim - len(size) :]
+        offset = per_axis(self.offset or 0, len(size))
+        if not 0 < len(size) == len(offset) < x.ndim or np.greater(np.add(size, offset), whole).any():
+            raise ShapeError(
+                f"the size {size}{f' at {self.offset}' if self.offset else ''} does not fit in the last axes of "
+                f"{describe(x.shape)}. If its channels come last, put md.Channels(axis=-1) first."
+            )
+        # Outside training a mask may be absent, and then its shape is stale.
+        if scope.training and (unlike := [y for y in alike if y.shape[-len(size) :] != whole]):
+            raise ShapeError(f"{describe(x.shape)} and {describe(unlike[0].shape)} cannot be cut alike.")
+
+        if scope.training and self.like is None and self.offset is None:
+            starts = [ops.floor(scope.uniform((ROWS,)) * (n - k + 1)) for n, k in zip(whole, size, strict=True)]
+            tops = [_cut_each_row(y, starts, size) for y in (x, *alike)]
+        else:
+            tops = [_cut(y, None if self.offset is None else offset, size) for y in (x, *alike)]
+        if scope.training and self.mirror:
+            flipped = scope.uniform((ROWS,)) < 0.5
+            tops = [ops.where(_per_row(flipped, y), ops.flip(y, -1), y) for y in tops]
+        return tops
+
+
+def _per_row(values: Blob, like: Blob) -> Blob:
+    return ops.reshape(values, (ROWS, *[1] * (like.ndim - 1)))
+
+
+def _cut(x: Blob, offset: Shape | None, size: Shape) -> Blob:
+    kept = x.ndim - len(size)
+    corner = offset or [(n - k) // 2 for n, k in zip(x.shape[kept:], size, strict=True)]
+    return ops.crop(x, [*[0] * kept, *corner], x.shape[:kept] + size)
+
+
+def _cut_each_row(x: Blob, starts: list[Blob], size: Shape) -> Blob:
+    for axis, (start, length) in enumerate(zip(starts, size, strict=True), start=x.ndim - len(size)):
+        if length < x.shape[axis]:
+            x = ops.gather(x, _per_row(start, x) + np.arange(length).reshape(-1, *[1] * (x.ndim - axis - 1)), axis)
+    return x
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pad(Layer):
+    """Extends the last axes by `pad` at the start, and by `pad_after` (by default the same) at the end.
+
+    The new values are `value` (`mode="constant"`), the nearest one (`"edge"`) or the mirror image (`"reflect"`), as
+    in `numpy.pad`.
+    """
+
+    pad: Sizes
+    pad_after: Sizes | None = None
+    mode: Literal["constant", "edge", "reflect"] = "constant"
+    value: float = 0.0
+
+    def check(self) -> None:
+        self.require_sizes("pad", least=0)
+        if self.pad_after is not None:
+            self.require_sizes("pad_after", least=0)
+        self.require_one_of("mode", "constant", "edge", "reflect")
+        self.require_number("value")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        before = last_axes(scope, x, "pad", self.pad)
+        after = before if self.pad_after is None else per_axis(self.pad_after, len(before))
+        if len(after) != len(before):
+            raise ShapeError(f"pad_after={after} needs {len(before)} numbers, like pad={before}.")
+        kept = x.ndim - len(before)
+        if self.mode != "constant":
+            for axis, sides in enumerate(zip(before, after, strict=True), start=kept):
+                x = self._extended(x, axis, *sides)
+            return x
+        corner = [*[0] * kept, *(-each for each in before)]
+        shape = (*x.shape[:kept], *map(sum, zip(before, x.shape[kept:], after, strict=True)))
+        y = ops.crop(x, corner, shape)
+        if self.value:
+            y = y + np.pad(np.zeros(x.shape[kept:]), list(zip(before, after, strict=True)), constant_values=self.value)
+        return y
+
+    def _extended(self, x: Blob, axis: int, before: int, after: int) -> Blob:
+        size = x.shape[axis]
+        if self.mode == "reflect" and max(before, after) >= size:
+            raise ShapeError(f"axis {axis} of {describe(x.shape)} is too short to reflect {max(before, after)} values.")
+
+        def border(edge: int, mirrored: int, width: int) -> list[Blob]:
+            if not width:
+                return []
+            if self.mode == "reflect":
+                return [ops.flip(piece(x, axis, mirrored, mirrored + width), axis)]
+            return [ops.broadcast(piece(x, axis, edge, edge + 1), (*x.shape[:axis], width, *x.shape[axis + 1 :]))]
+
+        return ops.concatenate([*border(0, 1, before), x, *border(size - 1, size - 1 - after, after)], axis)

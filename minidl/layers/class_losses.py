@@ -1,0 +1,243 @@
+"""Losses for classes. Each takes `bottoms=[scores, label]`, with a label for each row or for each position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from minidl.errors import ShapeError
+from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.graph.primitives import describe
+from minidl.layers.metrics import Confusion
+from minidl.layers.neurons import sigmoid, softplus
+from minidl.layers.scope import Scope
+from minidl.layers.scores import Loss, Metric, binary_labels, class_labels, matched, row_sum
+from minidl.layers.structure import log_softmax, softmax
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassLoss(Loss):
+    """A loss whose labels are classes, one-hot rows or probabilities. One equal to `ignore_label` is left out."""
+
+    ignore_label: int | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.ignore_label is not None:
+            self.require_whole("ignore_label", least=-np.inf)
+
+    def one_score_each(self, scores: Shape) -> bool:
+        """Whether each score stands for a yes or no of its own, and not for one class among several."""
+        return False
+
+    def targets(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
+        """The wanted probability for each score, and 0 where the label is ignored or else 1."""
+        if self.one_score_each(scores.shape):
+            label = binary_labels(scope, scores, label, self.ignore_label)
+            return ops.relu(label), label >= 0
+        label = class_labels(scope, scores, label, self.ignore_label)
+        if label.shape == scores.shape:
+            return label, ops.sum(label, 1, keepdims=True) > 0
+        one_hot = ops.equal(label, ops.positions(scores, 1))
+        return one_hot if scope.labels_checked else one_hot + (label - label), label >= 0  # keeps a NaN
+
+    def predict(self, scope: Scope, *inputs: Blob) -> Blob:
+        return sigmoid(inputs[0]) if self.one_score_each(inputs[0].shape) else softmax(inputs[0])
+
+    def classify(self, predictions: np.ndarray) -> np.ndarray:
+        if self.one_score_each(predictions.shape):
+            return _without_lone_channel(predictions > 0.5)
+        return predictions.argmax(1)
+
+    def detail(self, scores: Shape) -> Metric | None:
+        threshold = 0 if self.one_score_each(scores) else None
+        return Confusion(name=self.name, bottoms=self.bottoms, ignore_label=self.ignore_label, threshold=threshold)
+
+
+def _without_lone_channel(yes: np.ndarray) -> np.ndarray:
+    return (yes[:, 0] if yes.shape[1:2] == (1,) else yes).astype(np.intp)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxLoss(ClassLoss):
+    """The cross-entropy of the softmax of the scores: a weighted mean over rows and positions.
+
+    `class_weights` is a list, or `"balanced"` for the inverse of each class's share of the training labels.
+    `smoothing` spreads that share of each label evenly over all the classes. It predicts probabilities.
+    """
+
+    class_weights: Sequence[float] | Literal["balanced"] | None = None
+    smoothing: float = 0.0
+
+    def check(self) -> None:
+        super().check()
+        self.require_number("smoothing", least=0, most=1)
+        expected = 'None, "balanced", or a list of numbers that are at least 0, one for each class'
+        if isinstance(self.class_weights, str | dict):
+            self.require("class_weights", self.class_weights == "balanced", expected)
+        elif self.class_weights is not None:
+            self.require_numbers("class_weights")
+            weights = np.asarray(self.class_weights)
+            self.require("class_weights", weights.ndim == 1 and weights.min() >= 0 and weights.any(), expected)
+            self.settle("class_weights", tuple(weights.tolist()))
+
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
+        target, counts = self.targets(scope, scores, label)
+        class_weights = self._class_weights(scope, target)
+        wanted = weights = target if class_weights is None else target * class_weights
+        if self.smoothing:
+            even = counts * (self.smoothing / scores.shape[1])
+            wanted = weights * (1 - self.smoothing) + (even if class_weights is None else even * class_weights)
+        return self.cross_entropy(scores, wanted), ops.sum(weights, 1, keepdims=True)
+
+    def cross_entropy(self, scores: Blob, wanted: Blob) -> Blob:
+        logs = log_softmax(scores)
+
+        def rule(g: Blob) -> list[Blob]:
+            return [g * (ops.exp(logs) * ops.sum(wanted, 1, keepdims=True) - wanted), -g * logs]
+
+        return ops.with_gradient(-ops.sum(wanted * logs, 1, keepdims=True), [scores, wanted], rule)
+
+    def _class_weights(self, scope: Scope, target: Blob) -> Blob | None:
+        count = target.shape[1]
+        if self.class_weights == "balanced":
+            share = scope.measure("share", "mean", target)
+            return 1 / ops.where(share > 0, share * count, 1)
+        if self.class_weights is None:
+            return None
+        if len(self.class_weights) != count:
+            raise ShapeError(f"it has {len(self.class_weights)} class_weights, and scores for {count} classes.")
+        return ops.per_channel(ops.constant(np.array(self.class_weights)), target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultinomialLogisticLoss(SoftmaxLoss):
+    """As `SoftmaxLoss`, for scores that are probabilities already. As in Caffe, one below 1e-20 counts as 1e-20."""
+
+    def cross_entropy(self, scores: Blob, wanted: Blob) -> Blob:
+        return -ops.sum(wanted * ops.log(ops.maximum(scores, 1e-20)), 1, keepdims=True)
+
+    def predict(self, scope: Scope, *inputs: Blob) -> Blob:
+        return inputs[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BinaryCrossEntropyLoss(ClassLoss):
+    """The cross-entropy of the sigmoid of each score against its label, summed within a row and averaged over rows.
+
+    Labels have the shape of the scores and are 0 or 1, or with `soft_labels=True` anything between.
+    `positive_weight` multiplies the loss of the ones. It predicts probabilities.
+    """
+
+    positive_weight: float = 1.0
+    soft_labels: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self.require_number("positive_weight", least=0)
+        self.require_one_of("soft_labels", True, False)
+        self.require("ignore_label", self.ignore_label is None or not self.soft_labels, "None with soft labels")
+
+    def detail(self, scores: Shape) -> Metric | None:
+        return None if self.soft_labels else super().detail(scores)
+
+    def one_score_each(self, scores: Shape) -> bool:
+        return True
+
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob:
+        target, counts = (matched(label, scores), 1) if self.soft_labels else self.targets(scope, scores, label)
+        yes = target * self.positive_weight
+        return row_sum(((1 - target + yes) * softplus(scores) - yes * scores) * counts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HingeLoss(ClassLoss):
+    """`max(0, 1 - sign * score) ** norm`, summed within a row and averaged over rows, as in Caffe.
+
+    The sign is +1 for the right class and -1 for the others. One score stands for two classes. It predicts scores.
+    """
+
+    norm: Literal[1, 2] = 1
+
+    def check(self) -> None:
+        super().check()
+        self.require_one_of("norm", 1, 2)
+
+    def one_score_each(self, scores: Shape) -> bool:
+        return scores[1:2] in ((), (1,))
+
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob:
+        target, counts = self.targets(scope, scores, label)
+        return row_sum(ops.relu(1 - (2 * target - 1) * scores) ** self.norm * counts)
+
+    def predict(self, scope: Scope, *inputs: Blob) -> Blob:
+        return inputs[0]
+
+    def classify(self, predictions: np.ndarray) -> np.ndarray:
+        if self.one_score_each(predictions.shape):
+            return _without_lone_channel(predictions > 0)
+        return predictions.argmax(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiceLoss(ClassLoss):
+    """`1 - (2 Σpt + smooth) / (Σp + Σt + smooth)` over each row's positions, averaged over classes and rows.
+
+    `p` is the softmax of the scores, or the sigmoid where there is one channel, and is what it predicts.
+    """
+
+    smooth: float = 1.0
+
+    def check(self) -> None:
+        super().check()
+        self.require_number("smooth", least=1e-30)
+
+    def one_score_each(self, scores: Shape) -> bool:
+        return scores[1:2] == (1,)
+
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob:
+        if scores.ndim < 3:
+            raise ShapeError(f"it needs scores of shape (rows, classes, *spatial), not {describe(scores.shape)}.")
+        target, counts = self.targets(scope, scores, label)
+        p, space = self.predict(scope, scores) * counts, range(2, scores.ndim)
+        return 1 - (2 * ops.sum(p * target, space) + self.smooth) / (ops.sum(p + target, space) + self.smooth)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WassersteinLoss(ClassLoss):
+    """The cost of moving the softmax of the scores onto the label, averaged over rows.
+
+    `ground_metric[i, j]` is the cost from class `i` to class `j`. The plan comes from `iterations` Sinkhorn steps
+    with the kernel `exp(-sharpness * ground_metric)`; Mocha calls the sharpness `lambda`. It predicts probabilities.
+    """
+
+    ground_metric: np.ndarray
+    sharpness: float = 1.0
+    iterations: int = 20
+
+    def check(self) -> None:
+        super().check()
+        self.require_numbers("ground_metric")
+        self.require("ground_metric", np.ndim(self.ground_metric) == 2 and self.ground_metric.min() >= 0, "costs ≥ 0")
+        self.require_number("sharpness", least=0, most=30 / max(self.ground_metric.max(), 1e-30))  # float32's range
+        self.require_whole("iterations")
+
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
+        if scores.ndim != 2 or self.ground_metric.shape != scores.shape[1:] * 2:
+            raise ShapeError(
+                f"it needs scores (rows, K) and a ground_metric (K, K), not {describe(scores.shape)} and "
+                f"{self.ground_metric.shape}."
+            )
+        target, counts = self.targets(scope, scores, label)
+        target = ops.where(counts, target, 1 / scores.shape[1])
+        source, kernel = softmax(scores), np.exp(-self.sharpness * self.ground_metric)
+        weight = ops.constant(kernel)
+
+        def columns(u: Blob) -> Blob:
+            return target / ops.inner_product_back(u, weight)
+
+        u = reduce(lambda u, _: source / ops.inner_product(columns(u), weight), range(self.iterations), source)
+        cost = u * ops.inner_product(columns(u), ops.constant(kernel * self.ground_metric))
+        return row_sum(cost * counts), ops.broadcast(counts, (ROWS, 1))

@@ -1,0 +1,80 @@
+"""Convolution and its transpose, in one, two or three dimensions."""
+
+from dataclasses import dataclass
+
+from minidl.errors import ShapeError
+from minidl.graph import Blob, Shape, Window, ops
+from minidl.layers.base import ChannelAxis, Downstream
+from minidl.layers.scope import Scope
+from minidl.layers.spatial import Sizes, Sliding, per_axis
+from minidl.layers.weighted import Weighted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Sliding, Weighted):
+    """`n_filter` filters, slid without flipping. The weight is `(n_filter, channels / n_group, *kernel)`.
+
+    `pad="same"` gives `ceil(size / stride)` outputs, with any odd padding at the end. With `n_group`, each group of
+    filters sees its own share of the channels; `n_group=channels` is a depthwise convolution.
+    """
+
+    n_filter: int
+    dilation: Sizes = 1
+    n_group: int = 1
+
+    fixes_channels = True
+
+    def check(self) -> None:
+        self.require_sizes("dilation")
+        super().check()
+        self.require_whole("n_filter", "n_group")
+        self.require("n_filter", self.n_filter % self.n_group == 0, f"a multiple of n_group={self.n_group}")
+
+    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
+        return None if self.reads_one_channel(shape) else 1
+
+    def channels_first(self, scope: Scope, x: Blob) -> Blob:
+        x = super().channels_first(scope, x)
+        if x.shape[1] % self.n_group:
+            raise ShapeError(f"n_group={self.n_group} does not divide its {x.shape[1]} input channels.")
+        return x
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        x = self.channels_first(scope, x)
+        window = self.window(x.shape[2:], self.dilation)
+        weight = self.weight(scope, (self.n_filter, x.shape[1] // self.n_group, *window.kernel))
+        return self.finish(scope, ops.convolve(x, weight, window, self.n_group))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deconvolution(Convolution):
+    """The transpose of a convolution. The weight is `(channels, n_filter / n_group, *kernel)`.
+
+    Each axis grows to `(size - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad`, or with `pad="same"` to
+    `size * stride`. With `tied_to`, the name or `param_key` of an earlier convolution, it uses that layer's weight
+    and has only a bias of its own.
+    """
+
+    tied_to: str | None = None
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        x = self.channels_first(scope, x)
+        window = self._grown(x.shape[2:])
+        shape = (x.shape[1], self.n_filter // self.n_group, *window.kernel)
+        weight = self.weight(scope, shape) if self.tied_to is None else scope.borrow(f"{self.tied_to}/weight")
+        if weight.shape != shape:
+            raise ShapeError(f"it needs a weight of shape {shape}, and that of {self.tied_to!r} is {weight.shape}.")
+        return self.finish(scope, ops.deconvolve(x, weight, window, self.n_group))
+
+    def _grown(self, out: Shape) -> Window:
+        kernel, stride, dilation = self.geometry(len(out), self.dilation)
+        whole = [(n - 1) * s + (k - 1) * d + 1 for n, k, s, d in zip(out, kernel, stride, dilation, strict=True)]
+        if isinstance(self.pad, str):
+            size = tuple(n * s for n, s in zip(out, stride, strict=True))
+            pad = tuple(max(0, reach - n) // 2 for reach, n in zip(whole, size, strict=True))
+        else:
+            pad = per_axis(self.pad, len(out))
+            size = tuple(reach - 2 * p for reach, p in zip(whole, pad, strict=True))
+        if min(size) < 1:
+            raise ShapeError(f"pad={self.pad} leaves nothing of an output of size {tuple(whole)}. Use less padding.")
+        return Window(size, out, kernel, stride, pad, dilation)

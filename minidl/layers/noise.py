@@ -1,0 +1,51 @@
+"""Layers that are random in training. What they draw follows from seed, name, iteration and position alone."""
+
+from dataclasses import dataclass
+
+from minidl.graph import ROWS, Blob, ops
+from minidl.layers.base import Layer
+from minidl.layers.scope import Scope
+from minidl.layers.spatial import Sizes, per_axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomMask(Layer):
+    """In training, zero a share `ratio` of the values, and leave the rest as they are."""
+
+    ratio: float = 0.5
+
+    def check(self) -> None:
+        self.require_number("ratio", least=0, most=1)
+        self.require("ratio", self.ratio < 1, "below 1: it is the share that is dropped")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        if not (scope.training and self.ratio):
+            return x
+        threshold = round(self.ratio * 2**24) / 2**24  # exact in float32, so that every backend drops the same values
+        return x * (scope.uniform(x.shape) >= threshold)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropout(RandomMask):
+    """In training, zero a share `ratio` of the values and scale the rest by `1 / (1 - ratio)`."""
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        return super().forward(scope, x) * (1 / (1 - self.ratio)) if scope.training else x
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomNormal(Layer):
+    """Normal noise, with `shape` for each row, and no bottoms. Outside training every value is `mean`."""
+
+    shape: Sizes
+    mean: float = 0.0
+    std: float = 1.0
+
+    def check(self) -> None:
+        self.require_sizes("shape")
+        self.require_number("mean")
+        self.require_number("std", least=0)
+
+    def forward(self, scope: Scope) -> Blob:
+        shape = (ROWS, *per_axis(self.shape, 1))
+        return scope.normal(shape) * self.std + self.mean if scope.training else ops.full(shape, self.mean)

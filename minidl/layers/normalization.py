@@ -1,0 +1,158 @@
+"""Layers that keep values at a useful scale."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from minidl.errors import ShapeError
+from minidl.graph import Blob, Window, ops
+from minidl.graph.primitives import describe
+from minidl.layers.base import Layer
+from minidl.layers.neurons import WithNeuron
+from minidl.layers.pooling import channel_lines, from_channel_lines, need_axes
+from minidl.layers.scope import Scope, Start
+from minidl.layers.spatial import MAX_RANK
+from minidl.layers.weighted import Weighted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normalization(WithNeuron):
+    """A normalisation that, with `affine`, learns a `scale` and a `bias` for each channel. Neither decays.
+
+    Layers with the same `param_key` share them.
+    """
+
+    eps: float = 1e-5
+    affine: bool = True
+    param_key: str | None = None
+
+    def check(self) -> None:
+        super().check()
+        self.require_number("eps", least=1e-30)
+        self.require_one_of("affine", True, False)
+
+    def scale_and_bias(self, scope: Scope, shape: tuple[int, ...]) -> list[Blob]:
+        """Shaped to broadcast as `shape` does; nothing without `affine`."""
+        starts = {"scale": 1.0, "bias": 0.0} if self.affine else {}
+        learnt = (scope.parameter(name, [prod(shape)], start, key=self.param_key) for name, start in starts.items())
+        return [ops.reshape(each, shape) for each in learnt]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchNorm(Normalization):
+    """Standardizes each channel: in training over the batch, and otherwise by the running `mean` and `variance`.
+
+    Those start at 0 and 1 and are moving averages that keep the share `momentum`; the variance is unbiased. When the
+    layer is frozen, or has `use_global_stats=True`, it trains with them too and leaves them as they are.
+    """
+
+    momentum: float = 0.9
+    use_global_stats: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self.require_number("momentum", least=0, most=1)
+        self.require_one_of("use_global_stats", True, False)
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        channel = scope.channel_axis(x)
+        shape = tuple(size if axis == channel else 1 for axis, size in enumerate(x.shape))
+        axes = [axis for axis in range(x.ndim) if axis != channel]
+        affine = self.scale_and_bias(scope, shape)
+        kept_mean = scope.state("mean", [prod(shape)], 0.0, key=self.param_key)
+        kept_variance = scope.state("variance", [prod(shape)], 1.0, key=self.param_key)
+
+        from_batch = scope.training and not (scope.frozen or self.use_global_stats)
+        if from_batch:
+            mean, variance = _batch_moments(x, axes)
+            count = ops.count(x, axes)
+            unbiased = variance * (count / ops.maximum(count - 1, 1))
+            for kept, new in ((kept_mean, mean), (kept_variance, unbiased)):
+                scope.update(kept, kept * self.momentum + ops.reshape(new, kept.shape) * (1 - self.momentum))
+        else:
+            mean, variance = ops.reshape(kept_mean, shape), ops.reshape(kept_variance, shape)
+        inverse = 1 / ops.sqrt(variance + self.eps)
+        factor = inverse * affine[0] if affine else inverse
+        y = (x - mean) * factor + affine[1] if affine else (x - mean) * factor
+
+        def rule(g: Blob) -> list[Blob]:
+            total = ops.sum(g, axes, keepdims=True)
+            along = ops.sum(g * (x - mean), axes, keepdims=True) * inverse
+            back = (g - total / count - (x - mean) * (along * inverse / count)) * factor
+            return [back, along, total] if affine else [back]
+
+        return self.activate(scope, ops.with_gradient(y, [x, *affine], rule) if from_batch else y)
+
+
+def _batch_moments(x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
+    """Each row's own moments are combined, so that only small blobs are summed over rows."""
+    row_mean = ops.mean(x, axes[1:], keepdims=True)
+    mean = ops.mean(row_mean, 0, keepdims=True)
+    spread = (row_mean - mean) ** 2
+    if row_mean.shape != x.shape:
+        spread = spread + ops.mean((x - row_mean) ** 2, axes[1:], keepdims=True)
+    return mean, ops.mean(spread, 0, keepdims=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNorm(Normalization):
+    """Standardizes each row by itself: over `"all"` its values, or over the `"channels"` at each position."""
+
+    over: Literal["all", "channels"] = "all"
+
+    def check(self) -> None:
+        super().check()
+        self.require_one_of("over", "all", "channels")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        need_axes(x, 2)
+        axes = range(1, x.ndim if self.over == "all" else 2)
+        centred = x - ops.mean(x, axes, keepdims=True)
+        y = centred * (1 / ops.sqrt(ops.mean(centred**2, axes, keepdims=True) + self.eps))
+        affine = self.scale_and_bias(scope, (1, x.shape[1], *[1] * (x.ndim - 2)))
+        return self.activate(scope, y * affine[0] + affine[1] if affine else y)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LRN(Layer):
+    """Local response normalisation: `x / (k + alpha * mean(x²)) ** beta`.
+
+    The mean is over `size` neighbours `"across"` the channels, or `"within"` a channel over `size` positions along
+    each spatial axis. Neighbours beyond the edge count as 0.
+    """
+
+    size: int = 5
+    alpha: float = 1.0
+    beta: float = 0.75
+    k: float = 1.0
+    mode: Literal["across", "within"] = "across"
+
+    def check(self) -> None:
+        self.require_whole("size")
+        self.require("size", self.size % 2, "odd")
+        self.require_number("alpha", "beta", least=0)
+        self.require_number("k", least=1e-30)
+        self.require_one_of("mode", "across", "within")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        squares = channel_lines(x * x) if self.mode == "across" else x * x
+        size, rank = squares.shape[2:], squares.ndim - 2
+        if not 1 <= rank <= MAX_RANK:
+            raise ShapeError(f'mode="within" needs 1 to 3 spatial axes, not {describe(x.shape)}.')
+        ones = (1,) * rank
+        total = ops.sum_pool(squares, Window(size, size, (self.size,) * rank, ones, (self.size // 2,) * rank, ones))
+        if self.mode == "across":
+            total = from_channel_lines(total, like=x)
+        return x * (self.k + total * (self.alpha / self.size**rank)) ** -self.beta
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Weighted):
+    """`x * scale + bias`, both learnt for each channel. The `weight_…` arguments apply to the scale."""
+
+    weight_init: Start = 1.0
+    weight_decay_mult: float = 0.0
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        need_axes(x, 2)
+        return self.finish(scope, x * ops.per_channel(self.weight(scope, x.shape[1:2], name="scale"), x))

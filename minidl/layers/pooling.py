@@ -1,0 +1,138 @@
+"""Pooling over space, over all of it, and across channels; and its opposite."""
+
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+from minidl.errors import ShapeError
+from minidl.graph import ROWS, Blob, Window, ops
+from minidl.graph.primitives import describe
+from minidl.layers.base import Layer
+from minidl.layers.scope import Scope
+from minidl.layers.spatial import MAX_RANK, Sizes, Sliding, last_axes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling(Sliding):
+    """The maximum or mean of each window. `stride` defaults to `kernel`; in Mocha and Caffe it defaults to 1.
+
+    `rounding="ceil"` keeps a last window that hangs over the end, but no window is ever empty. A mean counts the
+    padding, and not that overhang.
+    """
+
+    stride: Sizes | None = None
+    mode: Literal["max", "mean"] = "max"
+    rounding: Literal["ceil", "floor"] = "ceil"
+
+    def check(self) -> None:
+        super().check()
+        self.require_one_of("mode", "max", "mean")
+        self.require_one_of("rounding", "ceil", "floor")
+        valid = isinstance(self.pad, str) or np.less(self.pad, self.kernel).all()
+        self.require("pad", valid, f"less than kernel={self.kernel}, or some windows would be empty")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        return self.pool(self.channels_first(scope, x))
+
+    def pool(self, x: Blob) -> Blob:
+        window = self.window(x.shape[2:], round_up=self.rounding == "ceil")
+        if self.mode == "max":
+            return ops.max_pool(x, window)
+        return ops.sum_pool(x, window) * (1 / self._counts(window))
+
+    def _counts(self, window: Window) -> np.ndarray | float:
+        axes = zip(window.size, window.out, window.kernel, window.stride, window.pad, strict=True)
+        counts = reduce(np.multiply.outer, [np.minimum(k, n + 2 * p - s * np.arange(out)) for n, out, k, s, p in axes])
+        whole = prod(window.kernel)
+        return whole if self.pad == "same" or (counts == whole).all() else counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelPooling(Pooling):
+    """As `Pooling`, across the channels at each position. `kernel`, `stride` and `pad` are single numbers."""
+
+    def check(self) -> None:
+        super().check()
+        self.require("kernel", self.rank in (None, 1), "one number, as must stride and pad")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        return from_channel_lines(self.pool(channel_lines(x)), like=x)
+
+
+def channel_lines(x: Blob) -> Blob:
+    """`(rows, positions, channels)`, so that pooling in one dimension runs across the channels."""
+    need_axes(x, 2)
+    return ops.rearrange(ops.reshape(x, (ROWS, x.shape[1], prod(x.shape[2:]))), [0, 2, 1])
+
+
+def from_channel_lines(lines: Blob, like: Blob) -> Blob:
+    return ops.reshape(ops.rearrange(lines, [0, 2, 1]), (ROWS, lines.shape[2], *like.shape[2:]))
+
+
+def need_axes(x: Blob, least: int) -> None:
+    if x.ndim < least:
+        axes = "(rows, channels, *spatial)" if least > 2 else "(rows, channels, …)"
+        raise ShapeError(f"it needs {axes}, not {describe(x.shape)}. md.Channels(axis=None) adds a channel axis.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalPooling(Layer):
+    """The mean or maximum over all spatial axes: `(rows, channels)`."""
+
+    mode: Literal["mean", "max"] = "mean"
+
+    fixes_channels = True
+
+    def check(self) -> None:
+        self.require_one_of("mode", "mean", "max")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        need_axes(x, 3)
+        return (ops.mean if self.mode == "mean" else ops.max)(x, range(2, x.ndim))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upsample(Layer):
+    """Each spatial axis, `factor` times as long.
+
+    `mode="nearest"` repeats values. `"linear"` interpolates between the centres of the cells, as PyTorch does with
+    `align_corners=False`.
+    """
+
+    factor: Sizes = 2
+    mode: Literal["nearest", "linear"] = "nearest"
+
+    def check(self) -> None:
+        self.require_sizes("factor")
+        self.require_one_of("mode", "nearest", "linear")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        need_axes(x, 3)
+        rank = x.ndim - 2
+        factor, ones = last_axes(scope, x, "factor", self.factor), (1,) * rank
+        if len(factor) != rank or rank > MAX_RANK:
+            raise ShapeError(f"factor={self.factor} does not fit the {rank} spatial axes of {describe(x.shape)}.")
+        size = tuple(n * f for n, f in zip(x.shape[2:], factor, strict=True))
+        y = ops.spread(x, Window(size, x.shape[2:], factor, factor, (0,) * rank, ones))
+        if self.mode == "linear":
+            for axis, f in enumerate(factor, start=2):
+                y = _blended(y, axis, f)
+        return y
+
+
+def _blended(y: Blob, axis: int, factor: int) -> Blob:
+    """Mix each repeated value with the cell before or after its own. The outer halves of the end cells stay flat."""
+    if factor == 1:
+        return y
+    position = np.arange(y.shape[axis]).reshape([-1] + [1] * (y.ndim - axis - 1))
+    offset = (position % factor + 0.5) / factor - 0.5
+    mixed = y
+    for side in (-1, 1):
+        neighbour = position + side * factor
+        share = np.maximum(side * offset, 0) * ((neighbour >= 0) & (neighbour < y.shape[axis]))
+        start = [side * factor if each == axis else 0 for each in range(y.ndim)]
+        mixed = mixed + (ops.crop(y, start, y.shape) - y) * share
+    return mixed

@@ -1,0 +1,128 @@
+"""The bases of losses and metrics, and how they read their targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from minidl.data import IGNORED, Labels
+from minidl.errors import ShapeError
+from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.graph.primitives import describe
+from minidl.layers.base import ChannelAxis, Downstream, Layer
+from minidl.layers.scope import Scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Layer):
+    """A layer that `evaluate` reports. The result is exact over all rows, however they are batched.
+
+    `forward` gives one or more blobs with rows. `tally` turns their values for some rows into things that add up,
+    and `result` turns the totals into the score.
+    """
+
+    higher_is_better: ClassVar[bool] = False
+
+    def tally(self, *values: np.ndarray) -> Sequence[Any]:
+        return values[0].sum(dtype=float), values[1].sum(dtype=float) if len(values) > 1 else values[0].size
+
+    def result(self, *totals: Any) -> Any:
+        total, weight = totals
+        return float(total / weight) if weight else 0.0
+
+    def detail(self, scores: Shape) -> "Metric | None":
+        """A metric of the same bottoms that the report shows beside this score."""
+        return None
+
+    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
+        return "unknown"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss(Score):
+    """A score that training lowers. The solver minimises the sum of the losses, each times its `weight`.
+
+    `forward` gives the loss of each row or position, and the layer's loss is their mean. For a weighted mean, it
+    gives the weighted losses and their weights. The layer's top is what it predicts.
+    """
+
+    weight: float = 1.0
+
+    def check(self) -> None:
+        self.require_number("weight")
+
+    def predict(self, scope: Scope, *inputs: Blob) -> Blob:
+        """What `net.predict` returns, from all the bottoms but the last, which is the target."""
+        return inputs[0]
+
+    def classify(self, predictions: np.ndarray) -> np.ndarray | None:
+        """The index of the class for each row or position; None if this loss has no classes."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric(Score):
+    """A score that is only reported. Unless it has its own `tally` and `result`, it is the mean of `forward`."""
+
+    higher_is_better = True
+
+    reads_prediction: ClassVar[bool] = False
+    """Whether, beside a loss with the same bottoms, it scores what that loss predicts."""
+
+
+def same_rows(a: Shape, b: Shape) -> bool:
+    """Whether the shapes differ in axes of size 1 alone, like `(rows,)` and `(rows, 1)`."""
+    return [size for size in a if size != 1] == [size for size in b if size != 1]
+
+
+def matched(target: Blob, prediction: Blob) -> Blob:
+    """`target` in the shape of `prediction`. Nothing is broadcast: a mismatch is an error."""
+    if not same_rows(target.shape, prediction.shape):
+        raise ShapeError(
+            f"the prediction is {describe(prediction.shape)} and the target is {describe(target.shape)}, but they "
+            "must match. Change the layer that predicts, or reshape one of them with md.Reshape or md.Flatten."
+        )
+    return ops.reshape(target, prediction.shape)
+
+
+def row_sum(x: Blob) -> Blob:
+    return ops.sum(x, range(1, x.ndim))
+
+
+def class_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = None) -> Blob:
+    """Labels for `(rows, K, *spatial)` scores: in that shape if one-hot or soft, else `(rows, 1, *spatial)`.
+
+    An ignored label becomes -1.
+    """
+    if scores.ndim < 2 or scores.shape[1] < 2:
+        raise ShapeError(
+            f"it needs a score for each of two or more classes, and got {describe(scores.shape)}. For two classes, "
+            "give it two scores, or use md.BinaryCrossEntropyLoss and md.BinaryAccuracy, which take one."
+        )
+    count, one_each = scores.shape[1], (ROWS, 1, *scores.shape[2:])
+    if same_rows(label.shape, scores.shape):
+        scope.labels = Labels(count, scores.shape[2:], soft=True)
+        return matched(label, scores)
+    if not same_rows(label.shape, one_each):
+        raise ShapeError(
+            f"scores of shape {describe(scores.shape)} need labels of shape {describe((ROWS, *scores.shape[2:]))}, "
+            f"or one-hot {describe(scores.shape)}, and got {describe(label.shape)}. The bottoms are [scores, label], "
+            "with one score for each class."
+        )
+    return _indices(scope, ops.reshape(label, one_each), count, ignored)
+
+
+def binary_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = None) -> Blob:
+    """A label of 0 or 1 for each score. An ignored label becomes -1."""
+    return _indices(scope, matched(label, scores), 2, ignored)
+
+
+def _indices(scope: Scope, label: Blob, count: int, ignored: int | None) -> Blob:
+    scope.labels = Labels(count, ignore=ignored)
+    if scope.labels_checked:
+        return label
+    # Labels that the net computes cannot be refused, so one that is no class becomes NaN and spoils the score.
+    valid = (label >= 0) * (label < count) * ops.equal(label, ops.floor(label))
+    label_or_nan = ops.stop_gradient(label * valid / valid)
+    return label_or_nan if ignored is None else ops.where(ops.equal(label, ignored), IGNORED, label_or_nan)

@@ -1,0 +1,281 @@
+"""Layers that join, split and rearrange blobs, and simple functions of them. Axis 0 is always the rows."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import reduce
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+from minidl.data import Labels
+from minidl.errors import ShapeError
+from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.graph.primitives import describe
+from minidl.layers.base import ChannelAxis, Downstream, Layer
+from minidl.layers.neurons import WithNeuron
+from minidl.layers.scope import Scope
+from minidl.layers.spatial import Sizes, per_axis
+
+_OPERATIONS: dict[str, Callable[[Blob, Blob], Blob]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "max": ops.maximum,
+}
+
+
+def within_row(axis: int, x: Blob) -> int:
+    if not 0 < abs(axis) < x.ndim:
+        raise ShapeError(f"{describe(x.shape)} has no axis {axis} within its rows.")
+    return axis % x.ndim
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlongAxis(Layer):
+    """A layer that works along `axis`, counted as in NumPy. It cannot be axis 0, the rows."""
+
+    axis: int = 1
+
+    def check(self) -> None:
+        self.require_whole("axis", least=-np.inf)
+        self.require("axis", self.axis, "another axis than 0, which is the rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ElementWise(WithNeuron):
+    """Combines two or more bottoms from left to right, each times its number in `coefficients` if those are given.
+
+    The shapes must be equal, unless `broadcast=True` lets axes of size 1 stretch.
+    """
+
+    operation: Literal["add", "subtract", "multiply", "divide", "max"] = "add"
+    coefficients: tuple[float, ...] | None = None
+    broadcast: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self.require_one_of("operation", *_OPERATIONS)
+        if self.coefficients is not None:
+            self.require_numbers("coefficients")
+            self.require("coefficients", np.shape(self.coefficients) == (len(self.bottoms),), "one for each bottom")
+            self.settle("coefficients", tuple(map(float, self.coefficients)))
+
+    def forward(self, scope: Scope, first: Blob, second: Blob, *others: Blob) -> Blob:
+        blobs = [first, second, *others]
+        if len({x.ndim if self.broadcast else x.shape for x in blobs}) > 1:
+            shapes = " and ".join(
+                f"{name!r} is {describe(x.shape)}" for name, x in zip(self.bottoms, blobs, strict=True)
+            )
+            raise ShapeError(f"its bottoms must have the same {'rank' if self.broadcast else 'shape'}, but {shapes}.")
+        if self.coefficients:
+            blobs = [x * coefficient for x, coefficient in zip(blobs, self.coefficients, strict=True)]
+        return self.activate(scope, reduce(_OPERATIONS[self.operation], blobs))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Concat(AlongAxis):
+    """Joins its bottoms along `axis`. A bottom with one value in each row counts as one column."""
+
+    def forward(self, scope: Scope, *bottoms: Blob) -> Blob:
+        blobs = [ops.reshape(x, (ROWS, 1)) if x.ndim == 1 else x for x in bottoms]
+        return ops.concatenate(blobs, within_row(self.axis, blobs[0]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice(AlongAxis):
+    """Cuts its bottom along `axis` into one piece for each top: at `points`, or else into equal pieces."""
+
+    points: Sizes | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.points is not None:
+            self.require_sizes("points")
+            points = per_axis(self.points, 1)
+            valid = len(points) == len(self.tops) - 1 and all(a < b for a, b in itertools.pairwise(points))
+            self.require("points", valid, f"{len(self.tops) - 1} rising numbers, one fewer than its tops")
+
+    def forward(self, scope: Scope, x: Blob) -> list[Blob]:
+        axis, pieces = within_row(self.axis, x), len(self.tops)
+        size = x.shape[axis]
+        if self.points is None and size % pieces:
+            raise ShapeError(f"axis {axis} of {describe(x.shape)} has no {pieces} equal pieces. Give `points`.")
+        points = range(size // pieces, size, size // pieces) if self.points is None else per_axis(self.points, 1)
+        if any(point >= size for point in points):
+            raise ShapeError(f"points={self.points} lie beyond axis {axis} of {describe(x.shape)}.")
+        return [piece(x, axis, start, stop) for start, stop in itertools.pairwise([0, *points, size])]
+
+
+def piece(x: Blob, axis: int, start: int, stop: int) -> Blob:
+    """`start:stop` along one axis, with zeros beyond its ends."""
+    corner = [start if each == axis else 0 for each in range(x.ndim)]
+    return ops.crop(x, corner, (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reshape(Layer):
+    """Gives each row the `shape`, in C order. One size may be -1, for whatever is left."""
+
+    shape: Sizes
+
+    keeps_values = True
+
+    def check(self) -> None:
+        self.require_sizes("shape", least=-1)
+        self.settle("shape", shape := per_axis(self.shape, 1))
+        self.require("shape", 0 not in shape and shape.count(-1) < 2, "the sizes of one row, with at most one -1")
+
+    def _reshaped(self, shape: Shape) -> Shape:
+        wanted = per_axis(self.shape, 1)
+        return (ROWS, *(max(1, abs(prod(shape)) // abs(prod(wanted))) if size == -1 else size for size in wanted))
+
+    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
+        new = self._reshaped(shape)
+        axis = downstream(new)
+        if not isinstance(axis, int):
+            return axis
+        same = (
+            each for each in range(1, len(shape)) if (prod(shape[:each]), shape[each]) == (prod(new[:axis]), new[axis])
+        )
+        return next(same, None)
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        return ops.reshape(x, self._reshaped(x.shape))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flatten(Reshape):
+    """Makes each row one axis, in C order."""
+
+    shape: Sizes = field(default=-1, init=False, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Permute(Layer):
+    """Puts the axes in the order `axes`, as `numpy.transpose` does. The first is 0."""
+
+    axes: tuple[int, ...]
+
+    keeps_values = True
+
+    def check(self) -> None:
+        self.require_sizes("axes", least=0)
+        axes = per_axis(self.axes, 1)
+        valid = axes[:1] == (0,) and sorted(axes) == list(range(len(axes)))
+        self.require("axes", valid, "each axis once, with 0 first, such as (0, 2, 1)")
+
+    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
+        axis = downstream(tuple(shape[each] for each in self.axes)) if len(shape) == len(self.axes) else "unknown"
+        return self.axes[axis] if isinstance(axis, int) else axis
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        if len(self.axes) != x.ndim:
+            raise ShapeError(f"axes={self.axes} does not name the {x.ndim} axes of {describe(x.shape)}.")
+        return ops.rearrange(x, self.axes)
+
+
+_REDUCTIONS: dict[str, Callable[..., Blob]] = {
+    "sum": ops.sum,
+    "mean": ops.mean,
+    "max": ops.max,
+    "abs_sum": lambda x, *axes: ops.sum(abs(x), *axes),
+    "square_sum": lambda x, *axes: ops.sum(x * x, *axes),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction(Layer):
+    """Reduces each row over `axes`, by default all of them. With `keepdims` they stay, with size 1."""
+
+    operation: Literal["sum", "mean", "max", "abs_sum", "square_sum"] = "sum"
+    axes: Sizes | None = None
+    keepdims: bool = False
+
+    def check(self) -> None:
+        self.require_one_of("operation", *_REDUCTIONS)
+        if self.axes is not None:
+            self.require_sizes("axes", least=-np.inf)
+
+    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
+        return downstream(shape) if self.keepdims else "unknown"
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        axes = range(1, x.ndim) if self.axes is None else [within_row(axis, x) for axis in per_axis(self.axes, 1)]
+        return _REDUCTIONS[self.operation](x, axes, self.keepdims)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Power(Layer):
+    """`(x * scale + shift) ** power`."""
+
+    power: float = 1.0
+    scale: float = 1.0
+    shift: float = 0.0
+
+    def check(self) -> None:
+        self.require_number("power", "scale", "shift")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        base, power = x * self.scale + self.shift, self.power
+        return ops.with_gradient(base**power, [base], lambda g: [g * power * base ** (power - 1) if power else None])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity(Layer):
+    """Its bottom, under another name."""
+
+    keeps_values = True
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        return x
+
+
+def log_softmax(x: Blob, axis: int = 1) -> Blob:
+    shifted = x - ops.stop_gradient(ops.max(x, axis, keepdims=True))
+    return shifted - ops.log(ops.sum(ops.exp(shifted), axis, keepdims=True))
+
+
+def softmax(x: Blob, axis: int = 1) -> Blob:
+    powers = ops.exp(x - ops.stop_gradient(ops.max(x, axis, keepdims=True)))
+    return powers / ops.sum(powers, axis, keepdims=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Softmax(AlongAxis):
+    """`exp(x)` over its sum along `axis`."""
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        return softmax(x, within_row(self.axis, x))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Argmax(AlongAxis):
+    """The position of the first maximum along `axis`, which is dropped."""
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        axis = within_row(self.axis, x)
+        last = x.shape[axis] - 1
+        winners = ops.equal(x, ops.max(x, axis, keepdims=True))
+        return ops.stop_gradient(last - ops.max(winners * (last - ops.positions(x, axis)), axis))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneHot(Layer):
+    """Labels `(rows, *spatial)` or `(rows, 1, *spatial)` as `(rows, n_class, *spatial)` of zeros and ones."""
+
+    n_class: int
+
+    fixes_channels = True
+
+    def check(self) -> None:
+        self.require_whole("n_class")
+
+    def forward(self, scope: Scope, label: Blob) -> Blob:
+        scope.labels = Labels(self.n_class)
+        spatial = label.shape[2:] if label.shape[1:2] == (1,) else label.shape[1:]
+        classes = np.arange(self.n_class).reshape(-1, *[1] * len(spatial))
+        return ops.equal(ops.reshape(label, (ROWS, 1, *spatial)), classes)

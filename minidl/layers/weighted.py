@@ -1,0 +1,106 @@
+"""The arguments that all layers with a weight and a bias share, and the simplest such layer."""
+
+from dataclasses import dataclass
+from math import prod
+
+from minidl.errors import ShapeError
+from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.layers.initializers import Initializer, Xavier
+from minidl.layers.neurons import WithNeuron
+from minidl.layers.scope import Scope, Start
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weighted(WithNeuron):
+    """A layer with a weight and, unless `bias=False`, a bias.
+
+    `weight_init` and `bias_init` are numbers, arrays or `minidl.initializers`. `weight_lr` and `bias_lr` multiply
+    the method's rate, and `weight_decay_mult` and `bias_decay_mult` its weight decay. `l1` and `l2` add
+    `l1 * sign(w) + l2 * w` to the weight's gradient. `max_norm` caps the length of each slice of the weight along
+    its first axis. Layers with the same `param_key` share `<param_key>/weight` and `<param_key>/bias`, with the
+    options of the first.
+    """
+
+    bias: bool = True
+    weight_init: Start = Xavier()  # noqa: RUF009 (immutable)
+    bias_init: Start = 0.0
+    weight_lr: float = 1.0
+    bias_lr: float = 1.0
+    weight_decay_mult: float = 1.0
+    bias_decay_mult: float = 0.0
+    l1: float = 0.0
+    l2: float = 0.0
+    max_norm: float | None = None
+    param_key: str | None = None
+
+    def check(self) -> None:
+        super().check()
+        self.require_one_of("bias", True, False)
+        self.require_number("weight_lr", "bias_lr", "weight_decay_mult", "bias_decay_mult", "l1", "l2", least=0)
+        self.require("param_key", isinstance(self.param_key, str | None), "a string or None")
+        if self.max_norm is not None:
+            self.require_number("max_norm", least=0)
+        for argument in ("weight_init", "bias_init"):
+            init = getattr(self, argument)
+            self.require(argument, not isinstance(init, str | type), "an object such as md.initializers.He()")
+            if not isinstance(init, Initializer):
+                self.require_numbers(argument)
+
+    def weight(self, scope: Scope, shape: Shape, public_shape: Shape | None = None, name: str = "weight") -> Blob:
+        return scope.parameter(
+            name,
+            shape,
+            self.weight_init,
+            key=self.param_key,
+            public_shape=public_shape,
+            lr_mult=self.weight_lr,
+            decay_mult=self.weight_decay_mult,
+            l1=self.l1,
+            l2=self.l2,
+            max_norm=self.max_norm,
+        )
+
+    def offset(self, scope: Scope, shape: Shape) -> Blob:
+        return scope.parameter(
+            "bias", shape, self.bias_init, key=self.param_key, lr_mult=self.bias_lr, decay_mult=self.bias_decay_mult
+        )
+
+    def finish(self, scope: Scope, y: Blob) -> Blob:
+        """Add a bias to each channel, and apply the neuron."""
+        if self.bias:
+            y = y + ops.per_channel(self.offset(scope, y.shape[1:2]), y)
+        return self.activate(scope, y)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerProduct(Weighted):
+    """`x @ weight.T + bias`, with each row of `x` flattened in C order. The weight is `(output_dim, inputs)`.
+
+    With `tied_to`, the name or `param_key` of an earlier inner product, it uses the transpose of that weight and
+    has only a bias of its own.
+    """
+
+    output_dim: int
+    tied_to: str | None = None
+
+    fixes_channels = True
+
+    def check(self) -> None:
+        super().check()
+        self.require_whole("output_dim")
+        self.require("tied_to", isinstance(self.tied_to, str | None), "a layer's name or None")
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        inputs = prod(x.shape[1:])
+        if self.tied_to is None:
+            x = x if 2 <= x.ndim <= 5 else ops.reshape(x, (ROWS, inputs))
+            weight = self.weight(scope, (self.output_dim, *x.shape[1:]), (self.output_dim, inputs))
+            return self.finish(scope, ops.inner_product(x, weight))
+        weight = scope.borrow(f"{self.tied_to}/weight")
+        if (theirs := (weight.shape[0], prod(weight.shape[1:]))) != (inputs, self.output_dim):
+            raise ShapeError(
+                f"it maps {inputs} values to {self.output_dim}, but the transpose of the weight of {self.tied_to!r} "
+                f"maps {theirs[0]} to {theirs[1]}."
+            )
+        y = ops.inner_product_back(ops.reshape(x, (ROWS, inputs)), weight)
+        return self.finish(scope, ops.reshape(y, (ROWS, self.output_dim)))

@@ -1,0 +1,36 @@
+"""Statistics of the training data, such as those of `Standardize`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from minidl.backends import Backend, Program, Reference
+from minidl.errors import ConfigError
+from minidl.graph import Step
+from minidl.graph.primitives import Convolution
+from minidl.layers.metrics import Moments
+from minidl.net.phases import Phase
+from minidl.net.runner import Runner
+
+
+def measure(
+    name: str, train: Phase, test: Phase, compile: Callable[[Step, int, Backend | None], Program]
+) -> dict[str, np.ndarray]:
+    """The statistic `name`, and the others of the same blob, in one pass over the training rows."""
+    graph = train.wire(training=False) if name in train.graph.measurements else test.graph
+    _, blob, axes = wanted = graph.measurements[name]
+    step = Step({"values": blob})
+    if train.data is None or any(train.shapes.get(top) != shape[1:] for top, shape in step.feeds().items()):
+        raise ConfigError(
+            f"{name!r} is measured on the training data, and the net has none that fits. Add a training data layer, "
+            f"call net.load_weights(path), or assign net.parameters[{name!r}]."
+        )
+    # Light work is quicker done in NumPy than compiled, and gives the same figures whatever the net's backend.
+    backend = None if any(isinstance(each.primitive, Convolution) for each in step.blobs()) else Reference()
+    runner = Runner(step, lambda step, rows: compile(step, rows, backend))
+    chunks = (Moments.of(y["values"], (0, *axes)) for _, y in runner.over(train.data.only(step.feeds()), train.seed))
+    moments = sum(chunks, next(chunks))
+    deviation = np.sqrt(moments.squares / moments.count)
+    found = {"mean": moments.mean, "deviation": np.where(deviation > np.finfo(np.float32).tiny, deviation, 1)}
+    alike = {each: other for each, other in graph.measurements.items() if other[1:] == wanted[1:]}
+    return {each: found[other.statistic] for each, other in alike.items()}

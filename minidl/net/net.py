@@ -1,0 +1,229 @@
+"""The net as users see it."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+import minidl.snapshots as snapshots
+from minidl.backends import Backend, Program, Reference, choose
+from minidl.data import Dataset
+from minidl.errors import ConfigError, MinidlError, SnapshotError, did_you_mean
+from minidl.graph import Shape, Step
+from minidl.layers import Layer, Neuron
+from minidl.layers.data import BatchedData, DataLayer
+from minidl.layers.scores import Loss, Metric
+from minidl.net.gradients import loss_gradients
+from minidl.net.inference import Inference
+from minidl.net.measuring import measure
+from minidl.net.parameters import Parameters, SyncedProgram
+from minidl.net.phases import Phase, checked_classes, refuse_idle_layers, refuse_other_parameters
+from minidl.net.report import Report
+from minidl.net.summary import summary
+from minidl.net.text import printable
+from minidl.snapshots.folder import PathLike
+from minidl.wiring import Graph, arrange, needed_for
+
+
+class Net:
+    """Layers wired by their bottoms and tops. Every name, shape and label is checked now; nothing is compiled yet.
+
+    `backend` is `"cpu"`, `"gpu"`, `"reference"` or an object such as `md.CPU(threads=2)`; None reads
+    `MINIDL_BACKEND`, else `"cpu"`. `seed` fixes the starting weights, the order of the rows and all noise. `classes`
+    lists the label values if they are not 0 … K-1; with several label blobs it is a dict by blob.
+    """
+
+    def __init__(
+        self, layers: Iterable[Layer], backend: Backend | str | None = None, seed: int = 0, classes: Any = None
+    ) -> None:
+        if not isinstance(seed, Integral):
+            raise ConfigError(f"seed={seed!r} must be a whole number.")
+        self.layers, self.seed, self.backend = _checked_layers(layers), int(seed), choose(backend)
+        arranged = arrange(self.layers, "train"), arrange(self.layers, "test")
+        opened: dict[int, Dataset] = {}
+        self._train = train = Phase("train", arranged[0], opened, self.seed)
+        self._test = test = Phase("test", arranged[1], opened, self.seed)
+        refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
+        refuse_idle_layers(train.graph)
+        self.classes = checked_classes(classes, [train.graph, test.graph])
+        train.check_labels(self.classes)
+        test.check_labels(self.classes)
+        if train.data and test.data and (shared := train.data.shared_rows(test.data)):
+            warnings.warn(
+                f"{shared:,} of the {len(test.data):,} test rows in {test.data.name} are training rows too, so the "
+                "scores will flatter the net. Split the rows with rows=, or test on other data.",
+                stacklevel=2,
+            )
+
+        known = train.graph.parameters | {
+            name: each for name, each in test.graph.parameters.items() if name not in train.graph.parameters
+        }
+        dtype = np.float64 if isinstance(self.backend, Reference) else np.float32
+        self._parameters = Parameters(known, dtype, partial(measure, train=train, test=test, compile=self.compile))
+        self._inference = Inference(train, test, self.classes, self.compile)
+
+    @property
+    def parameters(self) -> Parameters:
+        """Read-only arrays by names such as `"conv1/weight"`. Assigning to a name sets it, after a shape check."""
+        return self._parameters
+
+    def predict(self, x: Any, top: str | None = None) -> Any:
+        """The blob `top`, or what the loss named `top` predicts, for each row of `x`.
+
+        The default is the net's one loss or last blob; with several losses the result is a dict by loss name. `x` is
+        an array-like, a dict of them by blob name, a data layer, or anything that `HDF5Data` takes as its source.
+        """
+        return self._inference.predict(x, top)
+
+    def classify(self, x: Any) -> Any:
+        """The most likely class of each row or position, in the labels' own values; a dict for several heads."""
+        return self._inference.classify(x)
+
+    def evaluate(self, data: Any = None) -> Report:
+        """Every loss and metric of the test phase, on its own data or on `data`, which is given as in `predict`."""
+        return self._inference.evaluate(data)
+
+    def gradients(self, data: Any, of: str | Iterable[str] | None = None, training: bool = False) -> dict[str, Any]:
+        """The gradient of the total loss on the rows of `data`, taken as one batch. Nothing in the net changes.
+
+        `of` names parameters or blobs, by default all learnt parameters and the inputs that are not labels. With
+        `training=True` it runs the training phase, with the noise of iteration 0 and the batch's own statistics.
+        """
+        phase = self._train if training or not self._test.graph.losses else self._test
+        return loss_gradients(phase, data, of, training, self.classes, self._inference.readings, self.compile)
+
+    def summary(self) -> str:
+        """Each layer's output shape, parameters, work and memory, as a table."""
+        data = self._train.data or self._test.data
+        return summary(self._train.layers, self._train.wire(training=False), data.batch_size if data else 1)
+
+    def save(self, path: PathLike) -> None:
+        """Write one HDF5 file that `md.load` needs nothing else to read. It holds no data rows and no paths."""
+        snapshots.save(path, self.as_model())
+
+    def load_weights(self, path: PathLike, skip: str | Iterable[str] = ()) -> None:
+        """Take the parameters of a model, snapshot or run folder by layer name, except for the layers in `skip`."""
+        skipped = self._layer_names(skip, "skip")
+        known = {name: each for name, each in self.parameters.known.items() if skipped.isdisjoint(each.layers)}
+        values = snapshots.load_values(path)
+        if misfits := _misfits({name: each.shape for name, each in known.items()}, values):
+            layers = list(dict.fromkeys([*sorted(skipped), *(known[name].layers[0] for name in misfits)]))
+            unused = sorted({name.rpartition("/")[0] for name in values.keys() - self.parameters.keys()})
+            raise SnapshotError(
+                "\n".join([f"{path} does not fit this net, so nothing was loaded.", *misfits.values()])
+                + (
+                    f"\nIt has weights for {', '.join(map(repr, unused))}, which this net does not use."
+                    if unused
+                    else ""
+                )
+                + f"\nTo load the rest, give skip={layers}."
+            )
+        self.parameters.update({name: values[name] for name in known})
+
+    def __repr__(self) -> str:
+        return f"<Net of {len(self.layers)} layers on {self.backend}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Compiled programs stay behind when a net is copied or sent to another process."""
+        return Net, (self.layers, self.backend, self.seed, self.classes), dict(self.parameters)
+
+    def __setstate__(self, values: Mapping[str, np.ndarray]) -> None:
+        self.parameters.update(values)
+
+    # What the solver and the exporters build on.
+
+    @property
+    def training_data(self) -> Dataset | None:
+        return self._train.data
+
+    @property
+    def test_data(self) -> Dataset | None:
+        return self._test.data
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        """The shape of one row of each of the training data's tops."""
+        return dict(self._train.shapes)
+
+    @property
+    def training_layers(self) -> list[Layer]:
+        """The layers that affect training, in running order, with their bottoms filled in."""
+        layers = [layer for layer in self._train.layers if not isinstance(layer, Metric)]
+        losses = [top for layer in layers if isinstance(layer, Loss) for top in layer.tops]
+        return needed_for(losses, layers) if losses else layers
+
+    def training_graph(self, freeze: str | Iterable[str] = ()) -> Graph:
+        return self._train.wire(frozen=self._layer_names(freeze, "freeze"))
+
+    def compile(self, step: Step, rows: int, backend: Backend | None = None) -> Program:
+        """A program that always runs with this net's present parameters, and whose updates become the net's."""
+        return SyncedProgram((backend or self.backend).compile(step, rows), step, self.parameters)
+
+    def higher_is_better(self, name: str) -> bool:
+        scores = self._test.graph.scores
+        if name not in scores:
+            raise ConfigError(f"The test phase has no loss or metric {name!r}. {did_you_mean(name, scores)}")
+        return scores[name].layer.higher_is_better
+
+    def as_model(self) -> snapshots.Model:
+        layers = [
+            (self._test if layer.phase == "test" else self._train).saved(layer)
+            if isinstance(layer, DataLayer)
+            else layer
+            for layer in self.layers
+        ]
+        return snapshots.Model(layers, self.seed, self.classes, dict(self.parameters))
+
+    def _layer_names(self, given: str | Iterable[str], argument: str) -> set[str]:
+        names, known = [given] if isinstance(given, str) else list(given), [layer.name for layer in self.layers]
+        for name in names:
+            if name not in known:
+                raise ConfigError(
+                    f"{argument} names {name!r}, which is no layer of the net. {did_you_mean(name, known)}"
+                )
+        return set(names)
+
+
+def load(path: PathLike, backend: Backend | str | None = None) -> Net:
+    """The net in a model file or a snapshot; from a run's folder, its `best.h5` or else its newest snapshot."""
+    backend, model = choose(backend), snapshots.load(path)
+    if any(isinstance(layer, BatchedData) for layer in model.layers):
+        raise SnapshotError(f"cannot load {path}: it names data of its own, which no file written by minidl does.")
+    try:
+        net = Net(model.layers, backend, model.seed, model.classes)
+    except MinidlError as error:
+        raise SnapshotError(f"cannot load {path}: {error}") from error
+    if misfits := _misfits(net.parameters.shapes, model.values):
+        raise SnapshotError(
+            "\n".join([f"cannot load {path}: its parameters do not fit its layers.", *misfits.values()])
+        )
+    net.parameters.update({name: model.values[name] for name in net.parameters})
+    return net
+
+
+def _checked_layers(layers: Iterable[Layer]) -> Sequence[Layer]:
+    if not isinstance(layers, Iterable):
+        raise ConfigError(f"A net takes a list of layers, not {layers}.")
+    listed = list(layers)
+    for index, layer in enumerate(listed):
+        if not isinstance(layer, Layer):
+            fix = ""
+            if isinstance(layer, list | tuple):
+                fix = " To put a list of layers in its place, write a * before it."
+            elif isinstance(layer, Neuron):
+                fix = " Give it to a layer as neuron=, or to md.Activation."
+            raise ConfigError(f"Item {index} of the layers is a {type(layer).__name__}, not a layer.{fix}")
+    return listed
+
+
+def _misfits(shapes: Mapping[str, Shape], values: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """A line for each parameter that `values` lacks or has in another shape."""
+    found = {name: f"shape {values[name].shape}" if name in values else "missing" for name in shapes}
+    return {
+        name: f"  {printable(name)}   {found[name]} there, {shape} here"
+        for name, shape in shapes.items()
+        if found[name] != f"shape {shape}"
+    }

@@ -1,0 +1,6 @@
+"""From a list of layers to a graph of primitives: `arrange` checks the names, and `wire` the shapes."""
+
+from minidl.wiring.graph import Graph, Scoring, wire
+from minidl.wiring.names import arrange, needed_for
+
+__all__ = ["Graph", "Scoring", "arrange", "needed_for", "wire"]

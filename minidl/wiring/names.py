@@ -1,0 +1,117 @@
+"""The layers of one phase, with their bottoms filled in, in an order in which they can run."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+
+from minidl.errors import WiringError, did_you_mean
+from minidl.layers.base import Layer, Phase
+from minidl.layers.data import DataLayer
+from minidl.layers.scores import Metric, Score
+
+
+def arrange(layers: Sequence[Layer], phase: Phase) -> list[Layer]:
+    """A phase without data of its own borrows the other's data layer, for its names and shapes."""
+    has_data = any(isinstance(layer, DataLayer) and layer.phase in (phase, None) for layer in layers)
+    chosen = [
+        layer for layer in layers if layer.phase in (phase, None) or (isinstance(layer, DataLayer) and not has_data)
+    ]
+    if not any(isinstance(layer, DataLayer) for layer in chosen):
+        raise WiringError("The net has no data. Start it with md.HDF5Data, md.MemoryData or md.Input.")
+    _refuse_duplicates(chosen, phase)
+    chosen = [_with_bottoms(layer, before) for before, layer in zip([None, *chosen], chosen, strict=False)]
+    makers = {top: layer for layer in chosen for top in layer.tops}
+    for layer in chosen:
+        for blob in _reads(layer):
+            if blob not in makers:
+                raise WiringError(f"{layer} reads the blob {blob!r}, {_why_missing(blob, layers, makers, phase)}")
+            if isinstance(makers[blob], Metric):
+                raise WiringError(f"{layer} reads {blob!r}, but {makers[blob]} is a metric and gives no blob.")
+    # Metrics come last, so that they can read what a loss predicts.
+    return _sorted(sorted(chosen, key=lambda layer: isinstance(layer, Metric)), makers)
+
+
+def needed_for(blobs: Iterable[str], arranged: Sequence[Layer], predicting: bool = False) -> list[Layer]:
+    """The layers that these blobs come from. In `predicting`, a loss does not read its target."""
+    wanted, needed = set(blobs), []
+    for layer in reversed(arranged):
+        if not wanted.isdisjoint(layer.tops):
+            needed.append(layer)
+            wanted.update(
+                layer.bottoms[:-1] or layer.bottoms if predicting and isinstance(layer, Score) else _reads(layer)
+            )
+    return needed[::-1]
+
+
+def _reads(layer: Layer) -> tuple[str, ...]:
+    return (*layer.bottoms, *layer.consults)
+
+
+def _refuse_duplicates(layers: list[Layer], phase: Phase) -> None:
+    named: dict[str, Layer] = {}
+    makers: dict[str, Layer] = {}
+    for layer in layers:
+        if layer.name in named:
+            fix = ', or give the test data phase="test"' if isinstance(layer, DataLayer) else ""
+            raise WiringError(f"Two layers of the {phase} phase are named {layer.name!r}. Rename one{fix}.")
+        named[layer.name] = layer
+        for top in layer.tops:
+            if top in makers:
+                fix = "Give each its own top; no layer works in place."
+                if isinstance(layer, DataLayer) and isinstance(makers[top], DataLayer):
+                    fix = 'If one is the test data, give it phase="test".'
+                raise WiringError(f"{makers[top]} and {layer} both make the blob {top!r} in the {phase} phase. {fix}")
+            makers[top] = layer
+
+
+def _with_bottoms(layer: Layer, before: Layer | None) -> Layer:
+    if isinstance(layer, DataLayer):
+        return layer
+    inputs = list(inspect.signature(layer.forward).parameters.values())[1:]
+    positional = [each for each in inputs if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    any_more = any(each.kind == each.VAR_POSITIONAL for each in inputs)
+    names = [each.name for each in positional if each.default is each.empty]
+    if not layer.bottoms and len(names) == 1:
+        if before is None or isinstance(before, Score):
+            reason = f"{before} before it gives a score" if before else "no layer comes before it"
+            raise WiringError(f"{layer} has no `bottoms`, and {reason}. Name its input: bottoms=[…].")
+        layer = copy.copy(layer)
+        layer.settle("bottoms", tuple(before.tops[:1]))
+    count = len(layer.bottoms)
+    if count < max(len(names), any_more) or (count > len(positional) and not any_more):
+        wanted = ", ".join(names + ["…"] * any_more)
+        raise WiringError(f"{layer} takes bottoms=[{wanted}], and was given {list(layer.bottoms) or 'none'}.")
+    return layer
+
+
+def _why_missing(blob: str, layers: Sequence[Layer], makers: Mapping[str, Layer], phase: Phase) -> str:
+    for layer in layers:
+        if blob in layer.tops:
+            return (
+                f"which the {phase} phase lacks: {layer} makes it with phase={layer.phase!r} only. "
+                "Make it in both phases, or give the reader that phase too."
+            )
+    for layer in makers.values():
+        if layer.name == blob:
+            return f"but that is the name of a layer. Did you mean its top {layer.tops[0]!r}?"
+    return f"which no layer makes. {did_you_mean(blob, makers)}"
+
+
+def _sorted(layers: list[Layer], makers: Mapping[str, Layer]) -> list[Layer]:
+    """As listed, but each after those that it reads from."""
+    done: dict[str, Layer] = {}
+    for first in layers:
+        path = {first.name: first}
+        while path:
+            layer = next(reversed(path.values()))
+            waits_for = next((makers[blob] for blob in _reads(layer) if makers[blob].name not in done), None)
+            if waits_for is None:
+                done[layer.name] = path.pop(layer.name)
+            elif waits_for.name in path:
+                cycle = [*list(path)[list(path).index(waits_for.name) :], waits_for.name]
+                raise WiringError(
+                    f"The layers form a cycle: {' → '.join(map(repr, cycle[::-1]))}. Check their bottoms."
+                )
+            else:
+                path[waits_for.name] = waits_for
+    return list(done.values())
