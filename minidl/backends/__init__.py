@@ -15,8 +15,13 @@ _BY_NAME: dict[str, type[Backend]] = {"cpu": CPU, "gpu": GPU, "reference": Refer
 
 def choose(backend: Backend | str | None) -> Backend:
     """The backend that a user named. None means the one in MINIDL_BACKEND, or else the CPU."""
-    if isinstance(backend, Backend):
-        return backend
+    chosen = backend if isinstance(backend, Backend) else _named(backend)
+    if isinstance(chosen, GPU):
+        chosen.open()  # so that a missing GPU is reported before any data is read
+    return chosen
+
+
+def _named(backend: str | None) -> Backend:
     name = (os.environ.get("MINIDL_BACKEND") or "cpu") if backend is None else backend
     if not isinstance(name, str) or name not in _BY_NAME:
         where = "MINIDL_BACKEND" if backend is None else "backend"

@@ -59,7 +59,11 @@ class Plan:
                 else:
                     continue
                 first_use = self.passing[buffer].first if buffer in self.passing else time
-                self.passing[buffer] = memory.Lifetime(aligned(size), first_use, time)
+                self.passing[buffer] = memory.Lifetime(size, first_use, time)
+
+    def arena(self) -> tuple[dict[Hashable, int], int]:
+        """Offsets at which the passing buffers can take turns in one piece of memory, and its size."""
+        return memory.place({key: each._replace(size=aligned(each.size)) for key, each in self.passing.items()})
 
     def _home(self, what: Hashable) -> Hashable:
         match getattr(what, "primitive", None):

@@ -132,7 +132,7 @@ class Product:
     def finder(self, side: int, pointer: str, box: Shape) -> str:
         """The lambda that finds an element of a or b. Each step covers a `box` of the axes in k.
 
-        So an address is a part that a thread keeps for all steps, plus a part that is the same for all threads.
+        So `k` means the same taps in every step, and most of an address and of its bounds is worked out once.
         """
         scope = Scope()
         digits = _digits(scope, "batch", self.batch) | _digits(scope, "column", (self.m, self.n)[side])
@@ -146,14 +146,7 @@ class Product:
             tests += [f"{index} < rows"] if size == ROWS and box[axis] > 1 else bounds([index], (size,))
             digits[name] = replace(index, high=max(size - 1, 0))
         access = self.accesses(scope, digits)[side]
-        where = offset(*access)
-        moving, near = ({name for index in part for name, _ in index.terms} for part in (corner, inner))
-        parts = (
-            Index(tuple(term for term in where.terms if term[0] in moving)),
-            Index(tuple(term for term in where.terms if term[0] not in moving | near), where.constant),
-            Index(tuple(term for term in where.terms if term[0] in near)),
-        )
-        element = f"Element{{{pointer} + {' + '.join(map(str, parts))}, (bool)({all_of(tests + bounds(*access))})}}"
+        element = f"Element{{{pointer} + {offset(*access)}, (bool)({all_of(tests + bounds(*access))})}}"
         return scope.function("I batch, I column, I step, int k", element)
 
     def steps_code(self, box: Shape) -> str:

@@ -72,7 +72,7 @@ class GPUProgram(Program):
         free, total = device.free_and_total_bytes()
         apart = {key: lifetime.size for key, lifetime in plan.passing.items()}
         self._is_spread = sum(apart.values()) <= min(SPREAD_UP_TO, (free - fixed) // 2)
-        offsets, arena = ({}, 0) if self._is_spread else memory.place(plan.passing)
+        offsets, arena = ({}, 0) if self._is_spread else plan.arena()
         if fixed + arena > free:
             error = memory.too_large(fixed + arena, free, plan.bytes_by_blob, f"memory on GPU {device.number}")
             raise error if fixed + arena > total else Crowded(str(error))

@@ -17,11 +17,15 @@ class Usage(NamedTuple):
 
 
 @functools.cache
+def is_installed():
+    return any(metadata.distributions(name="nvidia-cuda-nvrtc"))
+
+
+@functools.cache
 def _library():
-    try:
-        paths = {path.name: path.locate() for path in metadata.files("nvidia-cuda-nvrtc")}
-    except metadata.PackageNotFoundError:
+    if not is_installed():
         pytest.skip("needs NVIDIA's compiler: pip install nvidia-cuda-nvrtc")
+    paths = {path.name: path.locate() for path in metadata.files("nvidia-cuda-nvrtc")}
     ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc-builtins.so")))
     return ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc.so")))
 
@@ -46,3 +50,9 @@ def usage(source, architecture="sm_90"):
     }
     assert len(found) == source.count("__global__"), log[:4000]
     return found
+
+
+@functools.cache
+def assert_no_spills(source, architecture="sm_90"):
+    spilling = {name: used for name, used in usage(source, architecture).items() if used.local_bytes}
+    assert not spilling, spilling

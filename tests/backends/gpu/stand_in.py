@@ -11,6 +11,7 @@ import functools
 import graphlib
 import hashlib
 import mmap
+import os
 import random
 import re
 import shutil
@@ -27,6 +28,7 @@ import pytest
 
 from minidl.backends.gpu import GPU
 from minidl.backends.gpu.device import Device
+from tests.backends.gpu import nvrtc
 
 HERE = Path(__file__).parent
 GUARD = 4096
@@ -248,3 +250,15 @@ class StandIn(GPU):
 
     def open(self):
         return Device(self.cupy, self.device, self.wait)
+
+
+def gpu_under_test():
+    """The device whose number is in MINIDL_TEST_GPU, or else the stand-in, with NVRTC's check if that is there."""
+    if os.environ.get("MINIDL_TEST_GPU"):
+        return GPU(int(os.environ["MINIDL_TEST_GPU"]))
+
+    def compiled(source):
+        nvrtc.assert_no_spills(source)
+        return source
+
+    return StandIn(cupy=FakeCuPy(edit=compiled)) if nvrtc.is_installed() else StandIn()

@@ -1,0 +1,83 @@
+"""Steps that stress the gpu backend's own choices, and the comparison with the reference."""
+
+import numpy as np
+
+from minidl.backends import Reference
+from minidl.graph import ROWS, Blob, Step, Window, gradients, ops, primitives as p
+from tests.backends.gpu.stand_in import gpu_under_test
+
+
+def feed(name, *shape):
+    return Blob(p.Feed((ROWS, *shape), name))
+
+
+def variable(name, *shape):
+    return Blob(p.Variable(shape, name))
+
+
+def window(size, kernel, stride=1, pad=0, dilation=1, overhang=0):
+    kernel, stride, pad, dilation = (np.broadcast_to(each, len(size)) for each in (kernel, stride, pad, dilation))
+    out = (np.array(size, int) + 2 * pad + overhang - (kernel - 1) * dilation - 1) // stride + 1
+    return Window(*(tuple(map(int, each)) for each in (size, out, kernel, stride, pad, dilation)))
+
+
+def products(geometry, channels, filters, groups=1, name=""):
+    """The outputs of a convolution and of both its gradients."""
+    kind = {"window": geometry, "channels": channels, "filters": filters, "groups": groups}
+    x, y = feed(f"x{name}", channels, *geometry.size), feed(f"y{name}", filters, *geometry.out)
+    w = variable(f"w{name}", filters, channels // groups, *geometry.kernel)
+    return {
+        f"forward{name}": Blob(p.Convolve(**kind), x, w),
+        f"back{name}": Blob(p.ConvolveBack(**kind), y, w),
+        f"weight{name}": Blob(p.ConvolveWeight(**kind), x, y),
+    }
+
+
+def training():
+    """A convolution, pooling, dropout and an inner product, under SGD with momentum."""
+    filters, bias, weight = variable("filters", 6, 2, 3, 3), variable("bias", 6), variable("weight", 5, 6, 4, 4)
+    y = ops.convolve(feed("x", 2, 8, 8), filters, window((8, 8), 3, pad=1))
+    y = ops.max_pool(ops.relu(y + ops.per_channel(bias, y)), window((8, 8), 2, 2))
+    y = ops.tanh(ops.inner_product(y * (Blob(p.Uniform(y.shape, 7)) >= 0.25), weight) / 40)
+    loss, updates = ops.mean((y - feed("target", 5)) ** 2), {}
+    for blob, gradient in zip([filters, bias, weight], gradients(loss, [filters, bias, weight]), strict=True):
+        name, rate = blob.primitive.name, Blob(p.Feed((), "rate"))
+        updates[f"{name}/speed"] = 0.5 * variable(f"{name}/speed", *blob.shape) - 0.05 * rate * gradient
+        updates[name] = blob + updates[f"{name}/speed"]
+    return Step({"loss": loss, "y": y}, updates)
+
+
+def random_feeds(step, steps, rows):
+    rng = np.random.default_rng(0)
+    return {
+        name: rng.standard_normal((steps, *(rows if size == ROWS else size for size in shape)), np.float32)
+        for name, shape in step.feeds().items()
+    }
+
+
+def started(backend, step, rows, exchange=None):
+    program, rng = backend.compile(step, rows, exchange), np.random.default_rng(1)
+    for name, shape in step.variables().items():
+        program.write(name, rng.standard_normal(shape, np.float32))
+    return program
+
+
+def results(program, step, feeds, *arguments):
+    return program.run(feeds, *arguments) | {f"variable {name}": program.read(name) for name in step.variables()}
+
+
+def assert_close(found, expected):
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        scale = np.abs(value[np.isfinite(value)]).max(initial=1e-3)
+        np.testing.assert_allclose(found[name], value, rtol=0, atol=2e-5 * scale, err_msg=name, strict=False)
+        assert found[name].shape == value.shape
+
+
+def assert_matches(step, rows, steps=1, backend=None, fewer=()):
+    """Compile for `rows`, then run with as many and with each of `fewer`."""
+    programs = [started(each, step, rows) for each in (backend or gpu_under_test(), Reference())]
+    for count in (rows, *fewer):
+        feeds = random_feeds(step, steps, count)
+        assert_close(*(results(program, step, feeds, steps, count, 11, 5) for program in programs))
+    return programs[0]
