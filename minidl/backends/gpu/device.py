@@ -64,8 +64,9 @@ class Device:
     def active(self) -> Iterator[None]:
         """Every method below runs inside this."""
         try:
-            with self._cupy.cuda.Device(self.number):
-                yield
+            # Going back to device 0 afterwards would take memory there, and fail if it is someone else's.
+            self._runtime.setDevice(self.number)
+            yield
         except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError) as error:
             if error.status in (_NO_MEMORY, _BUSY):
                 raise Crowded(f"GPU {self.number} is busy or full ({error}).") from error

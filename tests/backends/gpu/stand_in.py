@@ -5,11 +5,11 @@ graph runs in any order that its edges allow, so a missing wait gives a wrong re
 """
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import graphlib
 import hashlib
+import itertools
 import mmap
 import os
 import random
@@ -34,7 +34,7 @@ HERE = Path(__file__).parent
 GUARD = 4096
 FILLED_UP_TO = 2**28  # a larger buffer stays untouched, and so takes no memory
 
-_one_at_a_time = threading.RLock()
+_one_at_a_time, _serial = threading.RLock(), itertools.count()
 
 
 @functools.cache
@@ -87,13 +87,15 @@ class Memory:
     def __init__(self, size):
         self.size = size
         self.bytes = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD, mmap.MAP_PRIVATE | 0x4000), np.uint8)  # NORESERVE
-        self.bytes[:GUARD] = self.bytes[-GUARD:] = 0xFF
         if size <= FILLED_UP_TO:
             self.bytes[:] = 0xFF
+        # Each buffer's guards are a NaN of their own, since a value read from one guard keeps its bits.
+        self.guard = np.full(GUARD // 4, 0x7FC00001 + next(_serial) % 2**21, np.uint32).tobytes()
+        self.bytes[:GUARD] = self.bytes[-GUARD:] = np.frombuffer(self.guard, np.uint8)
         self.ptr = self.bytes.ctypes.data + GUARD
 
     def check(self):
-        assert self.bytes[:GUARD].min() == self.bytes[-GUARD:].min() == 0xFF, "wrote outside a buffer"
+        assert self.bytes[:GUARD].tobytes() == self.bytes[-GUARD:].tobytes() == self.guard, "wrote outside a buffer"
 
 
 @dataclass(eq=False)
@@ -186,6 +188,7 @@ class FakeCuPy:
         runtime = SimpleNamespace(
             CUDARuntimeError=CUDARuntimeError,
             getDeviceCount=lambda: 1,
+            setDevice=lambda device: None,
             memGetInfo=lambda: (self.total_bytes - self.used_bytes(), self.total_bytes),
             memsetAsync=lambda ptr, value, size, stream: stream.add(lambda: ctypes.memset(ptr, value, size)),
             memcpyAsync=self._copy,
@@ -196,7 +199,6 @@ class FakeCuPy:
             runtime=runtime,
             driver=SimpleNamespace(CUDADriverError=CUDADriverError),
             compiler=SimpleNamespace(CompileException=CompileException),
-            Device=lambda device: contextlib.nullcontext(),
             Memory=self._allocate,
             PinnedMemory=lambda size: np.full(size, 0xFF, np.uint8),
             PinnedMemoryPointer=lambda mem, offset: mem[offset:],
