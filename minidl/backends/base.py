@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from minidl.graph import Step
+from minidl.errors import BackendError
+from minidl.graph import Blob, Step
 
 Exchange = Callable[[np.ndarray, str], None]
 """Replaces a C-contiguous array, in place, with its "sum" or "max" over all processes."""
@@ -31,6 +32,10 @@ class Program(ABC):
         Each feed, and each output, has one more axis in front, for the step. `iteration` is that of the first
         step, and `first_row` is where these rows lie in the whole batch; random numbers depend on both.
         """
+
+    def profile(self, feeds: Mapping[str, np.ndarray], steps: int, rows: int) -> list[tuple[Blob, float]]:
+        """Run, and give each kernel's first result with its share of a step, in seconds."""
+        raise BackendError('Only the cpu backend can time each layer. Build the net with backend="cpu".')
 
 
 class Backend(ABC):

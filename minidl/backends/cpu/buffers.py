@@ -8,19 +8,19 @@ from minidl.backends.cpu.layout import Layout
 
 
 class Site(NamedTuple):
-    """One vector's worth of a blob: `count` lanes from `position`, in which the variable "lane" appears.
+    """One vector's worth of a blob: `width` lanes from `position`, in which the variable "lane" appears.
 
     Only lanes where each index in `guards` lies from 0 to below its size may be read. With `spare`, the lanes
-    past `count` are past the end of their axis.
+    past `width` are past the end of their axis.
     """
 
     position: Position
-    count: int = 1
+    width: int = 1
     guards: tuple[tuple[Index, int], ...] = ()
     spare: bool = True
 
     def at(self, position: Position, *guards: tuple[Index, int]) -> "Site":
-        return Site(position, self.count, self.guards + guards, self.spare)
+        return Site(position, self.width, self.guards + guards, self.spare)
 
 
 def inside(code: Code, site: Site) -> str:
@@ -79,8 +79,8 @@ class Buffer:
         code, step = self._code, offset.factor("lane")
         pointer = code.pointer(self._base, offset.without("lane"))
         guards_lanes = any(index.factor("lane") for index, _ in site.guards)
-        if by_lane or step not in (0, 1) or guards_lanes or (step and self._exact and site.count < code.lanes):
-            mask = code.both(code.first_lanes(site.count), inside(code, site))
+        if by_lane or step not in (0, 1) or guards_lanes or (step and self._exact and site.width < code.lanes):
+            mask = code.both(code.first_lanes(site.width), inside(code, site))
             intrinsic, address = self._address(pointer, step, by_lane, "load", "gather")
             arguments = address, ("i32", 4), (code.truths, mask), (code.floats, "zeroinitializer")
             return Vector(code, code.call(code.floats, intrinsic, *arguments, reuse=reuse))
@@ -95,13 +95,13 @@ class Buffer:
         offset, by_lane = self.locate(site.position)
         step, pointer = offset.factor("lane"), code.pointer(self._base, offset.without("lane"))
         has_room = site.spare and self.layout.align > 1 and site.position[self.layout.order[-1]].factor("lane")
-        if not by_lane and step == 1 and (site.count == code.lanes or has_room):
+        if not by_lane and step == 1 and (site.width == code.lanes or has_room):
             code.do(f"store {code.floats} {value.name}, ptr {pointer}, align 4")
-        elif not by_lane and site.count == 1:
+        elif not by_lane and site.width == 1:
             code.do(f"store float {code.value(f'extractelement {code.floats} {value.name}, i32 0')}, ptr {pointer}")
         else:
             intrinsic, address = self._address(pointer, step, by_lane, "store", "scatter")
-            mask = code.truths, code.first_lanes(site.count)
+            mask = code.truths, code.first_lanes(site.width)
             code.call("void", intrinsic, (code.floats, value.name), address, ("i32", 4), mask)
 
     def prefetch(self, site: Site) -> None:

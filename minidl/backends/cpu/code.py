@@ -29,7 +29,7 @@ class Loop(NamedTuple):
     step: int = 1
 
     @property
-    def count(self) -> int:
+    def blocks(self) -> int:
         return -(-self.size // self.step)
 
 
@@ -160,11 +160,11 @@ class Code:
         if not parts:
             yield from self._nest(loops, {}, usual_rows)
             return
-        end = self.least(Index.of("%end_part"), prod(loop.count for loop in loops[:parts]))
+        end = self.least(Index.of("%end_part"), prod(loop.blocks for loop in loops[:parts]))
         with self.loop(end, Index.of("%first_part")) as part:
             numbers = {}
             for loop in reversed(loops[:parts]):
-                part, remainder = self.divide(part, loop.count)
+                part, remainder = self.divide(part, loop.blocks)
                 numbers[loop.variable] = Index.of(self.integer(remainder)) if remainder.terms else remainder
             yield from self._nest(loops, numbers, usual_rows)
 

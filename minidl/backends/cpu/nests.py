@@ -14,6 +14,7 @@ from minidl.backends.cpu.primitives import Nest
 from minidl.graph import ROWS, Window, primitives as p
 
 _R, _N, _G = map(Index.of, "rng")
+_CHANNEL_AND_FILTER = {p.Convolve: ("k", "n"), p.ConvolveBack: ("n", "k"), p.ConvolveWeight: ("m", "n")}
 
 
 class Axis(NamedTuple):
@@ -82,7 +83,7 @@ def _nest(convolution: p.Convolution, axes: Sequence[Axis]) -> Nest:
     if is_depthwise(convolution):
         sizes, x_channel, w_channel, y_channel = {"n": groups}, _N, ZERO, _N
     else:
-        channel, filter_ = {p.Convolve: "kn", p.ConvolveBack: "nk", p.ConvolveWeight: "mn"}[type(convolution)]
+        channel, filter_ = _CHANNEL_AND_FILTER[type(convolution)]
         sizes, w_channel = {channel: channels, filter_: filters}, Index.of(channel)
         group = _G if groups > 1 else ZERO
         x_channel, y_channel = group * channels + w_channel, group * filters + Index.of(filter_)

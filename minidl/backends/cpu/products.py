@@ -42,7 +42,7 @@ class Tiling:
         rest = sorted(tiled[len(leading) :], key=lambda loop: loop.size != ROWS)
         self.loops = [*batched, Loop("n", sizes["n"], width), *leading, *rest]
         self.split = len(self.loops) - len(rest)
-        self.parts = prod(loop.count for loop in self.loops[: self.split])
+        self.parts = prod(loop.blocks for loop in self.loops[: self.split])
 
         # A long sum goes in stretches, so that the piece of `b` which every tile reads stays in the cache.
         self.stretch: Loop | None = None
@@ -95,7 +95,7 @@ class Products:
     def write(self, elements: Elements) -> None:
         code = elements.code
         for tiling in self._tilings:
-            with code.loop(tiling.stretch.count if tiling.stretch else 1) as stretch:
+            with code.loop(tiling.stretch.blocks if tiling.stretch else 1) as stretch:
                 for blocks in code.nest(tiling.loops, tiling.split, self._rows):
                     if self._dot:
                         self._dot_tile(elements, tiling, blocks)
@@ -132,7 +132,7 @@ class Products:
                 total.set(factor.multiply_add(vector, total.get()))
 
         pauses = tiling.stretch and elements.kernel.results != [self._anchor]
-        last = tiling.stretch.count - 1 if tiling.stretch else 0
+        last = tiling.stretch.blocks - 1 if tiling.stretch else 0
         with code.when(code.test(stretch, "eq", last) if pauses else None):
             for total, site in zip(totals, sites, strict=True):
                 elements.finish(site, total.get())

@@ -64,6 +64,7 @@ class CPUProgram(Program):
         self._list_calls()
         self._preparation, self._segments = self._list_tasks(preparation), self._list_tasks(stages)
         self._prepared = False
+        self._times = 0
         self._base = self._storage.memory.ctypes.data
 
     def write(self, name: str, value: np.ndarray) -> None:
@@ -106,15 +107,29 @@ class CPUProgram(Program):
                     self._exchange(self._storage.region(blob), blob.primitive.mode)
         return outputs
 
+    def profile(self, feeds: Mapping[str, np.ndarray], steps: int, rows: int) -> list[tuple[Blob, float]]:
+        nanoseconds = np.zeros(len(self._calls), np.int64)
+        self._times = nanoseconds.ctypes.data
+        try:
+            self.run(feeds, steps, rows)
+        finally:
+            self._times = 0
+        seconds = nanoseconds / (1e9 * steps * self._threads(steps, rows))
+        return [(kernel.results[0], time) for kernel, time in zip(self._routines, seconds.tolist(), strict=True)]
+
+    def _threads(self, steps: int, rows: int) -> int:
+        busy = self._work * steps * rows >= _WORTH_WAKING_THREADS * self._sharing.rows
+        return self._sharing.threads if busy else 1
+
     def _run(
         self, tasks: np.ndarray, arrays: list[np.ndarray], steps: int, rows: int, iteration: int, first_row: int
     ) -> None:
         if not len(tasks):
             return
         state = np.zeros(team.BASES + 1 + len(arrays), np.int64)
-        state[team.STEPS :] = steps, rows, iteration, first_row, self._base, *(array.ctypes.data for array in arrays)
-        busy = self._work * steps * rows >= _WORTH_WAKING_THREADS * self._sharing.rows
-        team.run(tasks, self._calls, self._buffers, state, self._sharing.threads if busy else 1)
+        bases = self._base, *(array.ctypes.data for array in arrays)
+        state[team.STEPS :] = steps, rows, iteration, first_row, self._times, *bases
+        team.run(tasks, self._calls, self._buffers, state, self._threads(steps, rows))
 
     def _list_calls(self) -> None:
         calls: list[tuple[int, int, int]] = []

@@ -50,7 +50,7 @@ class Sweep:
         outer = [loop for axis, loop in loops.items() if axis not in self._reduced and loop.size != ROWS]
         self._split, self.parts = 0, 1
         while self._split < len(outer) - (len(outer) > 1) and self.parts < _ENOUGH_PARTS:
-            self.parts *= outer[self._split].count
+            self.parts *= outer[self._split].blocks
             self._split += 1
         self._outer = outer
         self._has_rows = kernel.results[0].has_rows
@@ -77,7 +77,7 @@ class Sweep:
                     [(start + LANE + at, min(code.lanes, length - at)) for at in range(0, length, code.lanes)]
                 )
             else:
-                choices.append([(start + at, corner.count) for at in range(length)])
+                choices.append([(start + at, corner.width) for at in range(length)])
         for choice in itertools.product(*choices):
             yield Site(tuple(index for index, _ in choice), max((count for _, count in choice), default=1))
 
@@ -118,7 +118,7 @@ class Sweep:
             if not loops:
                 terms = [next(self._sites(code, blocks, site)) for site in sites]
                 values = [elements.value(result.inputs[0], term, {}) for term in terms]
-                return [code.select(code.first_lanes(terms[0].count), *values, neutral)] if across_lanes else values
+                return [code.select(code.first_lanes(terms[0].width), values[0], neutral)] if across_lanes else values
             totals = [Accumulator(code, neutral) for _ in sites]
             for block in code.nest(loops[:1]):
                 for total, value in zip(totals, over(loops[1:], blocks | block), strict=True):
@@ -164,7 +164,8 @@ def _pool(elements: Elements, x: Blob, mode: str, window: Window, site: Site) ->
 
 def _unpool(elements: Elements, result: Blob, window: Window, site: Site) -> Vector:
     """Gathers from each window that covers the site."""
-    code, covering = elements.code, []
+    code = elements.code
+    covering: list[list[tuple[int, Index, list[tuple[Index, int]]]]] = []  # by axis: tap, window and guards
     for axis, index in enumerate(site.position[2:]):
         stride, pad, out = window.stride[axis], window.pad[axis], window.out[axis]
         window_number, phase = code.divide(index + pad, stride)

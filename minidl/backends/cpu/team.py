@@ -9,6 +9,7 @@ import platform
 import queue
 import threading
 from collections.abc import Callable
+from time import CLOCK_MONOTONIC
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ CALL = np.dtype([(name, "i8") for name in ["address", "first_buffer", "end_buffe
 # A buffer lies at `start` from the base with the number `base`, plus the other fields times what they name.
 BUFFER = np.dtype([(name, "i8") for name in ["base", "start", "row", "thread", "block", "step", "step_row"]])
 
-# The places in a run's state. Each counter has a cache line of its own.
-_CLAIMED, _FINISHED, STEPS, ROWS, ITERATION, FIRST_ROW, BASES = 0, 16, 32, 33, 34, 35, 36
+# The places in a run's state. Each counter has a cache line of its own. TIMES, if not 0, is the address
+# of the nanoseconds spent in each call.
+_CLAIMED, _FINISHED, STEPS, ROWS, ITERATION, FIRST_ROW, TIMES, BASES = 0, 16, 32, 33, 34, 35, 36, 37
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _I32, _I64, _VOID = ir.IntType(32), ir.IntType(64), ir.VoidType()
@@ -55,9 +57,9 @@ def _read(builder: Any, counter: Any) -> Any:
     return builder.load_atomic(builder.inttoptr(counter, _I64.as_pointer()), "acquire", 8)
 
 
-@_instructions(types.UniTuple(types.int64, 1))
-def _count(builder: Any, counter: Any) -> Any:
-    return builder.atomic_rmw("add", builder.inttoptr(counter, _I64.as_pointer()), _I64(1), "acq_rel")
+@_instructions(types.UniTuple(types.int64, 2))
+def _add(builder: Any, counter: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", builder.inttoptr(counter, _I64.as_pointer()), amount, "acq_rel")
 
 
 @_instructions(types.UniTuple(types.int64, 2))
@@ -71,6 +73,14 @@ def _claim(builder: Any, counter: Any, ticket: Any) -> Any:
 @_instructions(types.UniTuple(types.int64, 8))
 def _call(builder: Any, address: Any, *arguments: Any) -> None:
     builder.call(builder.inttoptr(address, ir.FunctionType(_VOID, [_I64] * 7).as_pointer()), arguments)
+
+
+@_instructions(types.UniTuple(types.int64, 1))
+def _nanoseconds(builder: Any, clock: Any) -> Any:
+    slot = cgutils.alloca_once(builder, _I64, 2)
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_I32, [_I32, slot.type]), "clock_gettime")
+    builder.call(function, [builder.trunc(clock, _I32), slot])
+    return builder.add(builder.mul(builder.load(slot), _I64(10**9)), builder.load(builder.gep(slot, [_I64(1)])))
 
 
 @_instructions(types.UniTuple(types.int64, 2))
@@ -106,7 +116,7 @@ def _work(tasks: np.ndarray, calls: np.ndarray, buffers: np.ndarray, state: np.n
         if _read((finished,)) < step * len(tasks) + task.after or ticket == total:
             waits += 1
             if waits > 20_000:
-                _sleep(50)
+                _sleep(50)  # type: ignore[call-overload]
             elif waits > 2_000:
                 _give_way()
             continue
@@ -124,8 +134,11 @@ def _work(tasks: np.ndarray, calls: np.ndarray, buffers: np.ndarray, state: np.n
                     pointers[slot] = start + row * at.row + thread * at.thread + task.block * at.block
                 table = np.int64(pointers.ctypes.data) + 8 * call.first_buffer
                 seeds = state[FIRST_ROW] + row, state[ITERATION] + step
+                began = _nanoseconds((np.int64(CLOCK_MONOTONIC),)) if state[TIMES] else 0
                 _call((call.address, table, rows, task.first_part, task.end_part, fresh, seeds[0], seeds[1]))
-        _count((finished,))
+                if state[TIMES]:
+                    _add((state[TIMES] + 8 * each, _nanoseconds((np.int64(CLOCK_MONOTONIC),)) - began))
+        _add((finished, np.int64(1)))
     _set_float_mode((np.int64(0), mode))
     pointers[0] = 0  # keeps the table alive until here
 

@@ -1,0 +1,152 @@
+"""Every CPU figure in docs/performance.md, as Markdown tables: `python benchmarks/run.py [section ...]`.
+
+Each engine runs in a process of its own, in turn. Leave the machine otherwise idle.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+from nets import NETS, named
+
+HERE = Path(__file__).parent
+TORCH = ["eager", "channels-last", "compiled"]
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def measure(kind, engine, net, **environment):
+    command = [sys.executable, HERE / "measure.py", kind, engine, net]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{engine} failed on {net}:\n{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def row(*cells):
+    print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def header(title, *columns):
+    print(f"\n{title}\n")
+    row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def race(title, names, peers, **environment):
+    header(f"{title}: ms for a step", "net", "minidl", *peers, "fastest peer ÷ minidl", "last loss", "zero gradients")
+    times = {}
+    for name in names:
+        results = {engine: measure("train", engine, name, **environment) for engine in ["minidl", *peers]}
+        for engine in peers:
+            np.testing.assert_allclose(
+                results[engine]["losses"], results["minidl"]["losses"], 2e-3, 1e-4, err_msg=engine
+            )
+        times[name] = {engine: result["ms"] for engine, result in results.items()}
+        learning = results["minidl"]["last loss"], f"{results['eager']['zeros']:.0%}"
+        row(name, *times[name].values(), lead(times[name]), *learning)
+    print(f"\nGeometric mean: {geometric_mean(map(lead, times.values())):.2f}")
+    return times
+
+
+def lead(times):
+    return min(time for engine, time in times.items() if engine != "minidl") / times["minidl"]
+
+
+def train(options):
+    times = race("Training", options.nets, [*TORCH, "jax"])
+    if options.chart:
+        import chart
+
+        chart.draw(times, options.chart)
+
+
+def drawn(options):
+    race("Nets not tuned to", [f"drawn{options.seed + n}" for n in range(options.count)], [*TORCH, "jax"])
+
+
+def avx2(options):
+    race("AVX2 only", options.nets, TORCH[:2], **AVX2)
+
+
+def predict(options):
+    jobs, leads = {"1": "1 row", "256": "256 rows", "evaluate": "evaluate"}, []
+    header("Prediction: ms for minidl / the fastest of ONNX Runtime and PyTorch", "net", *jobs.values())
+    for name in options.nets:
+        ours, *peers = (measure("predict", engine, name) for engine in ["minidl", "onnxruntime", *TORCH[:2]])
+        for peer in peers:
+            np.testing.assert_allclose(peer["first"], ours["first"], atol=1e-4)
+        best = {job: min(peer[job] for peer in peers) for job in jobs}
+        leads.append([best[job] / ours[job] for job in jobs])
+        row(name, *(f"{ours[job]:.3g} / {best[job]:.3g}" for job in jobs))
+    row("peer ÷ minidl, geometric mean", *map(geometric_mean, zip(*leads, strict=True)))
+
+
+def start(options):
+    header("From starting Python to the end of the first step", "net", "cache", "seconds")
+    runs = [("lenet", "cold"), ("lenet", "warm"), ("lenet@48", "warm, new batch size"), ("deep50", "cold")]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, state in runs:
+            cache, began = f"{folder}/{name.partition('@')[0]}", time.time()
+            row(name, state, measure("first_step", "minidl", name, MINIDL_CACHE=cache, NUMBA_CACHE_DIR=cache) - began)
+
+
+def memory(options):
+    header("Peak memory in MB, and its growth from batch 1", "net", "minidl", "PyTorch", "growth", "PyTorch's growth")
+    for name in options.nets:
+        peaks = []
+        for engine in "minidl", "eager":
+            runs = 2 if engine == "minidl" else 1  # the first fills the cache
+            peaks.append([[measure("memory", engine, net) for _ in range(runs)][-1] for net in (name, f"{name}@1")])
+        row(name, *(round(full) for full, _ in peaks), *(round(full - least) for full, least in peaks))
+
+
+def scaling(options):
+    header("Ten times as much", "of", "net", "times the time", "times the memory")
+    pairs = [("batch", "vgg", "vgg@640"), ("input", "long500", "long5000"), ("depth", "deep6", "deep60")]
+    for what, *names in pairs:
+        small, large = ([measure("train", "minidl", net)["ms"], measure("memory", "minidl", net)] for net in names)
+        row(what, " → ".join(names), *np.divide(large, small).tolist())
+
+
+def threads(options):
+    header("Threads: ms for a step", "net", "one thread", "all", "one ÷ all", "two trainings at once ÷ alone")
+    for name in "vgg", "lenet", "tiny":
+        one, every = (measure("train", "minidl", name, **limit)["ms"] for limit in ({"OMP_NUM_THREADS": "1"}, {}))
+        with ThreadPoolExecutor() as pool:
+            both = [pool.submit(measure, "train", "minidl", name) for _ in range(2)]
+        row(name, one, every, one / every, max(each.result()["ms"] for each in both) / every)
+
+
+def script(name):
+    return lambda options: subprocess.run([sys.executable, HERE / name], check=True)
+
+
+SECTIONS = {section.__name__: section for section in [train, drawn, predict, start, memory, scaling, threads, avx2]}
+SECTIONS |= {name: script(f"{name}.py") for name in ["layers", "data"]}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument("--nets", nargs="+", default=list(NETS), help="such as lenet, vgg@256 or drawn7")
+    parser.add_argument("--seed", type=int, default=int(time.time()) % 100_000, help="of the first net drawn")
+    parser.add_argument("--count", type=int, default=10, help="how many nets to draw")
+    parser.add_argument("--chart", help="where to save a chart of the training figures")
+    options = parser.parse_args()
+    for name in options.nets:
+        named(name)
+    for section in [SECTIONS[name] for name in options.sections or SECTIONS]:
+        section(options)
