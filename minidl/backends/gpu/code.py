@@ -35,7 +35,7 @@ class Index:
 
     def __str__(self) -> str:
         parts = [name if factor == 1 else f"{name} * {factor}" for name, factor in self.terms]
-        return f"({' + '.join(parts + [str(self.constant)] * (self.constant != 0 or not parts))})"
+        return f"({' + '.join([*parts, str(self.constant)] if self.constant or not parts else parts)})"
 
 
 Position = tuple[Index, ...]
@@ -84,7 +84,7 @@ class Scope:
         """How many `unit`s there are in a `number` that is not negative, modulo `size`."""
         if size == 1:
             return Index()
-        expression = f"(U){number}" + f" / {unit}" * (unit != 1) + f" % {size}" * (not is_first)
+        expression = f"(U){number}" + (f" / {unit}" if unit != 1 else "") + ("" if is_first else f" % {size}")
         return Index.named(self.let("I", expression), size)
 
     def position(self, number: Index | str, shape: Shape) -> Position:

@@ -27,9 +27,9 @@ class Pause(NamedTuple):
 class Plan:
     """A buffer is known by its blob, by a `Partial`, as ("variable", name), as ("feed", name), or as the clock."""
 
-    def __init__(self, step: Step, rows: int, is_shared: bool = False, fusion: bool = True) -> None:
+    def __init__(self, step: Step, rows: int, is_shared: bool = False) -> None:
         step, self.variables = (shared if is_shared else simplified)(step), step.variables()
-        fused = fuse(step, fusion)
+        fused = fuse(step)
         self.rows, self.feeds, self.outputs = rows, step.feeds(), fused.outputs
         self._updated: dict[Hashable, str] = {blob: name for name, blob in fused.updates.items()}
         self.actions: list[Launch | Pause] = []

@@ -37,7 +37,7 @@ def reaching(
         period, first, shift = stride // common, Index(), Index() + pad
         if stride > 1:
             # The first tap solves tap * dilation = phase + pad, modulo the stride.
-            target, inverse = phase[axis] + pad % stride, pow(dilation // common, -1, period)
+            target, inverse = phase[axis] + pad % stride, pow(int(dilation // common), -1, int(period))
             name = scope.let("I", f"{target} % {common} ? {kernel} : {target} / {common} * {inverse} % {period}")
             first = Index.named(name, period if common == 1 else max(period, kernel + 1))
             moved = phase[axis] + pad + first * -dilation

@@ -25,7 +25,7 @@ class Folding(NamedTuple):
 def folding(size: int, count: int, along: bool) -> Folding:
     """For `size` elements of `count` terms each, which lie side by side in memory if `along`."""
     lanes = 1
-    most = THREADS if along else THREADS // min(8, 1 << (size - 1).bit_length())  # 8 floats fill a memory sector
+    most = THREADS if along else THREADS // min(8, 1 << int(size - 1).bit_length())  # 8 floats fill a memory sector
     while lanes < most and count > 8 * lanes and (size * lanes < PROCESSORS * 1024 or (along and lanes < 32)):
         lanes *= 2
     blocks, each = ceil_div(size * lanes, THREADS), count // lanes

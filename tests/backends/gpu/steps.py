@@ -3,22 +3,9 @@
 import numpy as np
 
 from minidl.backends import Reference
-from minidl.graph import ROWS, Blob, Step, Window, gradients, ops, primitives as p
+from minidl.graph import ROWS, Blob, Step, gradients, ops, primitives as p
 from tests.backends.gpu.stand_in import gpu_under_test
-
-
-def feed(name, *shape):
-    return Blob(p.Feed((ROWS, *shape), name))
-
-
-def variable(name, *shape):
-    return Blob(p.Variable(shape, name))
-
-
-def window(size, kernel, stride=1, pad=0, dilation=1, overhang=0):
-    kernel, stride, pad, dilation = (np.broadcast_to(each, len(size)) for each in (kernel, stride, pad, dilation))
-    out = (np.array(size, int) + 2 * pad + overhang - (kernel - 1) * dilation - 1) // stride + 1
-    return Window(*(tuple(map(int, each)) for each in (size, out, kernel, stride, pad, dilation)))
+from tests.backends.graphs import feed, variable, window
 
 
 def products(geometry, channels, filters, groups=1, name=""):

@@ -8,7 +8,7 @@ from minidl.backends import choose
 from minidl.backends.gpu import device
 from minidl.graph import Origin, Step, made_by, ops
 from tests.backends.gpu.stand_in import CompileException, CUDARuntimeError, FakeCuPy, StandIn
-from tests.backends.gpu.steps import feed
+from tests.backends.graphs import feed
 
 
 def raising(error):

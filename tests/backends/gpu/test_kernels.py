@@ -2,21 +2,14 @@ import numpy as np
 import pytest
 
 from minidl.backends import Reference
-from minidl.backends.gpu import kernels, tiling
+from minidl.backends.gpu import kernels, plan, tiling
 from minidl.backends.gpu.plan import Plan
 from minidl.graph import ROWS, Blob, Step, gradients, ops, primitives as p
+from minidl.graph.fusion import fuse
 from tests.backends.gpu import nvrtc
 from tests.backends.gpu.stand_in import FakeCuPy, StandIn, gpu_under_test
-from tests.backends.gpu.steps import (
-    assert_close,
-    assert_matches,
-    feed,
-    products,
-    random_feeds,
-    training,
-    variable,
-    window,
-)
+from tests.backends.gpu.steps import assert_close, assert_matches, products, random_feeds, training
+from tests.backends.graphs import CASES, check, feed, random_step, variable, window
 
 PRODUCTS = {
     "signal": (window((41,), 5, pad=2), 3, 10),
@@ -33,8 +26,25 @@ PRODUCTS = {
 }
 
 
-def only(*seeds, slow):
-    return [*seeds, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow)]
+def only(*quick, slow):
+    return [*quick, *(pytest.param(case, marks=pytest.mark.slow) for case in slow)]
+
+
+@pytest.mark.parametrize("name", only(*list(CASES)[14:], slow=list(CASES)[:14]))
+def test_each_primitive_matches_the_reference(name):
+    check(gpu_under_test(), CASES[name](), rows=7, used_rows=4 + len(name) % 2 * 3)
+
+
+@pytest.mark.parametrize("seed", only(0, 1, slow=range(2, 30)))
+def test_random_graphs_match_the_reference(seed):
+    rows = [2, 9, 1, 16, 33][seed % 5]
+    check(gpu_under_test(), random_step(seed), rows, used_rows=rows - seed % 2 * (rows // 2), seed=seed)
+
+
+@pytest.mark.parametrize("name", ["batch norm and a residual", "gather", "random", "updates that read each other"])
+def test_fusion_can_be_off(name, monkeypatch):
+    monkeypatch.setattr(plan, "fuse", lambda step: fuse(step, enabled=False))
+    check(StandIn(), CASES[name]())
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -91,7 +101,7 @@ def test_reductions_of_every_shape():
 def test_pooling_and_its_gradients(seed):
     rng, outputs = np.random.default_rng(seed), {}
     for name, geometry in enumerate(
-        [random_window(rng), random_window(rng, 1), window((9, 40), (7, 9), (2, 9), 1, 1, 1)]
+        [random_window(rng), random_window(rng, 1), window((9, 40), (7, 9), (2, 9), 1, ceil=True)]
     ):
         x = feed(f"x{name}", 3, *geometry.size)
         for pool in (ops.max_pool, ops.sum_pool):

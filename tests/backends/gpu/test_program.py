@@ -9,16 +9,8 @@ from minidl.backends.gpu.plan import Plan
 from minidl.graph import Origin, Step, made_by, ops
 from tests.backends.gpu import stand_in
 from tests.backends.gpu.stand_in import StandIn, gpu_under_test
-from tests.backends.gpu.steps import (
-    assert_close,
-    assert_matches,
-    feed,
-    random_feeds,
-    results,
-    started,
-    training,
-    variable,
-)
+from tests.backends.gpu.steps import assert_close, assert_matches, random_feeds, results, started, training
+from tests.backends.graphs import feed, variable
 
 
 def assert_same_bits(found, expected):
