@@ -11,6 +11,7 @@ import graphlib
 import hashlib
 import itertools
 import mmap
+import operator
 import os
 import random
 import re
@@ -239,7 +240,7 @@ class FakeCuPy:
         def run():
             addresses = (ctypes.c_void_p * len(values))(*(each.ctypes.data for each in values))
             first = max(0, grid[0] - self.last_blocks)
-            fault = _runner()(entry, addresses, first, *grid, *block, shared_mem)
+            fault = _runner()(entry, addresses, *map(operator.index, (first, *grid, *block, shared_mem)))
             assert fault is None, fault
 
         assert self.current.stream.capture is not None, "launched outside the capture"
