@@ -1,5 +1,6 @@
 """minidl: declare layers, wire them by name, and train them on a CPU or a GPU."""
 
+from minidl import datasets as datasets
 from minidl.backends import *
 from minidl.errors import (
     BackendError as BackendError,

@@ -276,7 +276,7 @@ class Dataset:
     def _rows_by_origin(self) -> Iterator[tuple[object, selection.Rows]]:
         column, rows = next(iter(self.columns.values())), selection.ascending(self.selected)
         for part, start in zip(column.parts, column.starts.tolist(), strict=False):
-            yield part.origin, selection.between(rows, start, start + part.shape[0])
+            yield part.origin, selection.between(rows, start, start + part.shape[0], part.origin_row - start)
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> str:

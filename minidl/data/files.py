@@ -1,6 +1,7 @@
 """From a `source` (an HDF5 file, a list file, a glob, or a list of these) to the HDF5 files that it names."""
 
 import glob
+import itertools
 import os
 import re
 from pathlib import Path
@@ -106,7 +107,8 @@ def _listed_in(path: Path) -> list[Path]:
 def _entry(list_file: Path, number: int, line: str) -> Path:
     """A path counts from the list's folder or, as in Caffe, from the working folder."""
     place = f"{shown(list_file)}, line {number}"
-    for text in dict.fromkeys([line, re.split(r"\s#", line, maxsplit=1)[0].rstrip()]):  # a name may hold " #" too
+    comments = [match.start() for match in itertools.islice(re.finditer(r"\s#", line), 3)]
+    for text in [line, *(line[:start].rstrip() for start in reversed(comments))]:  # a name may hold " #" too
         name = Path(os.path.expanduser(text) if text.startswith("~/") else text)  # noqa: PTH111
         found = [path.absolute() for path in (list_file.parent / name, name) if _is_file(path)]
         if len(found) == 2 and not found[0].samefile(found[1]):
@@ -116,7 +118,7 @@ def _entry(list_file: Path, number: int, line: str) -> Path:
             )
         if found:
             return found[0]
-    if re.search(r"\d[,;\t ]+[-+]?\.?\d[\d.eE+-]*$", line):
+    if re.search(r"\d[,;\t ]+[-+]?\.?\d[\d.eE+-]*$", line[-100:]):
         raise DataError(f"{place} holds numbers where a path should be. This looks like {_TABLE}.")
     searched = "" if name.is_absolute() else f" beside the list or in the working folder {shown(Path.cwd())}"
     raise DataError(f"{place}: there is no file {shown(text)}{searched}. Each line must hold one path, unquoted.")

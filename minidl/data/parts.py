@@ -22,7 +22,8 @@ class Part(ABC):
     """`stored_shape` is the shape in storage; `shape` has the rows first, which `reverse` may be needed for."""
 
     chunks: tuple[int, ...] | None = None  # the stored shape of what must be decompressed as one
-    origin: object = None  # equal for two parts that are the same data
+    origin: object = None  # equal for two parts that draw on the same data
+    origin_row = 0  # the row of that data at which this part starts
 
     def __init__(self, name: str, stored_shape: tuple[int, ...] | None, dtype: np.dtype, reverse: bool) -> None:
         if not stored_shape:
@@ -72,7 +73,10 @@ class ArrayPart(Part):
     def __init__(self, name: str, array: Any) -> None:
         super().__init__(name, array.shape and tuple(array.shape), array.dtype, reverse=False)
         self.array = array
-        self.origin = (array.ctypes.data, array.strides) if isinstance(array, np.ndarray) else id(array)
+        self.origin = id(array)
+        if isinstance(array, np.ndarray) and array.strides[0] > 0:  # slices of one array lie on one grid of addresses
+            self.origin_row, offset = divmod(array.ctypes.data, array.strides[0])
+            self.origin = (offset, array.strides[0])
 
     def in_memory(self) -> np.ndarray | None:
         if not isinstance(self.array, np.ndarray) or self._large_map() is not None:

@@ -54,13 +54,13 @@ def ascending(rows: Rows) -> Rows:
     return np.sort(rows)
 
 
-def between(rows: Rows, start: int, stop: int) -> Rows:
-    """Those of the ascending `rows` that lie in [start, stop), counted from `start`."""
+def between(rows: Rows, start: int, stop: int, shift: int = 0) -> Rows:
+    """Those of the ascending `rows` that lie in [start, stop), with `shift` added."""
     if isinstance(rows, range):
         first, last = (len(range(rows.start, edge, rows.step)) for edge in (start, stop))
         inside = rows[first:last]
-        return range(inside.start - start, inside.stop - start, inside.step)
-    return rows[np.searchsorted(rows, start) : np.searchsorted(rows, stop)] - start
+        return range(inside.start + shift, inside.stop + shift, inside.step)
+    return rows[np.searchsorted(rows, start) : np.searchsorted(rows, stop)] + shift
 
 
 def spelled_out(rows: Rows) -> np.ndarray:
