@@ -111,7 +111,7 @@ def _find(name: str, module: str, bases: Sequence[type]) -> type:
     )
 
 
-def _family(base: type) -> Iterator[type]:
+def _family(base: type[object]) -> Iterator[type]:
     yield base
     for kind in base.__subclasses__():
         yield from _family(kind)

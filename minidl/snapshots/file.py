@@ -36,6 +36,10 @@ class Contents:
     header: dict[str, Any]
     arrays: Mapping[str, np.ndarray]
 
+    def stored(self) -> dict[str, np.ndarray]:
+        header = json.dumps(self.header, allow_nan=False).encode()
+        return {**self.arrays, "header": np.frombuffer(header, np.uint8)}
+
     def under(self, group: str) -> dict[str, np.ndarray]:
         """The arrays of one group, by their names within it."""
         start = f"{group}/"
@@ -58,8 +62,7 @@ def digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 def write(path: Path, contents: Contents) -> None:
     """Afterwards `path` holds the whole new file, or whatever it held before."""
-    header = json.dumps(contents.header, allow_nan=False).encode()
-    arrays = {**contents.arrays, "header": np.frombuffer(header, np.uint8)}
+    arrays = contents.stored()
     # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
     image = io.BytesIO()
     with h5py.File(image, "w", libver=_HDF5_VERSIONS) as file:
@@ -127,6 +130,12 @@ def read(path: Path) -> Contents:
         if digest(arrays).encode() != file.attrs["digest"]:
             raise ValueError("its contents do not match their digest")
         return Contents(_parsed(arrays.pop("header")), arrays)
+
+
+def holds(path: Path, contents: Contents) -> bool:
+    with suppress(SnapshotError):
+        return digest(read(path).stored()) == digest(contents.stored())
+    return False
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 from minidl.errors import MinidlError, SnapshotError
 from minidl.layers.base import Layer
 from minidl.layers.initializers import Initializer
+from minidl.layers.neurons import Neuron
 from minidl.snapshots import file
 from minidl.snapshots.description import describe, rebuild
 from minidl.snapshots.file import Contents
@@ -42,7 +43,7 @@ def load(path: PathLike) -> Model:
     with file.understood(path):
         try:
             layers, seed, classes = (
-                rebuild(contents.header["net"][name], contents.under("arguments"), [Layer, Initializer])
+                rebuild(contents.header["net"][name], contents.under("arguments"), [Layer, Neuron, Initializer])
                 for name in ("layers", "seed", "classes")
             )
         except MinidlError as error:

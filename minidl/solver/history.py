@@ -1,0 +1,105 @@
+"""What a run has measured so far."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from minidl.snapshots.file import Contents, grouped
+
+
+class Series:
+    """An array that grows at its end in amortised constant time."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._room, self._length = values, len(values)
+
+    @property
+    def values(self) -> np.ndarray:
+        view = self._room[: self._length]
+        view.flags.writeable = False
+        return view
+
+    def extend(self, values: np.ndarray | list) -> None:
+        end = self._length + len(values)
+        if end > len(self._room):
+            self._room = np.resize(self._room, 2 * end)
+        self._room[self._length : end] = values
+        self._length = end
+
+
+class History:
+    """`loss` has each iteration's loss, without weight decay, from the first iteration of the run on.
+
+    `validation` has an array for each loss and metric of the test phase, which goes with
+    `validation_iterations`. It holds NaN where a metric was not yet, or no longer, in the net.
+    """
+
+    def __init__(self, arrays: Mapping[str, np.ndarray] | None = None) -> None:
+        saved = Contents({}, arrays or {})
+        self._loss = Series(np.array(saved.arrays.get("loss", ()), float))
+        self._iterations = Series(np.array(saved.arrays.get("validation_iterations", ()), np.int64))
+        self._on_interval = Series(np.array(saved.arrays.get("on_interval", ()), bool))
+        self._validation = {name: Series(np.array(each, float)) for name, each in saved.under("validation").items()}
+        if len({len(each.values) for each in (self._iterations, self._on_interval, *self._validation.values())}) > 1:
+            raise ValueError("the validations of its history differ in length")
+
+    @property
+    def loss(self) -> np.ndarray:
+        return self._loss.values
+
+    @property
+    def validation(self) -> dict[str, np.ndarray]:
+        return {name: series.values for name, series in self._validation.items()}
+
+    @property
+    def validation_iterations(self) -> np.ndarray:
+        return self._iterations.values
+
+    def add_losses(self, losses: np.ndarray) -> None:
+        self._loss.extend(losses)
+
+    def add_validation(self, scores: Mapping[str, float], on_interval: bool) -> None:
+        """`on_interval` is false for one that took place only because a `solve` ended there."""
+        for name in scores:
+            if name not in self._validation:
+                self._validation[name] = Series(np.full(len(self.validation_iterations), np.nan))
+        for name, series in self._validation.items():
+            series.extend([scores.get(name, np.nan)])
+        self._iterations.extend([len(self.loss)])
+        self._on_interval.extend([on_interval])
+
+    def stalls(
+        self, metric: str, higher_is_better: bool, start: int = 0, min_delta: float = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The iterations of the validations from `start` on, and how many in a row had by then set no record.
+
+        Only those on the interval count, so the answer does not depend on where a run was stopped.
+        """
+        scores = self.validation.get(metric, np.full(len(self.validation_iterations), np.nan))
+        counted = self._on_interval.values & (self.validation_iterations >= start) & ~np.isnan(scores)
+        gains = scores[counted] * (1 if higher_is_better else -1)
+        record = np.append(-np.inf, np.maximum.accumulate(gains)[:-1])
+        number = np.arange(len(gains))
+        last_record = np.maximum.accumulate(np.where(gains > record + min_delta, number, 0))
+        return self.validation_iterations[counted], number - last_record
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that `History(arrays)` needs."""
+        return {
+            "loss": self.loss,
+            "validation_iterations": self.validation_iterations,
+            "on_interval": self._on_interval.values.astype(np.uint8),
+            **grouped("validation", self.validation),
+        }
+
+    def until(self, iteration: int) -> "History":
+        """The history as it stood at `iteration`. It shares this one's memory until either grows."""
+        past, validations = History(), np.searchsorted(self.validation_iterations, iteration, side="right")
+        past._loss = Series(self.loss[:iteration])
+        past._iterations = Series(self.validation_iterations[:validations])
+        past._on_interval = Series(self._on_interval.values[:validations])
+        past._validation = {name: Series(values[:validations]) for name, values in self.validation.items()}
+        return past
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self.loss):,} iterations and {len(self.validation_iterations):,} validations>"
