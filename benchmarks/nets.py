@@ -175,6 +175,9 @@ _FAMILIES = {
     "drawn": drawn,
     "deep": _deep,
     "long": lambda length: replace(NETS["fcn"], row=(1, length)),
+    "image": lambda side: Spec(
+        (3, side, side), 4, (*_vgg_block(16), *_vgg_block(32), GlobalMean(), Dense(10, relu=False))
+    ),
     "tiny": lambda _: Spec((8,), 16, (Dense(16), Dense(2, relu=False))),
 }
 

@@ -245,7 +245,10 @@ class ConvolveWeight(Convolution):
 
 @dataclass(frozen=True)
 class Pool(Primitive):
-    """The sum or maximum of each window of `(rows, channels, *size)`, without its padding. NaN passes through."""
+    """The sum or maximum of each window of `(rows, channels, *size)`, without its padding.
+
+    NaN passes through. Windows for pooling, here and below, have a dilation of 1.
+    """
 
     mode: Literal["sum", "max"]
     window: Window

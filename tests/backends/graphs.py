@@ -160,6 +160,8 @@ _RESULTS = {
     "max pooling 3-D": lambda: _pooled(ops.max_pool, (4, 5, 3), channels=3, kernel=2, stride=2),
     "sum pooling": lambda: _pooled(ops.sum_pool, (11,), kernel=3, stride=2, pad=1),
     "pooling with long strides": lambda: _pooled(ops.max_pool, (11, 10), kernel=4, stride=5),
+    "pooling large windows": lambda: _pooled(ops.max_pool, (45, 9), channels=5, kernel=(40, 7), stride=1, pad=2),
+    "pooling large windows apart": lambda: _pooled(ops.sum_pool, (100,), kernel=41, stride=37),
     "pooling raw rows": lambda: ops.max_pool(feed("x", 1, 40), window((40,), 3, pad=1)),
     "softmax": lambda: _softmax(dense(feed("x", 4), "w", 21)),
     "softmax at each position": lambda: _softmax(convolved(feed("x", 2, 6), "w", 3, 1)),

@@ -38,14 +38,14 @@ class Buffer:
     """Vectors may be read past the end of what they need, unless the memory is the caller's (`exact`)."""
 
     def __init__(self, code: Code, base: str, layout: Layout, exact: bool) -> None:
-        self._code = code
+        self.code = code
         self._base = base
         self._exact = exact
         self.layout = layout
 
     def locate(self, position: Position) -> tuple[Index, Words | None]:
         """The offset of a position, and more to add in each lane if the lanes may cross from panel to panel."""
-        code, layout = self._code, self.layout
+        code, layout = self.code, self.layout
         offset, by_lane = Index(layout.origin), None
         for axis, index in enumerate(position):
             if not (layout.panel and axis == layout.order[-1]):
@@ -76,7 +76,7 @@ class Buffer:
         return self.load_at(offset + shift, site, by_lane, reuse)
 
     def load_at(self, offset: Index, site: Site, by_lane: Words | None = None, reuse: bool = True) -> Vector:
-        code, step = self._code, offset.factor("lane")
+        code, step = self.code, offset.factor("lane")
         pointer = code.pointer(self._base, offset.without("lane"))
         guards_lanes = any(index.factor("lane") for index, _ in site.guards)
         if by_lane or step not in (0, 1) or guards_lanes or (step and self._exact and site.width < code.lanes):
@@ -91,7 +91,7 @@ class Buffer:
         return Vector(code, code.splat("float", code.value(f"load float, ptr {pointer}", reuse)))
 
     def store(self, site: Site, value: Vector) -> None:
-        code = self._code
+        code = self.code
         offset, by_lane = self.locate(site.position)
         step, pointer = offset.factor("lane"), code.pointer(self._base, offset.without("lane"))
         has_room = site.spare and self.layout.align > 1 and site.position[self.layout.order[-1]].factor("lane")
@@ -105,11 +105,11 @@ class Buffer:
             code.call("void", intrinsic, (code.floats, value.name), address, ("i32", 4), mask)
 
     def prefetch(self, site: Site) -> None:
-        pointer = self._code.pointer(self._base, self.locate(site.position)[0].without("lane"))
-        self._code.call("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 3), ("i32", 1))
+        pointer = self.code.pointer(self._base, self.locate(site.position)[0].without("lane"))
+        self.code.call("void", "prefetch.p0", ("ptr", pointer), ("i32", 0), ("i32", 3), ("i32", 1))
 
     def clear_border(self) -> None:
-        code, layout = self._code, self.layout
+        code, layout = self.code, self.layout
         for depth, axis in enumerate(layout.order):
             before, after = layout.margins(axis)
             for start, length in (0, before), (before + layout.shape[axis], after):
@@ -126,7 +126,7 @@ class Buffer:
         self, pointer: str, step: int, by_lane: Words | None, adjacent: str, apart: str
     ) -> tuple[str, tuple[str, str]]:
         """The masked intrinsic for lanes `step` apart, and its address argument."""
-        code, lanes = self._code, self._code.lanes
+        code, lanes = self.code, self.code.lanes
         if step == 1 and not by_lane:
             return f"masked.{adjacent}.v{lanes}f32.p0", ("ptr", pointer)
         offsets = code.literal("i64", [lane * step for lane in range(lanes)])

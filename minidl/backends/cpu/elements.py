@@ -1,13 +1,14 @@
 """The element-wise work of a kernel, written out for one vector at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import prod
 
+from minidl.backends.cpu import pooling
 from minidl.backends.cpu.buffers import Buffer, Site, inside
 from minidl.backends.cpu.code import Code, Vector
 from minidl.backends.cpu.functions import FUNCTIONS
 from minidl.backends.cpu.index import ZERO, Index, Position
-from minidl.graph import ROWS, Blob, Shape, Window, hashing, primitives as p
+from minidl.graph import ROWS, Blob, Shape, hashing, primitives as p
 from minidl.graph.fusion import Kernel
 
 Known = dict[tuple[Blob, Site], Vector]
@@ -61,11 +62,7 @@ class Elements:
                 source = site.at(moved, *guards)
                 return code.select(inside(code, source), self.value(x, source, known), 0)
             case p.Winner(window), (x, pooled):
-                best, winner = self.value(pooled, site, known), code.number(0)
-                for number, tap in reversed(list(enumerate(taps(site, window)))):
-                    wins = code.both(inside(code, tap), self.buffers[x].load(tap).compare("oeq", best))
-                    winner = code.select(wins, number, winner)
-                return winner
+                return pooling.winner(self.buffers[x], self.value(pooled, site, known), window, site)
         raise NotImplementedError(blob)
 
 
@@ -74,18 +71,6 @@ def broadcast(site: Site, x: Blob, result: Blob) -> Site:
     if x.shape == result.shape:
         return site
     return site.at(tuple(ZERO if size == 1 else index for size, index in zip(x.shape, site.position, strict=False)))
-
-
-def taps(site: Site, window: Window) -> Iterator[Site]:
-    """The sites in the input that the window at `site` covers, guarded where they can fall in the padding."""
-    for tap in window.taps():
-        position, guards = list(site.position), []
-        for axis, size in enumerate(window.size):
-            first = tap[axis] * window.dilation[axis] - window.pad[axis]
-            position[2 + axis] = position[2 + axis] * window.stride[axis] + first
-            if first < 0 or first + (window.out[axis] - 1) * window.stride[axis] >= size:
-                guards.append((position[2 + axis], size))
-        yield site.at(tuple(position), *guards)
 
 
 def _within_row(position: Position, shape: Shape) -> Index:

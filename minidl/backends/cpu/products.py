@@ -40,7 +40,10 @@ class Tiling:
         tiled = sorted((Loop(name, sizes[name], steps[name]) for name in free), key=lambda loop: loop.size == ROWS)
         leading = tiled[:1] if tiled and tiled[0].size != ROWS else []
         rest = sorted(tiled[len(leading) :], key=lambda loop: loop.size != ROWS)
-        self.loops = [*batched, Loop("n", sizes["n"], width), *leading, *rest]
+        of_b = [*batched, Loop("n", sizes["n"], width)]
+        # If all of `b` stays in the cache, one pass over `a` is enough. Otherwise each piece of `b` has its own pass.
+        b_size = prod(usual[name] for name in in_b)
+        self.loops = [*leading, *of_b, *rest] if b_size <= PRIVATE_CACHE // 4 else [*of_b, *leading, *rest]
         self.split = len(self.loops) - len(rest)
         self.parts = prod(loop.blocks for loop in self.loops[: self.split])
 
@@ -66,7 +69,8 @@ def _best_tile(sizes: dict[str, int], vectors: int, registers: int) -> dict[str,
             positions = prod(length for length, _ in shape)
             each = max(positions * vectors / 2, (positions + vectors) / 2, 4) + 0.1 * positions + 0.4 * vectors
             total += each * prod(count for _, count in shape)
-        return total * (1 + 0.005 * len(shapes))  # each shape of tile is more code to compile
+        # Each shape of tile is more code to compile. Among equals, length along the last loop reads fewer cache lines.
+        return total * (1 + 0.005 * len(shapes) + 0.002 / (lengths or [1])[-1])
 
     options: list[tuple[int, ...]] = [()]
     for size in sizes.values():
@@ -89,7 +93,7 @@ class Products:
         return (
             tilings,
             self._partial,
-            [self._rows % loop.step for each in self._tilings for loop in each.loops[1:] if loop.size == ROWS],
+            [self._rows % loop.step for each in self._tilings for loop in each.loops if loop.size == ROWS],
         )
 
     def write(self, elements: Elements) -> None:

@@ -3,17 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 
+from minidl.backends.cpu import pooling
 from minidl.backends.cpu.buffers import Site, inside
 from minidl.backends.cpu.code import Accumulator, Blocks, Code, Loop, Vector
-from minidl.backends.cpu.elements import Elements, broadcast, taps
+from minidl.backends.cpu.elements import Elements, broadcast
 from minidl.backends.cpu.functions import maximum
 from minidl.backends.cpu.index import LANE, ZERO, Index, replaced
 from minidl.backends.cpu.layout import Layouts
 from minidl.backends.cpu.primitives import Total, Transform
 from minidl.backends.cpu.processor import Processor
-from minidl.graph import ROWS, Blob, Window, primitives as p
+from minidl.graph import ROWS, Blob, primitives as p
 from minidl.graph.fusion import Kernel
 
 _MODES: dict[str, tuple[Callable[[Vector, Vector], Vector], float]] = {
@@ -93,9 +93,12 @@ class Sweep:
             case Total(mode):
                 values = _total(elements, x, mode, sites)
             case p.Pool(mode, window):
-                values = [_pool(elements, x, mode, window, site) for site in sites]
+                values = [pooling.pool(elements.buffers[x], mode, window, site) for site in sites]
             case p.Unpool(window):
-                values = [_unpool(elements, self._anchor, window, site) for site in sites]
+                values = [
+                    pooling.unpool([elements.buffers[each] for each in self._anchor.inputs], window, site)
+                    for site in sites
+                ]
             case p.Gather(axis):
                 values = [_gather(elements, self._anchor, axis, site) for site in sites]
             case p.Share():
@@ -155,38 +158,6 @@ def _total(elements: Elements, partial: Blob, mode: str, sites: list[Site]) -> l
         for total, site in zip(totals, sites, strict=True):
             total.set(join(total.get(), buffer.load(site, copy * buffer.layout.size)))
     return [total.get() for total in totals]
-
-
-def _pool(elements: Elements, x: Blob, mode: str, window: Window, site: Site) -> Vector:
-    code, (join, neutral), buffer = elements.code, _MODES[mode], elements.buffers[x]
-    return reduce(join, (code.select(inside(code, tap), buffer.load(tap), neutral) for tap in taps(site, window)))
-
-
-def _unpool(elements: Elements, result: Blob, window: Window, site: Site) -> Vector:
-    """Gathers from each window that covers the site."""
-    code = elements.code
-    covering: list[list[tuple[int, Index, list[tuple[Index, int]]]]] = []  # by axis: tap, window and guards
-    for axis, index in enumerate(site.position[2:]):
-        stride, pad, out = window.stride[axis], window.pad[axis], window.out[axis]
-        window_number, phase = code.divide(index + pad, stride)
-        covering.append([])
-        for tap in range(window.kernel[axis]):
-            back, needed = divmod(tap * window.dilation[axis], stride)
-            guards = [(phase - needed, 1)] if phase.terms else []
-            if pad // stride < back or (window.size[axis] - 1 + pad) // stride - back >= out:
-                guards.append((window_number - back, out))
-            if phase.terms or phase.constant == needed:
-                covering[-1].append((tap * math.prod(window.kernel[axis + 1 :]), window_number - back, guards))
-
-    shares = []
-    for choice in itertools.product(*covering):
-        source = site.at((*site.position[:2], *(at for _, at, _ in choice)), *(g for *_, each in choice for g in each))
-        y, *winner = (elements.buffers[x].load(source) for x in result.inputs)
-        mask = inside(code, source)
-        if winner:
-            mask = code.both(mask, winner[0].compare("oeq", sum(number for number, _, _ in choice)))
-        shares.append(code.select(mask, y, 0))
-    return reduce(Vector.__add__, shares) if shares else code.number(0)
 
 
 def _gather(elements: Elements, result: Blob, axis: int, site: Site) -> Vector:
