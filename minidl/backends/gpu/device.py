@@ -13,7 +13,6 @@ from minidl.errors import BackendError
 Result = TypeVar("Result")
 
 _NO_MEMORY, _BUSY, _NO_DEVICE = 2, 46, 100  # values of cudaError_t
-_BRANCHES = 8  # streams that a capture spreads over
 _INSTALL = "pip install 'minidl[gpu]' (or 'minidl[gpu-cuda12]' if nvidia-smi shows CUDA 12)"
 _OR_CPU = 'To run without a GPU, use backend="cpu".'
 
@@ -133,25 +132,25 @@ class Device:
 
     def capture(self, nodes: Sequence[Node]) -> Any:
         """A graph with `.launch(stream)`, in which nodes that do not wait for each other can run side by side."""
-        origin, branches = self.stream(), [self.stream() for _ in range(_BRANCHES)]
+        origin = self.stream()
         origin.begin_capture()
         start = self.mark(origin)
         marks: list[Any] = []
-        tips = [-1] * _BRANCHES  # the last node in each
+        tips: dict[int, Any] = {}  # streams, by their last node
         try:
             for number, node in enumerate(nodes):
-                # Going on from a node that it waits for anyway adds no edge. Failing that, the stalest does least harm.
-                branch = tips.index(max(set(tips).intersection(node.after), default=min(tips)))
-                stream = branches[branch]
-                for event in [marks[each] for each in node.after if each != tips[branch]] if node.after else [start]:
+                # A stream is only a way to draw edges. Going on from a node that it waits for anyway adds none.
+                before = max((each for each in node.after if each in tips), default=-1)
+                stream = tips.get(before) or self.stream()
+                for event in [marks[each] for each in node.after if each != before] if node.after else [start]:
                     stream.wait_event(event)
                 arguments = (*map(np.uint64, node.addresses), np.int32(node.rows))
                 with stream:
                     node.function(node.grid, (node.threads,), arguments, shared_mem=node.shared_bytes)
                 marks.append(self.mark(stream))
-                tips[branch] = number
+                tips[number] = tips.pop(before, stream)
         finally:
-            for tip in set(tips) - {-1}:
+            for tip in tips:
                 origin.wait_event(marks[tip])
             graph = origin.end_capture()
         return graph

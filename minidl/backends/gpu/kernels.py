@@ -21,6 +21,7 @@ from minidl.graph.fusion import Kernel
 # which the gradient of a maximum relies on.
 OPTIONS = ("--std=c++17", "--fmad=false")
 WIDE_FROM = 2**30  # values in a buffer from which indices have 64 bits, with room for a tile's overhang
+_SLIGHT_UP_TO = 2**20  # multiplications
 _ALONE_UP_TO = 32  # terms that one thread adds in a straight line
 
 
@@ -82,7 +83,8 @@ class _Printer:
         match blob.primitive, blob.inputs:
             case p.Reduce(_, axes), [x]:
                 terms = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
-                term = scope.value(x, [a + b for a, b in zip(position, scope.position("r", terms), strict=True)])
+                kept = scope.position("at", p.Reduce("sum", axes).result(x.shape))
+                term = scope.value(x, [a + b for a, b in zip(kept, scope.position("r", terms), strict=True)])
                 last = max((axis for axis, size in enumerate(x.shape) if size != 1), default=0)
                 return self.fold(scope, term, terms, along=last in axes)
             case p.Pool(mode, window), [x]:
@@ -124,10 +126,13 @@ class _Printer:
         pointers = [self.pointer(blob.inputs[operand]) for operand in product.operands]
         batch, m, n, k = (tuple(axes.values()) for axes in (product.batch, product.m, product.n, product.k))
         size_m, size_n = size_of(m, self.rows), size_of(n, self.rows)
-        if min(size_m, size_n) == 1:  # nothing to reuse from a tile: depthwise, or one row through an inner product
+        tiles = tiling.tiling(prod(batch), size_m, size_n, tuple(self.rows if size == ROWS else size for size in k))
+        # A tile has nothing to reuse in a depthwise convolution or for one row, and a classifier's last inner product
+        # is over sooner than the second launch that its tiles would need.
+        is_slight = not product.primitive.window.rank and self.size * size_of(k, self.rows) <= _SLIGHT_UP_TO
+        if min(size_m, size_n) == 1 or (is_slight and tiles.splits > 1):
             scope = Scope()
             return self.fold(scope, product.term(scope, pointers), k, product.runs_along_k(int(size_m == 1)))
-        tiles = tiling.tiling(prod(batch), size_m, size_n, tuple(self.rows if size == ROWS else size for size in k))
         depth = prod(tiles.box)
         a = f"Side<{tiles.across}, {tiles.own_m}, {depth}, {int(product.runs_along_k(0))}>"
         b = f"Side<{tiles.down}, {tiles.own_n}, {depth}, {int(product.runs_along_k(1))}>"

@@ -1,7 +1,8 @@
 """A step as launches and buffers, worked out with no device."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minidl.backends.gpu.code import ceil_div, size_of
@@ -24,12 +25,39 @@ class Pause(NamedTuple):
     mode: str
 
 
+@dataclass(frozen=True)
+class ReshapingReduce(p.Reduce):
+    """A reduction that drops or adds axes of size 1 itself, so that the work after it can join its kernel."""
+
+    shape: p.Shape
+
+    def result(self, *shapes: p.Shape) -> p.Shape:
+        return self.shape
+
+
+def _with_reshaping_reductions(step: Step) -> Step:
+    """A bias's gradient and its update are then one launch."""
+    blobs = step.blobs()
+    readers = Counter([*step.outputs.values(), *step.updates.values(), *(x for blob in blobs for x in blob.inputs)])
+    is_only_reader = (all(readers[x] == 1 for x in blob.inputs) for blob in blobs)  # in the order that `rule` sees
+
+    def rule(blob: Blob) -> Blob:
+        match next(is_only_reader), blob.primitive, [x.primitive for x in blob.inputs]:
+            case True, p.Rearrange(shape, axes), [p.Reduce(mode, reduced)]:
+                longer = [axis for axis, size in enumerate(blob.inputs[0].shape) if size != 1]
+                if longer == [axis for axis, size in zip(axes, shape, strict=True) if size != 1]:
+                    return Blob(ReshapingReduce(mode, reduced, shape), *blob.inputs[0].inputs)
+        return blob
+
+    return step.rewritten(rule)
+
+
 class Plan:
     """A buffer is known by its blob, by a `Partial`, as ("variable", name), as ("feed", name), or as the clock."""
 
     def __init__(self, step: Step, rows: int, is_shared: bool = False) -> None:
         step, self.variables = (shared if is_shared else simplified)(step), step.variables()
-        fused = fuse(step)
+        fused = fuse(_with_reshaping_reductions(step))
         self.rows, self.feeds, self.outputs = rows, step.feeds(), fused.outputs
         self._updated: dict[Hashable, str] = {blob: name for name, blob in fused.updates.items()}
         self.actions: list[Launch | Pause] = []

@@ -22,6 +22,7 @@ PRODUCTS = {
     "depthwise with a multiplier": (window((12,), 3, pad=1), 3, 6, 3),
     "inner product": (window((3, 7), (3, 7)), 5, 37),
     "grouped inner product": (window((4,), 4), 6, 4, 2),
+    "last inner product": (window((), ()), 500, 10),
     "one output": (window((), ()), 70, 1),
 }
 
