@@ -112,8 +112,8 @@ class GPUProgram(Program):
     def run(
         self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0
     ) -> dict[str, np.ndarray]:
-        if not 0 <= rows <= self.plan.rows:
-            raise ValueError(f"this program takes up to {self.plan.rows} rows, not {rows}")
+        if not 1 <= rows <= self.plan.rows:
+            raise ValueError(f"this program takes 1 to {self.plan.rows} rows, not {rows}")
         layout, names = self._layout(rows), self.plan.outputs
         outputs = {name: np.empty((steps, *layout.down.shapes[blob]), np.float32) for name, blob in names.items()}
         chunks = [range(start, min(start + self._bank_steps, steps)) for start in range(0, steps, self._bank_steps)]

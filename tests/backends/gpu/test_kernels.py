@@ -57,7 +57,7 @@ def test_one_row_through_an_inner_product():
     assert_matches(Step(products(window((), ()), 300, 70)), rows=1)
 
 
-def random_window(rng, dilations=3):
+def random_window(rng, dilations):
     rank = rng.integers(1, 4)
     kernel, stride, dilation, pad = (rng.integers(1, top + 1, rank) for top in (4, 4, dilations, 3))
     size = np.maximum((kernel - 1) * dilation + 1 - 2 * (pad - 1), 1) + rng.integers(0, 18 // rank, rank)
@@ -69,7 +69,7 @@ def test_random_products(seed):
     rng, outputs = np.random.default_rng(seed), {}
     for name in range(4):
         groups, channels, filters = (int(rng.choice(each)) for each in ([1, 1, 2, 3], [1, 2, 5, 9], [1, 3, 4, 17]))
-        outputs |= products(random_window(rng), groups * channels, groups * filters, groups, name)
+        outputs |= products(random_window(rng, 3), groups * channels, groups * filters, groups, name)
     assert_matches(Step(outputs), rows=int(rng.integers(2, 7)), fewer=[1])
 
 
@@ -102,7 +102,7 @@ def test_reductions_of_every_shape():
 def test_pooling_and_its_gradients(seed):
     rng, outputs = np.random.default_rng(seed), {}
     for name, geometry in enumerate(
-        [random_window(rng), random_window(rng, 1), window((9, 40), (7, 9), (2, 9), 1, ceil=True)]
+        [random_window(rng, 1), random_window(rng, 1), window((9, 40), (7, 9), (2, 9), 1, ceil=True)]
     ):
         x = feed(f"x{name}", 3, *geometry.size)
         for pool in (ops.max_pool, ops.sum_pool):

@@ -51,9 +51,10 @@ def test_any_number_of_rows_needs_one_compilation():
     assert len(backend.cupy.sources) == 1
 
 
-def test_more_rows_than_compiled_for_are_refused():
-    with pytest.raises(ValueError, match="up to 6 rows"):
-        StandIn().compile(training(), 6).run(random_feeds(training(), 1, 7), 1, 7)
+@pytest.mark.parametrize("rows", [0, 7])
+def test_rows_that_the_kernels_have_no_room_for_are_refused(rows):
+    with pytest.raises(ValueError, match="1 to 6 rows"):
+        StandIn().compile(training(), 6).run(random_feeds(training(), 1, rows), 1, rows)
 
 
 def test_a_step_is_one_graph_and_the_host_waits_once_a_bank(monkeypatch):
