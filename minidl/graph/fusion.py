@@ -135,6 +135,8 @@ def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
         is_cheap = is_view or getattr(blob.primitive, "function", None) in _CHEAP
         total = (1 if is_cheap else _RECOMPUTE_UP_TO + 1) + sum(cost[x] for x in set(blob.inputs))
         leaves = {leaf for x in blob.inputs if x.shape == blob.shape for leaf in large_leaves[x]}
+        if is_view and p.row_size(blob.inputs[0].shape) >= p.row_size(blob.shape):
+            leaves = {blob}
         reader, *others = readers[blob]
         computed_once = not others and (reader.shape == blob.shape or isinstance(reader.primitive, p.Reduce))
         if total > _INLINE_UP_TO or not (is_view or computed_once or (total <= _RECOMPUTE_UP_TO and len(leaves) <= 1)):

@@ -21,6 +21,7 @@ from minidl.net.inference import Inference
 from minidl.net.measuring import measure
 from minidl.net.parameters import Parameters, SyncedProgram
 from minidl.net.phases import Phase, checked_classes, refuse_idle_layers, refuse_other_parameters
+from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.summary import summary
 from minidl.net.text import printable
@@ -99,6 +100,15 @@ class Net:
         """Each layer's output shape, parameters, work and memory, as a table."""
         data = self._train.data or self._test.data
         return summary(self._train.layers, self._train.wire(training=False), data.batch_size if data else 1)
+
+    def profile(self, rows: int | None = None, show: bool = True) -> Profile:
+        """Time each layer, forward and backward, on `rows` rows (by default a batch), and print the table."""
+        data = self._train.data or self._test.data
+        rows = rows if rows is not None else data.batch_size if data else 1
+        found = profile(self._train.graph, [layer.name for layer in self._train.layers], self.backend, rows)
+        if show:
+            print(found)
+        return found
 
     def save(self, path: PathLike) -> None:
         """Write one HDF5 file that `md.load` needs nothing else to read. It holds no data rows and no paths."""

@@ -139,7 +139,7 @@ def _viewed_weight():
     return ops.inner_product(x, weight) + ops.sum(ops.crop(ops.flip(weight, 0), (3, 0), (80, 5)), 1)
 
 
-_RESULTS = {
+RESULTS = {
     "convolution 1-D": lambda: ops.relu(convolved(feed("x", 3, 23), "w", 20, 4, stride=2, pad=2)),
     "convolution 2-D": lambda: convolved(feed("x", 5, 9, 7), "w", 70, (3, 2), pad=(1, 0), dilation=(1, 2)),
     "convolution 3-D": lambda: convolved(feed("x", 2, 5, 6, 4), "w", 3, 3, stride=(1, 2, 3), pad=1),
@@ -183,7 +183,7 @@ def _swapped():
     return Step({"sum": ops.sum(a * b)}, {"a": ops.rearrange(a, [1, 0]) + b, "b": a * ops.sum(feed("x", 1))})
 
 
-CASES = {name: lambda result=result: trained(result()) for name, result in _RESULTS.items()}
+CASES = {name: lambda result=result: trained(result()) for name, result in RESULTS.items()}
 CASES["updates that read each other"] = _swapped
 
 

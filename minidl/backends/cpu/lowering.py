@@ -6,8 +6,8 @@ from minidl.backends.cpu import nests, winograd
 from minidl.backends.cpu.layout import Style, border_for, c_order, channels_last
 from minidl.backends.cpu.primitives import Nest, Product, Total, Transform
 from minidl.backends.cpu.processor import Processor
-from minidl.backends.cpu.sharing import Sharing
-from minidl.graph import Blob, Shape, Step, primitives as p
+from minidl.backends.cpu.sharing import ROWS_FOR_A_WEIGHT, Sharing
+from minidl.graph import Blob, Shape, Step, ops, primitives as p
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
 
@@ -32,12 +32,28 @@ class Lowering:
                 way = winograd.choose(convolution, self._processor, uses) if self._shortcuts else None
                 if way:
                     return self._winograd(convolution, way, a, b)
+                if isinstance(convolution, p.Convolve) and convolution.flat:
+                    return self._inner_product(convolution, a, b)
                 return self._product(convolution, blob.shape, nests.nests(convolution), a, b)
             case p.Reduce(mode, axes), (x,) if x.has_rows and not blob.has_rows and len(axes) > 1:
                 return Blob(Total(mode), blob)
             case p.Reshape(), (x,):
                 return Blob(blob.primitive, x if isinstance(x.primitive, p.Feed) else self._as(x, c_order(x.ndim)))
         return blob
+
+    def _inner_product(self, convolution: p.Convolve, x: Blob, weight: Blob) -> Blob:
+        """Few rows and outputs make too few tasks, so then threads share the sum too."""
+        (nest,), sharing = nests.nests(convolution), self._sharing
+        panels = -(-convolution.filters // self._processor.panel(convolution.filters))
+        wanted = sharing.tasks // (panels * -(-sharing.rows // ROWS_FOR_A_WEIGHT))
+        most = min(wanted, math.prod(x.shape[1:]) // (4 * _LONG_SUM))
+        summed = [(name, size) for name, size in nest.sizes if name not in "grn"]
+        choices = [(count, name) for name, size in summed for count in range(3, most + 1) if size % count == 0]
+        if not choices:
+            return self._product(convolution, convolution.y_shape, (nest,), x, weight)
+        slices, variable = max(choices)
+        loops = (nests.in_slices(nest, variable, slices),)
+        return ops.sum(self._product(convolution, (*convolution.y_shape, slices), loops, x, weight), 2)
 
     def _winograd(self, convolution: p.Convolution, way: winograd.Winograd, a: Blob, b: Blob) -> Blob:
         if isinstance(convolution, p.Convolve):

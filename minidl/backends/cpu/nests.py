@@ -1,7 +1,7 @@
 """A convolution's three products as nests of loops, in any rank.
 
-Variables: "r" rows; "n" the lanes; "k" summed channels; "m" channels that are neither; "g" groups; and on each
-spatial axis "o" output positions, "t" taps, and "p" the points of a Winograd tile.
+Variables: "r" rows; "n" the lanes; "k" summed channels; "m" channels that are neither; "g" groups; "s" slices
+of a sum; and on each spatial axis "o" output positions, "t" taps, and "p" the points of a Winograd tile.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from minidl.backends.cpu.index import ZERO, Index
 from minidl.backends.cpu.primitives import Nest
 from minidl.graph import ROWS, Window, primitives as p
 
-_R, _N, _G = map(Index.of, "rng")
+_R, _N, _G, _S = map(Index.of, "rngs")
 _CHANNEL_AND_FILTER = {p.Convolve: ("k", "n"), p.ConvolveBack: ("n", "k"), p.ConvolveWeight: ("m", "n")}
 
 
@@ -75,6 +75,16 @@ def nests(convolution: p.Convolution, instead: tuple[int, Axis] | None = None) -
         else:
             choices.append([sliding(window, axis)])
     return tuple(_nest(convolution, axes) for axes in itertools.product(*choices))
+
+
+def in_slices(nest: Nest, variable: str, slices: int) -> Nest:
+    """The sum over `variable` cut into equal slices, whose totals lie along one more axis of the result."""
+    sizes = dict(nest.sizes)
+    sizes[variable] //= slices
+    values = {name: Index.of(name) for name in sizes}
+    values[variable] += _S * sizes[variable]
+    a, b = (tuple(index.at(values) for index in position) for position in (nest.a, nest.b))
+    return Nest((("s", slices), *sizes.items()), (*nest.out, _S), a, b)
 
 
 def _nest(convolution: p.Convolution, axes: Sequence[Axis]) -> Nest:

@@ -11,12 +11,10 @@ from math import prod
 from minidl.backends.cpu.layout import Layouts
 from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import PRIVATE_CACHE
-from minidl.backends.cpu.sharing import Sharing
+from minidl.backends.cpu.sharing import ROWS_FOR_A_WEIGHT, Sharing
 from minidl.graph import Blob, ordered, primitives as p
 from minidl.graph.fusion import Fused, Kernel
 from minidl.graph.memory import Lifetime, place
-
-_REUSES = 24  # of each weight in a task, to make up for fetching it from beyond the core's own cache
 
 
 @dataclass
@@ -82,7 +80,10 @@ def _chains(kernel: Kernel, layouts: Layouts, sharing: Sharing) -> bool:
     if not (first.has_rows and isinstance(first.primitive, Product)):
         return first.has_rows or first in layouts.partial
     weights = prod(first.inputs[1].shape)
-    return weights <= PRIVATE_CACHE // 4 or first.primitive.multiplications * sharing.block >= _REUSES * weights
+    return (
+        weights <= PRIVATE_CACHE // 4
+        or first.primitive.multiplications * sharing.block >= ROWS_FOR_A_WEIGHT // 4 * weights
+    )
 
 
 def _stage_numbers(fused: Fused, chained: set[Kernel]) -> dict[Kernel, int]:
@@ -113,7 +114,7 @@ def _alone(kernel: Kernel, layouts: Layouts, sharing: Sharing) -> Job:
         block = sharing.block
     elif first.has_rows and isinstance(first.primitive, Product):
         reuses = first.primitive.multiplications / prod(first.inputs[1].shape)
-        block = min(sharing.rows, max(sharing.block, round(4 * _REUSES / max(reuses, 1))))
+        block = min(sharing.rows, max(sharing.block, round(ROWS_FOR_A_WEIGHT / max(reuses, 1))))
         block = -(-sharing.rows // (sharing.rows // block))
     else:
         block = sharing.block if first.has_rows else sharing.rows

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _TASKS_PER_THREAD = 4  # so that a thread that is held up delays a stage by only a part of its share
+ROWS_FOR_A_WEIGHT = 96  # how often a task should use each weight, to make up for fetching it from far away
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -143,21 +143,24 @@ def _work(tasks: np.ndarray, calls: np.ndarray, buffers: np.ndarray, state: np.n
     pointers[0] = 0  # keeps the table alive until here
 
 
+_SIGNATURE = types.void(*(from_dtype(kind)[::1] for kind in (TASK, CALL, BUFFER, np.dtype(np.int64))), types.int64)
 try:
-    _compiled_work = njit(nogil=True, error_model="numpy", cache=True)(_work)
-except RuntimeError:  # numba found no folder that it can write
-    _compiled_work = njit(nogil=True, error_model="numpy")(_work)
+    _compiled_work = njit(_SIGNATURE, nogil=True, error_model="numpy", cache=True)(_work)
+except (RuntimeError, OSError):  # numba has no folder that it can write
+    _compiled_work = njit(_SIGNATURE, nogil=True, error_model="numpy")(_work)
 
 _helpers = threading.local()
 
 
 def run(tasks: np.ndarray, calls: np.ndarray, buffers: np.ndarray, state: np.ndarray, threads: int) -> None:
     """Run `tasks` for each step that `state` asks for. `state` must be new: a late helper may still read an old one."""
-    if threads > 1:
-        if getattr(_helpers, "process", None) != os.getpid():
-            _helpers.process, _helpers.team = os.getpid(), _Team()
-        _helpers.team.invite(threads - 1, (tasks, calls, buffers, state))
-    _compiled_work(tasks, calls, buffers, state, 0)
+    try:
+        if threads > 1:
+            if getattr(_helpers, "process", None) != os.getpid():
+                _helpers.process, _helpers.team = os.getpid(), _Team()
+            _helpers.team.invite(threads - 1, (tasks, calls, buffers, state))
+    finally:  # even after Ctrl-C, since no helper may be left writing to memory that is then freed
+        _compiled_work(tasks, calls, buffers, state, 0)
 
 
 class _Team:

@@ -1,0 +1,89 @@
+"""Where the time of a step goes."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.backends import Backend
+from minidl.errors import ConfigError
+from minidl.graph import ROWS, Origin, Step, gradients
+from minidl.graph.primitives import Convolution
+from minidl.graph.rewrites import simplified
+from minidl.net.text import table
+from minidl.wiring import Graph
+
+_SECONDS = 0.5
+
+
+class Timing(NamedTuple):
+    """One layer's forward or backward `part`. `gflops` counts the plain method's arithmetic, whatever was saved."""
+
+    layer: str
+    part: str
+    milliseconds: float
+    share: float
+    gflops: float
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    rows: int
+    timings: list[Timing]
+
+    @property
+    def milliseconds(self) -> float:
+        return sum(timing.milliseconds for timing in self.timings)
+
+    def __repr__(self) -> str:
+        return f"<Profile: {self.milliseconds:.3g} ms for {self.rows:,} rows>"
+
+    def __str__(self) -> str:
+        cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: {"forward": [""] * 3, "backward": [""] * 3})
+        for layer, part, milliseconds, share, gflops in self.timings:
+            cells[layer][part] = [f"{milliseconds:.3f}", f"{share:.1%}", f"{gflops:,.0f}" if gflops else ""]
+        heading = ["layer", "forward ms", "share", "GFLOP/s", "backward ms", "share", "GFLOP/s"]
+        rows = [[layer, *parts["forward"], *parts["backward"]] for layer, parts in cells.items()]
+        return (
+            f"{table([heading, *rows], '<>>>>>>')}\n{self.milliseconds:.3g} ms for {self.rows:,} rows, without the "
+            "update. Work that is fused across layers counts toward the first."
+        )
+
+
+def profile(graph: Graph, layers: Sequence[str], backend: Backend, rows: int) -> Profile:
+    """Runs on zeros, in a program of its own: the time does not depend on the values, and the net stays as it is."""
+    if not isinstance(rows, Integral) or rows < 1:
+        raise ConfigError(f"rows={rows!r} must be a whole number, at least 1.")
+    if graph.loss is None:
+        step = Step({"last": list(graph.blobs.values())[-1]})
+    else:
+        found = zip(graph.learnt, gradients(graph.loss, [each.blob for each in graph.learnt]), strict=True)
+        step = Step({"loss": graph.loss}, {f"{each.name}:gradient": g for each, g in found if g is not None})
+    program = backend.compile(step, rows)
+    feeds = {
+        name: np.zeros([1, *(rows if size == ROWS else size for size in shape)], np.float32)
+        for name, shape in step.feeds().items()
+    }
+    program.run(feeds, 1, rows)
+    runs, end = [program.profile(feeds, 1, rows)], time.perf_counter() + _SECONDS
+    while len(runs) < 3 or time.perf_counter() < end:
+        runs.append(program.profile(feeds, 1, rows))
+
+    seconds: dict[Origin, float] = defaultdict(float)
+    medians = np.median([[spent for _, spent in run] for run in runs], axis=0)
+    for (blob, _), median in zip(runs[0], medians.tolist(), strict=True):
+        seconds[blob.origin] += median
+    operations: Counter[Origin] = Counter()
+    for blob in simplified(step).blobs():
+        if isinstance(blob.primitive, Convolution):
+            operations[blob.origin] += 2 * rows * blob.primitive.multiplications
+
+    origins = [Origin(layer, part) for layer in layers for part in ("forward", "backward")]
+    spent = {origin: seconds[origin] for origin in origins if seconds[origin]}
+    total = sum(spent.values())
+    timings = [Timing(*origin, 1e3 * s, s / total, operations[origin] / s / 1e9) for origin, s in spent.items()]
+    return Profile(rows, timings)

@@ -1,0 +1,121 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.backends.cpu import compiler, processor, winograd
+from minidl.backends.cpu.schedule import work
+from minidl.graph import Step, ops
+from tests.backends.graphs import CASES, check, convolved, dense, feed, normalised, trained, window
+
+
+def test_equal_kernels_come_from_the_cache_and_a_damaged_one_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIDL_CACHE", str(tmp_path))
+    built, machine_code = [], compiler.machine_code
+    monkeypatch.setattr(compiler, "machine_code", lambda *given: built.append(1) or machine_code(*given))
+    check(md.CPU(), CASES["softmax"]())
+    files = list(tmp_path.glob("*/*"))
+    assert len(built) == len(files) > 2
+
+    files[0].write_bytes(files[0].read_bytes()[:-9])
+    files[1].write_bytes(b"")
+    built.clear()
+    check(md.CPU(), CASES["softmax"]())
+    assert len(built) == 2
+
+
+def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MINIDL_CACHE", str(tmp_path / "file" / "cache"))
+    check(md.CPU(), CASES["softmax"]())
+
+
+def test_a_net_too_large_for_memory_is_refused_with_its_size():
+    step = trained(convolved(feed("x", 1, 2000, 2000), "w", 512, 3))
+    with pytest.raises(md.BackendError, match=r"needs [\d.]+ GB of memory(.|\n)*\(rows, 512, 1998, 1998\)"):
+        md.CPU().compile(step, 100_000)
+
+
+def _deep():
+    x = ops.relu(normalised(convolved(feed("x", 3, 32, 32), "first", 32, 3, pad=1)))
+    x = ops.max_pool(ops.relu(convolved(x, "second", 64, 3, pad=1)), window((32, 32), 2, stride=2))
+    return trained(ops.sum(dense(x, "last", 256) ** 2))
+
+
+@pytest.mark.usefixtures("guarded")
+def test_results_repeat_exactly_whichever_thread_runs_a_task():
+    step, random = CASES["batch norm and a residual"](), np.random.default_rng(0)
+    program = md.CPU(threads=4).compile(step, 37)
+    start = {name: random.normal(size=shape) for name, shape in step.variables().items()}
+    feeds = {name: random.normal(size=(20, 37, *shape[1:])) for name, shape in step.feeds().items()}
+    results = set()
+    for _ in range(10):
+        for name, value in start.items():
+            program.write(name, value)
+        results.add(program.run(feeds, 20, 37)["y"].tobytes())
+    assert len(results) == 1
+
+
+def test_each_large_stage_has_work_for_many_threads_at_a_small_batch():
+    program = md.CPU(threads=32).compile(_deep(), 16)
+    tasks, kernels = program._segments[0].tasks, list(program._routines)
+    stages = [tasks[tasks["after"] == start] for start in np.unique(tasks["after"])]
+    loads = [sum(work(kernels[call], 16) for call in set(stage["first_call"])) for stage in stages]
+    large = [len(stage) for stage, load in zip(stages, loads, strict=True) if load > 0.05 * sum(loads)]
+    assert min(large) >= 64
+
+
+@pytest.mark.parametrize(("size", "taps"), [((64,), 3), ((63,), 4), ((64,), 5), ((64,), 7), ((12, 13), 3)])
+def test_winograd_stays_within_1e_5_of_the_scale(size, taps):
+    y = convolved(feed("x", 128, *size), "w", 128, taps, pad=taps // 2)
+    assert winograd.choose(y.inputs[0].primitive, processor.host(), 64)
+    check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("backend", [md.CPU(), md.Reference()])
+def test_two_programs_that_exchange_sums_give_the_result_of_one(backend):
+    step, random = CASES["batch norm and a residual"](), np.random.default_rng(0)
+    start = {name: random.normal(size=shape) for name, shape in step.variables().items()}
+    feeds = {name: random.normal(size=(2, 5, *shape[1:])) for name, shape in step.feeds().items()}
+    offered, barrier = {}, threading.Barrier(2, timeout=60)
+
+    def train(first, end, alone=False):
+        def exchange(array, mode):
+            offered[first] = array.copy()
+            barrier.wait()
+            array[...] = getattr(np, mode)([offered[0], offered[3]], axis=0)
+            barrier.wait()
+
+        program = backend.compile(step, 5, None if alone else exchange)
+        for name, value in start.items():
+            program.write(name, value)
+        program.run({name: x[:, first:end] for name, x in feeds.items()}, 2, end - first, first_row=first)
+        return np.concatenate([program.read(name).ravel() for name in start])
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(train, [0, 3], [3, 5])
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(first, train(0, 5, alone=True), atol=1e-4)
+
+
+def test_kernels_flush_denormal_numbers_and_the_caller_does_not():
+    program = md.CPU().compile(Step({"y": feed("x", 1) * 1e-10}), 1)
+    assert program.run({"x": np.float32([[[1e-30]]])}, 1, 1)["y"] == 0
+    assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+@pytest.mark.parametrize(("variable", "quota", "expected"), [("3,1", [], 3), ("", [150, 100], 2), ("none", [], 6)])
+def test_the_default_thread_count_takes_the_least_limit(variable, quota, expected, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(processor.os, "sched_getaffinity", lambda _: range(6), raising=False)
+    monkeypatch.setattr(processor.psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(processor, "_limits", lambda *names: quota)
+    assert processor.default_threads() == expected
+
+
+@pytest.mark.parametrize("arguments", [{"threads": 0}, {"threads": 1.5}, {"without": ("fusoin",)}])
+def test_bad_settings_are_refused(arguments):
+    with pytest.raises(md.ConfigError):
+        md.CPU(**arguments)
