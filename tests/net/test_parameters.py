@@ -1,0 +1,151 @@
+import h5py
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.net import runner
+from tests.backends_under_test import on_each_backend
+from tests.net.small import head, net, noise, rows
+
+X, Y = noise(40, 2, 9) * 3 + 1, np.arange(40) % 3
+
+
+def model(x=X, classes=3, **options):
+    conv = md.Convolution(name="conv", n_filter=4, kernel=(3,), neuron=md.neurons.LeakyReLU(0.2))
+    return net(rows(x, Y), md.Standardize(name="std"), conv, md.BatchNorm(name="bn"), *head(classes), **options)
+
+
+def test_names_shapes_and_starting_values():
+    parameters = model().parameters
+    assert {name: value.shape for name, value in parameters.items()} == {
+        **{"std/mean": (2,), "std/deviation": (2,), "conv/weight": (4, 2, 3), "conv/bias": (4,)},
+        **{
+            "bn/scale": (4,),
+            "bn/bias": (4,),
+            "bn/mean": (4,),
+            "bn/variance": (4,),
+            "ip/weight": (3, 28),
+            "ip/bias": (3,),
+        },
+    }
+    assert all((parameters[name] == 0).all() for name in ("conv/bias", "bn/bias", "bn/mean"))
+    assert all((parameters[name] == 1).all() for name in ("bn/scale", "bn/variance"))
+    assert 0.9 < np.abs(parameters["ip/weight"]).max() / np.sqrt(3 / 28) <= 1
+
+
+def test_values_are_read_only_copies_and_assignment_is_checked():
+    parameters, mine = model().parameters, np.ones(3)
+    before = parameters["ip/bias"]
+    parameters["ip/bias"] = mine
+    mine[0] = 5
+    assert before.tolist() == [0, 0, 0] and parameters["ip/bias"].tolist() == [1, 1, 1]
+    with pytest.raises(ValueError, match="read-only"):
+        before[0] = 1
+    with pytest.raises(md.ShapeError, match=r"'ip/weight' has the shape \(3, 28\).*\(28, 3\). Transpose"):
+        parameters["ip/weight"] = np.zeros((28, 3))
+    with pytest.raises(KeyError, match="Did you mean 'ip/weight'"):
+        parameters["ip/weights"] = np.zeros((3, 28))
+
+
+def test_starting_weights_depend_on_the_seed_and_the_name_alone():
+    def weight(*before, name="ip", seed=0):
+        layers = md.Input(name="data", shape=4), *before, md.InnerProduct(name=name, output_dim=4)
+        return net(*layers, seed=seed).parameters[f"{name}/weight"].tolist()
+
+    assert weight() == weight(md.InnerProduct(name="other", output_dim=4))
+    assert weight(name="other") != weight() != weight(seed=1)
+
+
+def test_standardize_measures_the_training_rows_once(monkeypatch):
+    monkeypatch.setattr(runner, "CHUNK_VALUES", 1)
+    x = np.column_stack([noise(300) + 1e6, np.full(300, 0.1), np.arange(300)]).astype(np.float32)
+    test = rows(x, name="test", phase="test", rows=slice(200, None))
+    built = net(rows(x, rows=slice(200)), test, md.Rescale(name="third", scale=1 / 3), md.Standardize(name="std"))
+    seen = x[:200].astype(float) / 3
+    np.testing.assert_allclose(built.parameters["std/deviation"], [seen[:, 0].std(), 1, seen[:, 2].std()])
+    x[:] = 0
+    np.testing.assert_allclose(built.parameters["std/mean"], seen.mean(0))
+
+
+def test_standardize_without_training_data_asks_for_its_figures():
+    built = net(md.Input(name="data", shape=1), md.Standardize(name="std"))
+    with pytest.raises(md.ConfigError, match="load_weights"):
+        built.predict([[5]])
+    built.parameters.update({"std/mean": [1], "std/deviation": [2]})
+    assert built.predict([[5]]).tolist() == [[2]]
+
+
+@on_each_backend
+def test_training_predicting_and_assigning_see_each_other(backend):
+    built = net(rows(X, Y), *head(), backend=backend)
+    solver, untrained = md.Solver(built, md.SGD(0.01), progress=False), built.predict(X, top="ip")
+    solver.solve(max_iter=3)
+    expected = X.reshape(40, -1) @ built.parameters["ip/weight"].T + built.parameters["ip/bias"]
+    np.testing.assert_allclose(built.predict(X, top="ip"), expected, atol=1e-5)
+    assert np.abs(expected - untrained).max() > 0.01
+    built.parameters.update({"ip/weight": np.zeros((3, 18)), "ip/bias": np.zeros(3)})
+    assert solver.solve(max_iter=4).loss[-1] == pytest.approx(np.log(3))
+
+
+def test_a_saved_net_needs_neither_its_script_nor_its_data(tmp_path):
+    with h5py.File(tmp_path / "secret.h5", "w") as file:
+        file["signals"], file["label"] = X.T, Y[None].T.T + 1
+    data = md.HDF5Data(
+        name="train", source=tmp_path / "secret.h5", batch_size=4, datasets={"data": "signals"}, matlab=True
+    )
+    built = net(data, md.Rescale(name="r", scale=np.arange(9)), *model().layers[1:], classes=[1, 2, 3])
+    built.save(tmp_path / "model.h5")
+    (tmp_path / "secret.h5").rename(tmp_path / "moved.h5")
+    assert b"secret" not in (tmp_path / "model.h5").read_bytes()
+
+    loaded = md.load(tmp_path / "model.h5", "reference")
+    assert loaded.classes == [1, 2, 3]
+    np.testing.assert_array_equal(loaded.predict(tmp_path / "moved.h5"), built.predict(X))
+    assert dict(loaded.evaluate(tmp_path / "moved.h5")) == dict(built.evaluate((X, Y + 1)))
+    loaded.save(tmp_path / "again.h5")
+    np.testing.assert_array_equal(md.load(tmp_path / "again.h5", "reference").classify(X), built.classify(X))
+
+
+def test_fine_tuning_lists_what_does_not_fit_unless_it_is_skipped(tmp_path):
+    old, new = model(seed=1), model(X * 2, classes=5)
+    old.save(tmp_path / "old.h5")
+    fresh = dict(new.parameters)
+    with pytest.raises(md.SnapshotError, match=r"(?s)ip/weight +shape \(3, 28\) there, \(5, 28\) here.*skip=\['ip'\]"):
+        new.load_weights(tmp_path / "old.h5")
+    assert new.parameters["conv/weight"] is fresh["conv/weight"]
+    with pytest.raises(md.ConfigError, match="Did you mean 'ip'"):
+        new.load_weights(tmp_path / "old.h5", skip=["ipp"])
+    with pytest.raises(md.SnapshotError):
+        new.load_weights(tmp_path / "mistyped.h5")
+
+    new = model(X * 2, classes=5)
+    new.load_weights(tmp_path / "old.h5", skip="ip")
+    for name, value in new.parameters.items():
+        np.testing.assert_array_equal(value, (fresh if name.startswith("ip/") else old.parameters)[name])
+
+    renamed = net(rows(X, Y), md.Convolution(name="filters", n_filter=4, kernel=(3,)), *head())
+    with pytest.raises(md.SnapshotError, match=r"(?s)filters/weight +missing.*'conv'"):
+        renamed.load_weights(tmp_path / "old.h5")
+
+
+def test_gradients_of_parameters_and_inputs():
+    built = net(rows(X, Y), *head())
+    error = (built.predict(X) - np.eye(3)[Y]) / 40
+    found = built.gradients({"data": X, "label": Y})
+    assert list(found) == ["ip/weight", "ip/bias", "data"]
+    np.testing.assert_allclose(found["ip/weight"], error.T @ X.reshape(40, -1))
+    np.testing.assert_allclose(found["data"], (error @ built.parameters["ip/weight"]).reshape(X.shape))
+    np.testing.assert_allclose(built.gradients((X, Y), of="ip")["ip"], error)
+    with pytest.raises(md.ConfigError, match="Did you mean 'ip/bias'"):
+        built.gradients((X, Y), of="ip/bais")
+
+
+def test_gradients_in_training_use_the_batch_and_change_nothing():
+    built = model()
+    assert (
+        np.abs(
+            built.gradients((X, Y), "bn/scale")["bn/scale"] - built.gradients((X, Y), "bn/scale", True)["bn/scale"]
+        ).max()
+        > 1e-3
+    )
+    assert not built.parameters["bn/mean"].any()

@@ -1,0 +1,167 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.net import runner
+from tests.backends_under_test import on_each_backend
+from tests.net.small import head, net, noise, rows
+
+X, Y = noise(200, 2, 6), np.arange(200) % 3
+
+
+def scores(built, x):
+    return x.reshape(len(x), -1) @ built.parameters["ip/weight"].T.astype(float) + built.parameters["ip/bias"]
+
+
+def probabilities(built, x):
+    powers = np.exp(scores(built, x))
+    return powers / powers.sum(1, keepdims=True)
+
+
+@on_each_backend
+def test_any_number_of_rows_with_the_present_weights(backend):
+    built = net(rows(X, Y), *head(), backend=backend)
+    for count in (1, 2, 64, 65, 128, 200, 1):
+        built.parameters["ip/bias"] = [count / 100, 0, 1]
+        np.testing.assert_allclose(built.predict(X[:count]), probabilities(built, X[:count]), atol=1e-6)
+    assert built.predict(X[:0]).shape == (0, 3)
+
+
+def test_row_counts_share_two_programs_and_chunks_line_up(monkeypatch):
+    compiled = []
+
+    class Counting(md.Reference):
+        def compile(self, step, rows):
+            compiled.append(rows)
+            return super().compile(step, rows)
+
+    monkeypatch.setattr(runner, "CHUNK_VALUES", 1)
+    built = net(rows(X, Y), *head(), backend=Counting())
+    for count in range(1, 200, 13):
+        np.testing.assert_allclose(built.predict(X[:count]), probabilities(built, X[:count]))
+    assert compiled == [1, 64]
+
+
+def test_every_form_of_rows_gives_the_same(tmp_path):
+    x = np.round(X * 10)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["data"] = x
+    built = net(rows(X, Y), *head())
+    expected = built.predict(x)
+    forms = [x.tolist(), x.astype(">i2"), x.astype(float), np.asfortranarray(x), {"data": x}, rows(x, Y), x[:, None]]
+    with h5py.File(tmp_path / "x.h5") as file:
+        for form in [*forms, tmp_path / "x.h5", file["data"]] * 2:
+            np.testing.assert_array_equal(built.predict(form), expected)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])
+def test_a_bad_row_is_named_on_the_short_way_too(bad):
+    built, x = net(rows(X, Y, on_bad_row="skip"), *head()), X[:9].astype(float)
+    built.predict(x)
+    x[7, 1, 2] = bad
+    with pytest.raises(md.DataError, match="row 7"):
+        built.predict(x)
+
+
+def test_top_is_a_blob_or_a_loss():
+    built = net(rows(X, Y), *head())
+    np.testing.assert_allclose(built.predict(X, top="ip"), scores(built, X))
+    np.testing.assert_allclose(built.predict(X, top="loss"), probabilities(built, X))
+    with pytest.raises(md.ConfigError, match="Did you mean 'loss'"):
+        built.predict(X, top="los")
+
+
+def test_a_loss_that_only_trains_still_predicts():
+    ip, _, accuracy = head()
+    built = net(rows(X, Y), ip, md.SoftmaxLoss(name="loss", bottoms=["ip", "label"], phase="train"), accuracy)
+    np.testing.assert_allclose(built.predict(X), probabilities(built, X))
+
+
+def test_several_heads_give_dicts_and_take_classes_by_label_blob():
+    data = rows(X, Y + 1, np.where(Y, "yes", "no"), X[:, 0, 0], tops=["data", "label", "answer", "size"])
+    layers = [
+        *head(),
+        md.InnerProduct(name="one", bottoms="data", output_dim=1),
+        md.BinaryCrossEntropyLoss(name="binary", bottoms=["one", "answer"]),
+        md.SquareLoss(name="square", bottoms=["one", "size"]),
+    ]
+    with pytest.raises(md.ConfigError, match="must be a dict"):
+        net(data, *layers, classes=[1, 2, 3])
+    with pytest.raises(md.ConfigError, match="Did you mean 'label'"):
+        net(data, *layers, classes={"labels": [1, 2, 3]})
+    built = net(data, *layers, classes={"label": [1, 2, 3], "answer": ["no", "yes"]})
+    predictions, classes = built.predict(X), built.classify(X)
+    assert list(predictions) == ["loss", "binary", "square"] and list(classes) == ["loss", "binary"]
+    np.testing.assert_allclose(predictions["binary"], 1 / (1 + np.exp(-predictions["square"])))
+    np.testing.assert_array_equal(classes["loss"], scores(built, X).argmax(1) + 1)
+    np.testing.assert_array_equal(classes["binary"], np.where(predictions["square"][:, 0] > 0, "yes", "no"))
+    assert built.evaluate(data).confusion.keys() == {"label", "answer"}
+
+
+def test_classify_gives_the_labels_own_values():
+    with pytest.raises(md.DataError, match=r"classes=\[-1, 1\]"):
+        net(rows(X, np.sign(Y - 0.5)), *head(2))
+    built = net(rows(X, np.sign(Y - 0.5)), *head(2), classes=np.array([1, -1]))
+    assert built.classes == [1, -1]
+    np.testing.assert_array_equal(built.classify(X), 1 - 2 * scores(built, X).argmax(1))
+    bare = net(md.Input(name="data", shape=(2, 6)), head(2)[0], classes=["a", "b"])
+    np.testing.assert_array_equal(bare.classify(X), np.where(scores(bare, X).argmax(1), "b", "a"))
+
+
+def test_a_net_without_an_inner_product_takes_other_sizes():
+    crop = md.Crop(name="crop", size=(6,), bottoms=["data", "label"], tops=["x", "mask"])
+    conv = md.Convolution(name="conv", n_filter=3, kernel=(1,))
+    built = net(
+        rows(X, (X[:, 0] > 0) + 1), conv, md.SoftmaxLoss(name="l", bottoms=["conv", "label"]), classes=[0, 1, 2]
+    )
+    longer = np.concatenate([X, X], axis=2)
+    np.testing.assert_allclose(built.predict(longer), np.tile(built.predict(X), 2))
+    assert built.classify(longer).shape == (200, 12)
+    assert built.evaluate({"data": longer, "label": np.ones((200, 12))}).confusion[1].sum() == 2400
+    cropped = net(rows(X, X[:, 0] > 0), crop, conv, md.SoftmaxLoss(name="l", bottoms=["conv", "mask"]))
+    np.testing.assert_allclose(cropped.predict(longer), cropped.predict(longer[..., 3:9]))
+    pooled = net(rows(X, Y), conv, md.GlobalPooling(name="pool"), *head())
+    np.testing.assert_allclose(pooled.predict(longer), pooled.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (noise(3, 2, 5), r"given as \(rows, 2, 5\).*built for \(rows, 2, 6\).*'ip'"),
+        (noise(3, 6, 2), "built for"),
+        (X[0], r"x\[None\]"),
+    ],
+)
+def test_rows_of_another_shape_are_refused(x, message):
+    with pytest.raises(md.ShapeError, match=message):
+        net(rows(X, Y), md.Pooling(name="pool", kernel=(2,)), *head()).predict(x)
+
+
+def test_several_inputs():
+    built = net(md.Input(name="a", shape=3), md.Input(name="b", shape=2), md.Concat(name="c", bottoms=["b", "a"]))
+    assert built.predict({"a": [[1, 2, 3]], "b": [[4, 5]]}).tolist() == [[4, 5, 1, 2, 3]]
+    for _ in range(2):
+        with pytest.raises(md.ConfigError, match="dict"):
+            built.predict(np.ones((1, 3)))
+
+
+@on_each_backend
+def test_results_are_the_callers_own_also_in_several_threads(backend):
+    built = net(rows(X, Y), *head(), backend=backend)
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(built.predict, X[:30, None]))
+    np.testing.assert_allclose(np.concatenate(results), probabilities(built, X[:30]), atol=1e-6)
+
+
+def test_a_net_can_be_copied_and_pickled():
+    built = net(rows(X, Y), *head())
+    built.parameters["ip/bias"] = [1, 2, 3]
+    expected, copies = built.predict(X), [copy.deepcopy(built), pickle.loads(pickle.dumps(built))]
+    built.parameters["ip/bias"] = [0, 0, 0]
+    for each in copies:
+        np.testing.assert_array_equal(each.predict(X), expected)

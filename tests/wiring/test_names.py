@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+
+import minidl as md
+from tests.net.small import head, net, noise, rows
+
+X, Y = noise(12, 5), np.arange(12) % 3
+TRAIN, TEST = rows(X, Y), rows(X + 1, Y, name="test", phase="test")
+
+
+def double(name, **wiring):
+    return md.Rescale(name=name, scale=2, **wiring)
+
+
+def test_bottoms_default_to_the_first_top_of_the_layer_before_in_the_same_phase():
+    built = net(TRAIN, TEST, double("a", tops="first"), double("only", phase="train"), double("b"))
+    assert [layer.bottoms for layer in built.training_layers] == [(), ("data",), ("first",), ("only",)]
+    np.testing.assert_array_equal(built.predict(X), 4 * X)
+
+
+def test_layers_come_in_any_order_and_a_blob_feeds_many():
+    total = md.ElementWise(name="sum", bottoms=["a", "b"])
+    built = net(total, double("b", bottoms="a"), double("a", bottoms=["data"]), TRAIN)
+    np.testing.assert_array_equal(built.predict(X), 6 * X)
+
+
+def test_a_layer_is_unchanged_by_its_nets():
+    layer = md.InnerProduct(name="ip", output_dim=2)
+    first, second = net(TRAIN, layer), net(md.Input(name="x", shape=7), double("a"), layer)
+    assert (first.parameters["ip/weight"].shape, second.parameters["ip/weight"].shape) == ((2, 5), (2, 7))
+    assert second.layers[-1] is layer and layer == md.InnerProduct(name="ip", output_dim=2)
+    with pytest.raises(AttributeError):
+        layer.output_dim = 3
+
+
+def test_a_name_may_serve_once_in_each_phase():
+    built = net(TRAIN, TEST, double("a", phase="train"), md.Rescale(name="a", scale=3, phase="test"))
+    np.testing.assert_array_equal(built.predict(X), 3 * X)
+
+
+def test_a_long_chain_needs_no_recursion():
+    chain = [md.Identity(name=f"n{i + 1}", bottoms=f"n{i}") for i in reversed(range(1500))]
+    np.testing.assert_array_equal(net(*chain, md.Input(name="n0", shape=5)).predict(X), X)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([TRAIN, double("a", bottoms="dta")], "Rescale 'a' reads the blob 'dta'.*Did you mean 'data'"),
+        ([TRAIN, double("a", tops="out"), double("b", bottoms="a")], "Did you mean its top 'out'"),
+        ([TRAIN, double("a"), double("a")], "Two layers of the train phase are named 'a'"),
+        ([TRAIN, TEST, double("a"), double("a", phase="test", tops="b")], "test phase are named 'a'"),
+        ([TRAIN, double("a", tops="data")], "both make the blob 'data'.*in place"),
+        ([TRAIN, rows(X, Y, name="test")], 'give it phase="test"'),
+        ([TRAIN, rows(X, name="more", tops=["z"])], "rows would not stay together"),
+        ([TRAIN, double("a", bottoms="b"), double("b", bottoms="a")], "cycle: 'a' → 'b' → 'a'"),
+        ([TRAIN, double("a", phase="train"), double("b", bottoms="a")], "test phase lacks.*phase='train'"),
+        ([TRAIN, *head()[:2], double("a")], "SoftmaxLoss 'loss' before it"),
+        ([TRAIN, *head(), double("a")], "Accuracy 'accuracy' before it"),
+        ([TRAIN, *head(), double("a", bottoms="accuracy")], "is a metric"),
+        ([double("a"), TRAIN], "no layer comes before it"),
+        ([TRAIN, md.SoftmaxLoss(name="loss")], r"takes bottoms=\[scores, label\]"),
+        ([TRAIN, double("a", bottoms=["data", "label"])], r"takes bottoms=\[x\]"),
+        ([TRAIN, md.Concat(name="both")], "takes bottoms"),
+        ([TRAIN, double("a", tops=["b", "c"])], "gives 1 blobs"),
+        ([double("a")], "no data"),
+        ([TRAIN, *head(), md.InnerProduct(name="idle", bottoms="data", output_dim=2)], "'idle' reach no loss"),
+    ],
+)
+def test_wiring_errors(layers, message):
+    with pytest.raises(md.WiringError, match=message):
+        net(*layers)
+
+
+def test_test_rows_of_another_shape_are_refused_when_the_net_is_built():
+    with pytest.raises(md.ShapeError, match=r"'ip/weight' in the shape \(3, 5\) for the training data, but \(3, 6\)"):
+        net(TRAIN, rows(noise(12, 6), Y, name="test", phase="test"), *head())
+    with pytest.raises(md.ShapeError, match="'ip/weight'"):  # as many values, but channels last
+        net(rows(noise(12, 3, 4, 4), Y), rows(noise(12, 4, 4, 3), Y, name="test", phase="test"), *head())
+
+
+def test_rows_in_both_phases_get_a_warning():
+    with pytest.warns(UserWarning, match="2 of the 6 test rows"):
+        net(rows(X, Y, rows=slice(8)), rows(X, Y, name="test", phase="test", rows=slice(6, None)), *head())
+
+
+def test_building_compiles_nothing():
+    class Refusing(md.Backend):
+        def compile(self, step, rows):
+            raise AssertionError
+
+    built = net(TRAIN, md.Standardize(name="std"), *head(), backend=Refusing())
+    assert "total" in built.summary()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: md.Convolution(name="c", n_filters=3, kernel=3), "Did you mean 'n_filter'"),
+        (lambda: md.Convolution(name="c", kernel=3), "needs the argument `n_filter`"),
+        (lambda: md.Convolution("c"), "keyword arguments"),
+        (lambda: md.Convolution(name="c", n_filter=0, kernel=3), "Convolution 'c': n_filter=0"),
+        (lambda: md.Convolution(name="c", n_filter=3, kernel=(3, 0)), "kernel="),
+        (lambda: md.Convolution(name="c", n_filter=3, kernel=2.5), "kernel="),
+        (lambda: md.Convolution(name="c", n_filter=3, kernel=(3,) * 4), "1, 2 or 3"),
+        (lambda: md.Convolution(name="c", n_filter=3, kernel=(3, 3), stride=(1,)), "stride="),
+        (lambda: md.Convolution(name="c", n_filter=3, kernel=3, pad="valid"), "pad="),
+        (lambda: md.Convolution(name="c", n_filter=3, kernel=3, n_group=2), "multiple of n_group"),
+        (lambda: md.InnerProduct(name="c", output_dim=3, neuron="rleu"), "Did you mean 'relu'"),
+        (lambda: md.InnerProduct(name="c", output_dim=3, neuron=md.neurons.ReLU), "neuron="),
+        (lambda: md.InnerProduct(name="c", output_dim=3, weight_init="he"), "initializers.He"),
+        (lambda: md.Pooling(name="p", kernel=2, pad=2), "empty"),
+        (lambda: md.Pooling(name="p", kernel=2, mode="avg"), "'max' or 'mean'"),
+        (lambda: md.Dropout(name="d", ratio=1), "below 1"),
+        (lambda: md.Rescale(name="r", scale=np.nan), "finite"),
+        (lambda: md.Rescale(name="r", phase="validation"), "phase="),
+        (lambda: md.Concat(name="c", axis=0), "rows"),
+        (lambda: md.Channels(name="c", axis=2), "axis=2"),
+        (lambda: md.SoftmaxLoss(name="l", class_weights=[1, -1]), "class_weights="),
+        (lambda: md.SoftmaxLoss(name="l", class_weights="auto"), "balanced"),
+        (lambda: net(TRAIN, head()), r"Item 1.*write a \*"),
+        (lambda: net(TRAIN, seed=0.5), "seed"),
+    ],
+)
+def test_arguments_that_cannot_be_right(make, message):
+    with pytest.raises(md.ConfigError, match=message):
+        make()
+
+
+def test_names_from_mocha_and_caffe_get_ours():
+    with pytest.raises(AttributeError, match=r"Mocha's name.*md\.Convolution\."):
+        md.ConvolutionLayer  # noqa: B018
+    with pytest.raises(md.MinidlError, match=r"Caffe's name.*md\.SquareLoss"):
+        md.EuclideanLoss  # noqa: B018
+    with pytest.raises(AttributeError, match="Did you mean 'BatchNorm'"):
+        md.Batchnorm  # noqa: B018
