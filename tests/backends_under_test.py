@@ -5,9 +5,10 @@ import pytest
 import minidl as md
 from tests.backends.gpu.stand_in import gpu_under_test
 
-BACKENDS = [pytest.param(md.Reference(), id="reference")]
-if hasattr(md, "CPU"):
-    BACKENDS.append(pytest.param(md.CPU(), id="cpu"))
-BACKENDS.append(pytest.param(gpu_under_test(), id="gpu", marks=pytest.mark.slow))
+BACKENDS = [
+    pytest.param(md.Reference(), id="reference"),
+    pytest.param(md.CPU(), id="cpu"),
+    pytest.param(gpu_under_test(), id="gpu", marks=pytest.mark.slow),
+]
 
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-import minidl.snapshots as snapshots
 from minidl.backends import Backend, Program, Reference, choose
 from minidl.data import Dataset
 from minidl.errors import ConfigError, MinidlError, SnapshotError, did_you_mean
@@ -25,6 +24,7 @@ from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.summary import summary
 from minidl.net.text import printable
+from minidl.snapshots import model as snapshots
 from minidl.snapshots.folder import PathLike
 from minidl.wiring import Graph, arrange, needed_for
 

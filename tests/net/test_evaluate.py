@@ -70,7 +70,7 @@ def test_training_rows_are_never_scored_by_accident(tmp_path):
 
 def test_accuracies():
     labels = np.minimum(np.arange(150) // 40, 2)  # no row of class 3
-    place = (X > X[np.arange(150), labels, None]).sum(1)
+    place = (X[np.arange(150), labels, None] < X).sum(1)
     assert score(md.Accuracy(name="a", bottoms=BOTTOMS, top_k=2), X, labels)["a"] == np.mean(place < 2)
     recalls = [np.mean(place[labels == each] == 0) for each in range(3)]
     report = score(md.Accuracy(name="a", bottoms=BOTTOMS, balanced=True), X, labels)

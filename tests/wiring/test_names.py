@@ -21,7 +21,7 @@ def test_bottoms_default_to_the_first_top_of_the_layer_before_in_the_same_phase(
 def test_layers_come_in_any_order_and_a_blob_feeds_many():
     total = md.ElementWise(name="sum", bottoms=["a", "b"])
     built = net(total, double("b", bottoms="a"), double("a", bottoms=["data"]), TRAIN)
-    np.testing.assert_array_equal(built.predict(X), 6 * X)
+    np.testing.assert_array_equal(built.predict(X), 6 * X.astype(float))
 
 
 def test_a_layer_is_unchanged_by_its_nets():
@@ -35,7 +35,7 @@ def test_a_layer_is_unchanged_by_its_nets():
 
 def test_a_name_may_serve_once_in_each_phase():
     built = net(TRAIN, TEST, double("a", phase="train"), md.Rescale(name="a", scale=3, phase="test"))
-    np.testing.assert_array_equal(built.predict(X), 3 * X)
+    np.testing.assert_array_equal(built.predict(X), 3 * X.astype(float))
 
 
 def test_a_long_chain_needs_no_recursion():
