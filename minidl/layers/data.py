@@ -97,11 +97,11 @@ class HDF5Data(BatchedData):
 
     def check(self) -> None:
         super().check()
-        refuse_generator(self.source)
         if not is_source(self.source):
             found = "an empty list" if isinstance(self.source, list) and not self.source else type(self.source).__name__
             raise ConfigError(
-                f"{self}: source must be a path or a list of paths, not {found}. Arrays go in MemoryData."
+                f"{self}: source must be a path or a list of paths, not {found}. Paths from a generator need an order, "
+                "such as sorted(paths). Arrays go in MemoryData, and rows made on the fly come from a transform."
             )
         if isinstance(self.source, list):
             self.settle("source", tuple(self.source))

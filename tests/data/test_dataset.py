@@ -5,9 +5,8 @@ import h5py
 import numpy as np
 import pytest
 
-from minidl import ConfigError, DataError
+from minidl import ConfigError, DataError, HDF5Data, MemoryData
 from minidl.data import Labels, Reading, as_dataset
-from minidl.layers.data import HDF5Data, MemoryData
 from tests.data.helpers import TOPS, batches, in_memory, numbered, on_disk, whole, write
 
 

@@ -1,0 +1,98 @@
+"""Each example runs on `cpu`, in an empty folder, and must reach its pinned result."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(name, *arguments):
+        """The example's variables when it ends."""
+        monkeypatch.setattr(sys, "argv", [name, "--backend", "cpu", *map(str, arguments)])
+        variables = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        assert not list(folder.iterdir()), "an example leaves no files behind"
+        return variables
+
+    (folder := tmp_path / "working").mkdir()
+    monkeypatch.chdir(folder)
+    return run
+
+
+def test_every_example_has_a_test():
+    assert [path.stem for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+
+
+def test_lenet(run, tmp_path, capsys):
+    report = run("lenet", "--snapshots", tmp_path / "run")["report"]
+    assert report.rows == 2000 and report["accuracy"] >= 0.97
+    assert run("lenet", "--snapshots", tmp_path / "run")["report"]["loss"] == report["loss"]
+    assert "Resuming" in "".join(capsys.readouterr())
+
+
+@pytest.mark.slow
+def test_lenet_on_all_of_mnist(run, public_data):
+    report = run("lenet", "--full", public_data / "mnist")["report"]
+    assert report.rows == 10_000 and report["accuracy"] >= 0.989
+
+
+def test_signal_1d(run):
+    report = run("signal_1d")["report"]
+    assert report.confusion[1].sum() < 0.1 * report.rows
+    assert min(report.recall) >= 0.97
+
+
+def test_resume(run, capsys):
+    result = run("resume")
+    assert result["same"] and result["resumed"]["losses"][-50:].mean() < 0.5
+    printed = "".join(capsys.readouterr())
+    assert "at iteration 110" in printed and "SnapshotError" in printed and "(2, 2) there, (3, 3) here" in printed
+
+
+def test_sliding_windows(run):
+    assert min(run("sliding_windows")["report"].recall) >= 0.95
+
+
+def test_volumes_3d(run):
+    assert run("volumes_3d")["report"]["accuracy"] >= 0.97
+
+
+def test_fcn_1d(run):
+    result = run("fcn_1d")
+    assert result["report"]["accuracy"] >= 0.98 and result["longer"] >= 0.98
+
+
+def test_resnet(run):
+    assert run("resnet")["report"]["accuracy"] >= 0.97
+
+
+def test_autoencoder(run):
+    result = run("autoencoder")
+    assert "restored/weight" not in result["net"].parameters
+    assert result["after"] < 35 < 55 < result["before"]
+
+
+def test_vae(run):
+    result = run("vae")
+    assert result["report"]["reconstruction"] < 115 and 10 < result["report"]["divergence"] < 20
+    assert 0.05 < result["drawn"].mean() < 0.25  # real digits are 13% ink
+
+
+def test_unet_3d(run):
+    assert run("unet_3d")["dice"] >= 0.83
+
+
+def test_fine_tuning(run):
+    result = run("fine_tuning")
+    assert result["report"]["accuracy"] >= 0.91  # frozen convolutions that were never trained reach 0.88
+    assert result["unchanged"] == ["conv1/weight", "conv1/bias", "conv2/weight", "conv2/bias"]
+
+
+def test_cross_validation(run):
+    errors = run("cross_validation")["errors"]
+    assert len(errors) == 5 and 1.9 < np.mean(errors) < 2.3  # the noise is 2
