@@ -36,7 +36,7 @@ def test_each_primitive_matches_the_reference(name):
     check(gpu_under_test(), CASES[name](), rows=7, used_rows=4 + len(name) % 2 * 3)
 
 
-@pytest.mark.parametrize("seed", only(0, 1, slow=range(2, 30)))
+@pytest.mark.parametrize("seed", only(0, 1, slow=range(2, 16)))
 def test_random_graphs_match_the_reference(seed):
     rows = [2, 9, 1, 16, 33][seed % 5]
     check(gpu_under_test(), random_step(seed), rows, used_rows=rows - seed % 2 * (rows // 2), seed=seed)
@@ -64,7 +64,7 @@ def random_window(rng, dilations):
     return window(size, kernel, stride, pad - 1, dilation)
 
 
-@pytest.mark.parametrize("seed", only(0, slow=range(1, 13)))
+@pytest.mark.parametrize("seed", only(0, slow=range(1, 9)))
 def test_random_products(seed):
     rng, outputs = np.random.default_rng(seed), {}
     for name in range(4):

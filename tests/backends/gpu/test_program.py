@@ -82,6 +82,15 @@ def test_the_stand_in_finds_a_missing_edge(monkeypatch):
         assert_matches(training(), rows=6, backend=StandIn())
 
 
+@pytest.mark.parametrize("by_main_stream", [True, False])
+def test_the_stand_in_finds_a_missing_wait_between_copies_and_steps(by_main_stream, monkeypatch):
+    step = training()
+    program, feeds = started(StandIn(), step, 6), random_feeds(step, 2, 6)
+    for stream in [program._stream] if by_main_stream else [bank.stream for bank in program._banks]:
+        monkeypatch.setattr(stream, "wait_event", lambda event: None)
+    assert np.isnan(program.run(feeds, 2, 6)["loss"]).all()
+
+
 def test_variables_start_at_zero_and_may_swap():
     a, b = variable("a", 3, 3), variable("b", 3, 3)
     step = Step({}, {"a": b + 1, "b": ops.rearrange(a, [1, 0]) * 2, "unread": a})
