@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from minidl.errors import ConfigError
+import numpy as np
+
+from minidl.errors import ConfigError, SnapshotError
 from minidl.solver.arguments import at_least_zero, require, whole
 
 if TYPE_CHECKING:
@@ -89,7 +91,12 @@ class KeepBest(Callback):
     def on_resume(self, solver: "Solver") -> None:
         """The test data may have changed, and a new score can only be held against one on the same rows."""
         memory, parameters = solver.memory(self), solver.net.parameters
-        if best := self.weights_to_leave(solver):
+        best = self.weights_to_leave(solver)
+        if any(np.ndim(memory.get(name, 0)) for name in ("gain", "record", "stalled")) or (
+            best and "gain" not in memory
+        ):
+            raise SnapshotError(f"The snapshot's record of {self} is damaged. Resume without that callback.")
+        if best:
             last = {name: parameters[name] for name in best}
             parameters.update(best)
             try:

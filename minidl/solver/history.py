@@ -21,7 +21,7 @@ class Series:
 
     def extend(self, values: np.ndarray | list) -> None:
         end = self._length + len(values)
-        if end > len(self._room):
+        if end > len(self._room) or not self._room.flags.writeable:  # or else it is a view of another
             self._room = np.resize(self._room, 2 * end)
         self._room[self._length : end] = values
         self._length = end
@@ -49,7 +49,7 @@ class History:
 
     @property
     def validation(self) -> dict[str, np.ndarray]:
-        return {name: series.values for name, series in self._validation.items()}
+        return {name: series.values for name, series in sorted(self._validation.items())}
 
     @property
     def validation_iterations(self) -> np.ndarray:

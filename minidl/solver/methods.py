@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
+from urllib.parse import quote
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class MethodScope:
 
     def state(self, name: str) -> Blob:
         """An array shaped as the parameter that starts at zero, is kept between iterations, and is resumed."""
-        name = f"{self.parameter.name}:{name}"
+        name = f"{self.parameter.name}:{quote(name)}"
         return self.states.setdefault(name, Blob(Variable(self.parameter.shape, name)))
 
     def update(self, state: Blob, value: Blob) -> Blob:

@@ -53,6 +53,12 @@ class Snapshot:
             self.iteration = len(self.state.history.loss)
             if not all(map(in_range, [*self.values.values(), *self.state.method.values()])):
                 raise ValueError("it holds NaN or infinity")
+            if any(each.size != self.values[name.rpartition(":")[0]].size for name, each in self.state.method.items()):
+                raise ValueError("its method's state does not fit its parameters")
+            if self.state.history.loss.ndim != 1 or not all(
+                0 <= n <= self.iteration for n in self.state.since.values()
+            ):
+                raise ValueError("its history does not fit its solver's state")
 
     def same_point(self, other: "Snapshot") -> bool:
         return (self.key, self.iteration) == (other.key, other.iteration)
