@@ -90,7 +90,7 @@ class Trial:
         found = zip(varied.items(), gradients(self._total, list(varied.values())), strict=True)
         self._step = Step(
             tops
-            | {"the loss": loss for loss in graph.losses.values()}
+            | ({} if graph.loss is None else {"the loss": graph.loss})
             | {f"the gradient of {name}": ops.full(x.shape, 0) if g is None else g for (name, x), g in found}
             | {f"the new {name}": value for name, value in graph.updates.items()}
         )

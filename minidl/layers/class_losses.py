@@ -128,7 +128,8 @@ class BinaryCrossEntropyLoss(ClassLoss):
     """The cross-entropy of the sigmoid of each score against its label, summed within a row and averaged over rows.
 
     Labels have the shape of the scores and are 0 or 1, or with `soft_labels=True` anything between.
-    `positive_weight` multiplies the loss of the ones. It predicts probabilities.
+    `positive_weight` multiplies the loss of the ones. It predicts probabilities, and takes scores that have been
+    through no sigmoid, unlike Mocha's.
     """
 
     positive_weight: float = 1.0
@@ -223,6 +224,7 @@ class WassersteinLoss(ClassLoss):
         self.require("ground_metric", np.ndim(self.ground_metric) == 2 and self.ground_metric.min() >= 0, "costs ≥ 0")
         self.require_number("sharpness", least=0, most=30 / max(self.ground_metric.max(), 1e-30))  # float32's range
         self.require_whole("iterations")
+        self.require("iterations", self.iterations <= 1000, "at most 1000, since each is a part of the graph")
 
     def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
         if scores.ndim != 2 or self.ground_metric.shape != scores.shape[1:] * 2:

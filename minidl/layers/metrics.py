@@ -129,7 +129,10 @@ class _Counts:
         return self.totals.reshape(self.count, self.count)
 
     def __iadd__(self, other: "_Counts") -> "_Counts":
-        np.add.at(self.matrix().ravel(), other.pairs, 1)
+        if other.totals is None:
+            np.add.at(self.matrix().ravel(), other.pairs, 1)
+        else:
+            self.totals = self.matrix().ravel() + other.totals
         return self
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from minidl.errors import ShapeError
+from minidl.errors import ConfigError, ShapeError
 from minidl.graph import Blob, Window, ops
 from minidl.graph.primitives import describe
 from minidl.layers.base import Layer
@@ -63,6 +63,10 @@ class BatchNorm(Normalization):
         kept_variance = scope.state("variance", [prod(shape)], 1.0, key=self.param_key)
 
         from_batch = scope.training and not (scope.frozen or self.use_global_stats)
+        if from_batch and scope.ledger.batch_size == 1 and shape[1:] == x.shape[1:]:
+            raise ConfigError(
+                "a batch of one value for each channel has no variance. Raise batch_size, or use LayerNorm."
+            )
         if from_batch:
             mean, variance = _batch_moments(x, axes)
             count = ops.count(x, axes)

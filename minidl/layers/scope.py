@@ -46,6 +46,7 @@ class Ledger:
     """All that the layers of one graph have asked for."""
 
     seed: int = 0
+    batch_size: int | None = None  # known only in the graph that the solver trains
     parameters: dict[str, Parameter] = field(default_factory=dict)
     updates: dict[str, Blob] = field(default_factory=dict)
     measurements: dict[str, Measurement] = field(default_factory=dict)

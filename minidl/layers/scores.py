@@ -43,8 +43,8 @@ class Score(Layer):
 class Loss(Score):
     """A score that training lowers. The solver minimises the sum of the losses, each times its `weight`.
 
-    `forward` gives the loss of each row or position, and the layer's loss is their mean. For a weighted mean, it
-    gives the weighted losses and their weights. The layer's top is what it predicts.
+    `evaluate` reports each loss before its `weight`. A loss's top is what it predicts. `forward` gives the loss of
+    each row or position, of which the mean is taken; for a weighted mean, it gives weighted losses and their weights.
     """
 
     weight: float = 1.0

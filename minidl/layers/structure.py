@@ -226,7 +226,7 @@ class Power(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Identity(Layer):
-    """Its bottom, under another name."""
+    """Its bottom, under another name. A blob can feed many layers as it is, so there is no need to split it."""
 
     keeps_values = True
 

@@ -1,6 +1,5 @@
-"""Predicting, scoring and measuring: all that runs a net without training it."""
+"""Finds what `predict` and `evaluate` must run for the rows given, and keeps it for the next call."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from minidl.backends import Program
-from minidl.data import Dataset, Labels, as_dataset
+from minidl.data import Labels, as_dataset
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.layers import Layer
-from minidl.layers.metrics import Confusion, Fit
 from minidl.layers.scores import Loss, Metric, Score
 from minidl.net.phases import Classes, Phase, classes_of, expected_labels
 from minidl.net.report import Report
 from minidl.net.runner import Arrays, Runner
-from minidl.wiring import Graph, Scoring, needed_for
+from minidl.net.scoring import ALONE, Scorer, Share
+from minidl.wiring import Graph, needed_for
 
 MOST_PLANS = 16  # each has compiled programs; the oldest gives way
 
@@ -60,6 +59,8 @@ class Inference:
         self._default = list(test.graph.losses) or list(self._losses) or [last]
 
     def predict(self, x: Any, top: Top) -> Any:
+        if top is not None and not isinstance(top, str):
+            raise ConfigError(f"top={top!r} must be the name of one blob or loss.")
         if type(x) is np.ndarray and (plan := self._plans.get((top, x.shape[1:]))) and x.ndim:
             outputs = self._in_memory(plan, x)
             if outputs is not None:
@@ -98,7 +99,7 @@ class Inference:
 
     def _needed(self, names: Sequence[str]) -> list[Layer]:
         for name in names:
-            if not isinstance(name, str) or name not in self._tops:
+            if name not in self._tops:
                 raise ConfigError(
                     f"top={name!r} is no blob or loss of the test phase. {did_you_mean(name, self._tops)}"
                 )
@@ -111,7 +112,7 @@ class Inference:
             feeds = self._step(names, self._test.rewired(self._layers, {}, self._needed(names))).feeds()
             return [top for top in self._test.shapes if top in feeds] or list(self._test.shapes)[:1]
 
-        return self._planned(("inputs", *map(repr, names)), find)
+        return self._planned(("inputs", *names), find)
 
     def _step(self, names: Sequence[str], graph: Graph) -> Step:
         return Step({name: graph.blobs[self._tops[name]] for name in names})
@@ -151,7 +152,7 @@ class Inference:
             raise ConfigError(f"classes names {len(classes)} classes, but the last blob has {count} scores.")
         return np.array(classes)[indices] if classes else indices
 
-    def evaluate(self, data: Any) -> Report:
+    def evaluate(self, data: Any, share: Share = ALONE) -> Report:
         test = self._test
         if not test.graph.scores:
             raise ConfigError("The test phase has no loss or metric to evaluate. Add one, such as md.Accuracy.")
@@ -159,53 +160,15 @@ class Inference:
             raise ConfigError(
                 'The net has no test data. Call evaluate(data), or build it with a data layer that has phase="test".'
             )
-        feeds = _step_of(_scorings(test.graph)).feeds()
-        inputs = [top for top in test.shapes if top in feeds]
+        inputs = [top for top in test.shapes if top in self._scorer({}).runner.shapes]
         dataset = test.data if data is None else as_dataset(data, inputs, self.readings, scoring=True)
         assert dataset is not None
-        shapes = {top: dataset.shapes[top] for top in inputs}
-        graph, runner = self._planned(("scores", "of", *shapes.values()), lambda: self._evaluation(shapes))
+        scorer = self._scorer({top: dataset.shapes[top] for top in inputs})
         if data is not None:
-            dataset = dataset.with_labels(expected_labels(graph, self._classes))
-        return self._report(graph, runner, dataset.only(inputs))
+            dataset = dataset.with_labels(expected_labels(scorer.graph, self._classes))
+        return scorer.report(dataset.only(inputs), self._classes, share)
 
-    def _evaluation(self, shapes: Mapping[str, Shape]) -> tuple[Graph, Runner]:
-        graph = self._test.rewired(self._test.layers, shapes)
-        return graph, Runner(_step_of(_scorings(graph)), self._compile)
-
-    def _report(self, graph: Graph, runner: Runner, dataset: Dataset) -> Report:
-        scorings, names = _scorings(graph), {blob: name for name, blob in runner.step.outputs.items()}
-        totals: list[Sequence[Any]] = []
-        rows = skipped = 0
-        for chunk, outputs in runner.over(dataset, self._test.seed):
-            tallies = [layer.tally(*(outputs[names[term]] for term in terms)) for layer, terms in scorings]
-            totals = (
-                [list(map(operator.iadd, *pair)) for pair in zip(totals, tallies, strict=True)] if totals else tallies
-            )
-            rows, skipped = rows + chunk.rows, skipped + chunk.skipped
-
-        values = [layer.result(*total) for (layer, _), total in zip(scorings, totals, strict=True)]
-        report = Report(dict(zip(graph.scores, values, strict=False)), dataset.name, rows, skipped)
-        for (layer, _), value in list(zip(scorings, values, strict=True))[len(graph.scores) :]:
-            if isinstance(layer, Fit):
-                report.fits[layer.name] = value
-            elif isinstance(layer, Confusion):
-                source = graph.label_sources.get(layer.bottoms[-1])
-                label = source or layer.bottoms[-1]
-                report.confusions[label] = value
-                report.classes[label] = (source and classes_of(source, self._classes)) or range(len(value))
-        return report
-
-
-def _scorings(graph: Graph) -> list[Scoring]:
-    """The scores, then their details. Each label blob gets one confusion matrix: that of its last scorer."""
-    details = {
-        (each.layer.bottoms[-1] if isinstance(each.layer, Confusion) else (each.layer.name,)): each
-        for each in graph.details
-    }
-    return [*graph.scores.values(), *details.values()]
-
-
-def _step_of(scorings: Sequence[Scoring]) -> Step:
-    terms = dict.fromkeys(term for scoring in scorings for term in scoring.terms)
-    return Step({str(index): term for index, term in enumerate(terms)})
+    def _scorer(self, shapes: Mapping[str, Shape]) -> Scorer:
+        test = self._test
+        key = ("scores", "of", *{**test.shapes, **shapes}.values())
+        return self._planned(key, lambda: Scorer(test.rewired(test.layers, shapes), self._compile))

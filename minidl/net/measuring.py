@@ -1,21 +1,20 @@
 """Statistics of the training data, such as those of `Standardize`."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from minidl.backends import Backend, Program, Reference
+from minidl.backends import Reference
 from minidl.errors import ConfigError
 from minidl.graph import Step
 from minidl.graph.primitives import Convolution
 from minidl.layers.metrics import Moments
+from minidl.net.parameters import Parameters
 from minidl.net.phases import Phase
 from minidl.net.runner import Runner
 
 
-def measure(
-    name: str, train: Phase, test: Phase, compile: Callable[[Step, int, Backend | None], Program]
-) -> dict[str, np.ndarray]:
+def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dict[str, np.ndarray]:
     """The statistic `name`, and the others of the same blob, in one pass over the training rows."""
     graph = train.wire(training=False) if name in train.graph.measurements else test.graph
     _, blob, axes = wanted = graph.measurements[name]
@@ -27,7 +26,7 @@ def measure(
         )
     # Light work is quicker done in NumPy than compiled, and gives the same figures whatever the net's backend.
     backend = None if any(isinstance(each.primitive, Convolution) for each in step.blobs()) else Reference()
-    runner = Runner(step, lambda step, rows: compile(step, rows, backend))
+    runner = Runner(step, partial(parameters.compile, backend=backend))
     chunks = (Moments.of(y["values"], (0, *axes)) for _, y in runner.over(train.data.only(step.feeds()), train.seed))
     moments = sum(chunks, next(chunks))
     deviation = np.sqrt(moments.squares / moments.count)

@@ -1,14 +1,14 @@
 """The net as users see it."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from minidl.backends import Backend, Program, Reference, choose
+from minidl.backends import Backend, Program, choose
+from minidl.backends.base import Exchange
 from minidl.data import Dataset
 from minidl.errors import ConfigError, MinidlError, SnapshotError, did_you_mean
 from minidl.graph import Shape, Step
@@ -18,10 +18,11 @@ from minidl.layers.scores import Loss, Metric
 from minidl.net.gradients import loss_gradients
 from minidl.net.inference import Inference
 from minidl.net.measuring import measure
-from minidl.net.parameters import Parameters, SyncedProgram
+from minidl.net.parameters import Parameters
 from minidl.net.phases import Phase, checked_classes, refuse_idle_layers, refuse_other_parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
+from minidl.net.scoring import Share
 from minidl.net.summary import summary
 from minidl.net.text import printable
 from minidl.snapshots import model as snapshots
@@ -40,9 +41,11 @@ class Net:
     def __init__(
         self, layers: Iterable[Layer], backend: Backend | str | None = None, seed: int = 0, classes: Any = None
     ) -> None:
-        if not isinstance(seed, Integral):
+        if not isinstance(seed, int | np.integer):
             raise ConfigError(f"seed={seed!r} must be a whole number.")
-        self.layers, self.seed, self.backend = _checked_layers(layers), int(seed), choose(backend)
+        self.layers = _checked_layers(layers)
+        self.seed = int(seed)
+        self.backend = choose(backend)
         arranged = arrange(self.layers, "train"), arrange(self.layers, "test")
         opened: dict[int, Dataset] = {}
         self._train = train = Phase("train", arranged[0], opened, self.seed)
@@ -62,9 +65,8 @@ class Net:
         known = train.graph.parameters | {
             name: each for name, each in test.graph.parameters.items() if name not in train.graph.parameters
         }
-        dtype = np.float64 if isinstance(self.backend, Reference) else np.float32
-        self._parameters = Parameters(known, dtype, partial(measure, train=train, test=test, compile=self.compile))
-        self._inference = Inference(train, test, self.classes, self.compile)
+        self._parameters = Parameters(known, self.backend, partial(measure, train=train, test=test))
+        self._inference = Inference(train, test, self.classes, self._parameters.compile)
 
     @property
     def parameters(self) -> Parameters:
@@ -166,11 +168,16 @@ class Net:
         return needed_for(losses, layers) if losses else layers
 
     def training_graph(self, freeze: str | Iterable[str] = ()) -> Graph:
-        return self._train.wire(frozen=self._layer_names(freeze, "freeze"))
+        batch_size = self._train.data.batch_size if self._train.data else None
+        return self._train.wire(frozen=self._layer_names(freeze, "freeze"), batch_size=batch_size)
 
-    def compile(self, step: Step, rows: int, backend: Backend | None = None) -> Program:
+    def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
         """A program that always runs with this net's present parameters, and whose updates become the net's."""
-        return SyncedProgram((backend or self.backend).compile(step, rows), step, self.parameters)
+        return self.parameters.compile(step, rows, exchange)
+
+    def evaluate_together(self, rank: int, ranks: int, gather: Callable[[Any], Sequence[Any]]) -> Report:
+        """`evaluate`, with the rows split among processes. `gather` gives each what all of them gave it, by rank."""
+        return self._inference.evaluate(None, Share(rank, ranks, gather))
 
     def higher_is_better(self, name: str) -> bool:
         scores = self._test.graph.scores

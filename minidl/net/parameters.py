@@ -1,14 +1,19 @@
 """A net's parameters, and programs that stay in step with them."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from minidl.backends import Program
+from minidl.backends import Backend, Program, Reference
+from minidl.backends.base import Exchange
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape, Step
+from minidl.graph.memory import too_large
 from minidl.layers.scope import Parameter
+
+STARTING_BYTES = 32  # for each value of a parameter, while its random start is drawn
 
 
 class UnknownParameter(ConfigError, KeyError):
@@ -22,10 +27,13 @@ class Parameters(MutableMapping[str, np.ndarray]):
     is first read.
     """
 
-    def __init__(self, known: Mapping[str, Parameter], dtype: type, measure: Callable[[str], dict[str, Any]]) -> None:
+    def __init__(
+        self, known: Mapping[str, Parameter], backend: Backend, measure: Callable[[str, "Parameters"], dict[str, Any]]
+    ) -> None:
         self.known = known
         self.version = 0  # rises with every change
-        self._dtype, self._measure = dtype, measure
+        self._backend, self._measure = backend, measure
+        self._dtype = np.float64 if isinstance(backend, Reference) else np.float32
         self._values: dict[str, np.ndarray] = {}
         self._ahead: SyncedProgram | None = None  # holds newer values than these
 
@@ -33,11 +41,17 @@ class Parameters(MutableMapping[str, np.ndarray]):
     def shapes(self) -> dict[str, Shape]:
         return {name: parameter.shape for name, parameter in self.known.items()}
 
+    def compile(
+        self, step: Step, rows: int, exchange: Exchange | None = None, backend: Backend | None = None
+    ) -> "SyncedProgram":
+        return SyncedProgram((backend or self._backend).compile(step, rows, exchange), step, self)
+
     def __getitem__(self, name: str) -> np.ndarray:
         start = self._find(name).start
         self._catch_up()
         if name not in self._values:
-            for each, value in ({name: start()} if start else self._measure(name)).items():
+            self._check_room(name)
+            for each, value in ({name: start()} if start else self._measure(name, self)).items():
                 if each not in self._values:
                     self._store(each, value)
         return self._values[name]
@@ -72,6 +86,16 @@ class Parameters(MutableMapping[str, np.ndarray]):
         if name not in self.known:
             raise UnknownParameter(f"The net has no parameter {name!r}. {did_you_mean(name, self.known)}")
         return self.known[name]
+
+    def _check_room(self, name: str) -> None:
+        if (drawing := STARTING_BYTES * prod(self.known[name].shape)) < 2**26:
+            return
+        from minidl.backends.cpu.processor import available_memory  # loads numba
+
+        missing = (each for each in self.known.values() if each.name not in self._values)
+        sizes = {each.blob: prod(each.shape) * np.dtype(self._dtype).itemsize for each in missing}
+        if (needed := sum(sizes.values()) + drawing) > (available := available_memory()):
+            raise too_large(needed, available, sizes, "memory")
 
     def _store(self, name: str, value: np.ndarray) -> np.ndarray:
         array: np.ndarray = np.array(value, self._dtype, order="C")

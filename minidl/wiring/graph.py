@@ -8,13 +8,16 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from minidl.data import Labels
-from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError
+from minidl.errors import BackendError, ConfigError, MinidlError, ShapeError, WiringError
 from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops
-from minidl.graph.primitives import Feed, describe
+from minidl.graph.primitives import Feed, describe, row_size
 from minidl.layers.base import ChannelAxis, Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.scope import Ledger, Parameter, Scope
 from minidl.layers.scores import Loss, Metric, Score
+
+MOST_RAW_LAYERS = 100  # that a search for the channel axis looks ahead
+MOST_ROW_VALUES = 2**31
 
 
 class Scoring(NamedTuple):
@@ -51,13 +54,14 @@ def wire(
     *,
     training: bool = False,
     frozen: Collection[str] = (),
+    batch_size: int | None = None,
     only: Sequence[Layer] | None = None,
 ) -> Graph:
     """The graph of arranged `layers`, given the shape of one row of each of the data's tops.
 
     With `only`, it has just those layers and is for predicting: losses do not read their targets.
     """
-    wiring = _Wiring(layers, Graph(seed, frozen=frozen), training, predicting=only is not None)
+    wiring = _Wiring(layers, Graph(seed, batch_size, frozen=frozen), training, predicting=only is not None)
     for layer in layers if only is None else only:
         with made_by(Origin(layer.name)), _blaming(layer, wiring.graph.blobs):
             if isinstance(layer, DataLayer):
@@ -92,7 +96,7 @@ class _Wiring:
 
     def add_data(self, layer: DataLayer, shapes: Mapping[str, Shape]) -> None:
         for top in layer.tops:
-            self.graph.blobs[top] = Blob(Feed((ROWS, *shapes[top]), top))
+            (self.graph.blobs[top],) = _blobs(Blob(Feed((ROWS, *shapes[top]), top)))
             self.graph.label_sources[top] = top
             self.raw.add(top)
 
@@ -128,10 +132,16 @@ class _Wiring:
             consulted=[self.graph.blobs[name].shape for name in layer.consults],
         )
 
-    def _downstream(self, layer: Layer, shape: Shape) -> ChannelAxis:
+    def _downstream(self, layer: Layer, shape: Shape, depth: int = 0) -> ChannelAxis:
+        if depth > MOST_RAW_LAYERS:
+            raise WiringError(
+                f"over {MOST_RAW_LAYERS} layers follow before one fixes the channels. Put md.Channels first."
+            )
         if (layer.name, shape) not in self.channel_axes:
             readers = (reader for top in layer.tops for reader in self.readers[top])
-            axes = (reader.channel_axis(shape, partial(self._downstream, reader)) for reader in readers)
+            axes = (
+                reader.channel_axis(shape, partial(self._downstream, reader, depth=depth + 1)) for reader in readers
+            )
             self.channel_axes[layer.name, shape] = next((axis for axis in axes if axis != "unknown"), "unknown")
         return self.channel_axes[layer.name, shape]
 
@@ -183,6 +193,11 @@ def _blobs(result: object) -> tuple[Blob, ...]:
             raise ConfigError(f"`forward` must return blobs made with minidl.ops, not {type(blob).__name__}.")
         if not blob.has_rows:
             raise ShapeError(f"`forward` must return blobs with rows first, not the shape {blob.shape}.")
+        if row_size(blob.shape) > MOST_ROW_VALUES:
+            raise BackendError(
+                f"each row of {describe(blob.shape)} needs {4e-9 * row_size(blob.shape):,.1f} GB, and the limit is "
+                f"{MOST_ROW_VALUES:,} values. Use smaller rows or fewer filters, or pool earlier."
+            )
     return blobs
 
 

@@ -112,3 +112,11 @@ def test_a_frozen_batch_norm_keeps_its_bits_and_uses_its_running_statistics():
     history = md.Solver(built, md.SGD(0.1, weight_decay=0.1), freeze=["bn"], progress=False).solve(max_iter=2)
     assert history.loss[0] == pytest.approx(loss)
     assert [name for name in before if (before[name] != built.parameters[name]).any()] == ["ip/weight", "ip/bias"]
+
+
+def test_batch_norm_refuses_to_train_on_one_value():
+    built = net(
+        rows(X, Y, batch_size=1), md.InnerProduct(name="hidden", output_dim=4), md.BatchNorm(name="bn"), *head()
+    )
+    with pytest.raises(md.ConfigError, match=r"'bn'.*Raise batch_size"):
+        md.Solver(built, md.SGD(0.1), progress=False).solve(max_iter=1)

@@ -1,3 +1,5 @@
+import copy
+
 import h5py
 import numpy as np
 import pytest
@@ -135,3 +137,16 @@ def test_labels_that_the_net_computes_cannot_be_wrong_in_silence():
 def test_names_cannot_act_on_the_terminal():
     built = net(rows(X, Y, phase="test"), head()[0], md.SoftmaxLoss(name="\x1b[2J", bottoms=["ip", "label"]))
     assert "\x1b" not in str(built.evaluate()) + built.summary()
+
+
+def test_rows_split_among_processes_count_once():
+    auc = md.AUC(name="auc", bottoms=["ip", "label"])
+    built, parts = net(rows(X[:130], Y[:130], phase="test"), *head(), auc), []
+
+    def gather(totals):
+        parts.append(totals)
+        return copy.deepcopy(parts)
+
+    together, alone = [built.evaluate_together(rank, 3, gather) for rank in range(3)][-1], built.evaluate()
+    assert dict(together) == pytest.approx(dict(alone))
+    assert together.rows == 130 and together.confusion.tolist() == alone.confusion.tolist()

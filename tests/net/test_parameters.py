@@ -1,3 +1,5 @@
+import weakref
+
 import h5py
 import numpy as np
 import pytest
@@ -149,3 +151,19 @@ def test_gradients_in_training_use_the_batch_and_change_nothing():
         > 1e-3
     )
     assert not built.parameters["bn/mean"].any()
+
+
+def test_a_net_too_large_for_memory_is_refused_before_anything_is_allocated():
+    built = net(md.Input(name="data", shape=10**7), md.InnerProduct(name="huge", output_dim=10**7))
+    with pytest.raises(md.BackendError, match=r"(?s)needs \d+\.\d+ GB.*\(10000000, 10000000\) in 'huge'"):
+        built.parameters["huge/weight"]
+    with pytest.raises(md.BackendError, match=r"'wide'.*40\.0 GB"):
+        net(md.Input(name="data", shape=10**5), md.Convolution(name="wide", n_filter=10**5, kernel=1))
+
+
+def test_a_dropped_net_is_freed_at_once():
+    built = model()
+    built.evaluate((X, Y)), built.predict(X)
+    parameters = weakref.ref(built.parameters)
+    del built
+    assert parameters() is None

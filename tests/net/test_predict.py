@@ -36,7 +36,7 @@ def test_row_counts_share_two_programs_and_chunks_line_up(monkeypatch):
     compiled = []
 
     class Counting(md.Reference):
-        def compile(self, step, rows):
+        def compile(self, step, rows, exchange=None):
             compiled.append(rows)
             return super().compile(step, rows)
 

@@ -86,7 +86,7 @@ def test_rows_in_both_phases_get_a_warning():
 
 def test_building_compiles_nothing():
     class Refusing(md.Backend):
-        def compile(self, step, rows):
+        def compile(self, *arguments):
             raise AssertionError
 
     built = net(TRAIN, md.Standardize(name="std"), *head(), backend=Refusing())
