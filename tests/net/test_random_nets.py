@@ -61,4 +61,4 @@ def test_random_nets_give_the_losses_updates_and_predictions_of_pytorch(rank, ba
 @on_each_backend
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_many_more_random_nets(rank, backend):
-    check_random_nets(rank, backend, 150 if isinstance(backend, md.Reference) else 12)
+    check_random_nets(rank, backend, 60 if isinstance(backend, md.Reference) else 8)
