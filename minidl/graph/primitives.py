@@ -154,6 +154,20 @@ class Reshape(View):
             raise ShapeError(f"{describe(shapes[0])} cannot be reshaped to {describe(self.shape)}: the sizes differ.")
         return super().result(*shapes)
 
+    def groups(self, before: Shape) -> list[tuple[list[int], list[int]]]:
+        """The shortest runs of axes, before and after, that hold the same values. Rows and axes of 1 are in none."""
+        old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (before, self.shape))
+        groups = []
+        while old:
+            ours, theirs = [old.pop(0)], [new.pop(0)]
+            while difference := prod(before[axis] for axis in ours) - prod(self.shape[axis] for axis in theirs):
+                if difference < 0:
+                    ours.append(old.pop(0))
+                else:
+                    theirs.append(new.pop(0))
+            groups.append((ours, theirs))
+        return groups
+
 
 @dataclass(frozen=True)
 class Shift(View):

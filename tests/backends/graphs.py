@@ -134,6 +134,13 @@ def _functions():
     return ops.erf(x) * ops.cos(x * 5) + ops.log(positive) * ops.exp(y) - ops.minimum(x, y) / positive**1.5 + (x >= y)
 
 
+def _reshaped_beside_a_convolution():
+    x = convolved(feed("x", 2, 6, 4), "first", 18, 1)
+    weight = ops.reshape(variable("w", 18, 162), (18, 18, 3, 3))
+    y = ops.convolve(x, weight, window((6, 4), 3, pad=2, dilation=2))
+    return ops.reshape(y, (ROWS, 18, 8, 3)) * ops.reshape(x, (ROWS, 18, 8, 3)) + ops.sum(ops.reshape(weight, (54, 54)))
+
+
 def _viewed_weight():
     x, weight = feed("x", 5), variable("w", 80, 5)
     return ops.inner_product(x, weight) + ops.sum(ops.crop(ops.flip(weight, 0), (3, 0), (80, 5)), 1)
@@ -171,6 +178,10 @@ RESULTS = {
     "reshape and permute": lambda: ops.reshape(
         ops.rearrange(convolved(feed("x", 2, 5, 4), "w", 10, 1), [0, 3, 1, 2]), (ROWS, 8, 25)
     ),
+    "reshape within positions": lambda: ops.reshape(
+        ops.tanh(ops.reshape(convolved(feed("x", 2, 6, 4), "w", 18, 1), (ROWS, 18, 24))), (ROWS, 2, 9, 3, 8)
+    ),
+    "reshape a padded input": _reshaped_beside_a_convolution,
     "gather": _picked,
     "functions": _functions,
     "random": lambda: feed("x", 3, 19) * Blob(p.Uniform((ROWS, 3, 19), 5)) + Blob(p.Uniform((19,), 6)),

@@ -1,5 +1,7 @@
 """Reading and writing a stored blob from generated code."""
 
+import itertools
+from functools import reduce
 from typing import NamedTuple
 
 from minidl.backends.cpu.code import Code, Loop, Vector, Words
@@ -68,27 +70,53 @@ class Buffer:
         """From `site`, each lane goes its own way along `axis`."""
         offset, by_lane = self.locate(site.position)
         further = self._offsets(axis, indices)
-        return self.load_at(offset, site, further + by_lane if by_lane else further)
+        return self._load_at(offset, site, further + by_lane if by_lane else further)
+
+    def load_merged(self, runs: list[tuple[list[int], Index]], site: Site) -> Vector:
+        """Each index counts in C order over a run of axes."""
+        code, layout = self.code, self.layout
+        offset, by_lane = Index(layout.origin), []
+        for axes, index in runs:
+            packed = all(layout.strides[a] == layout.strides[b] * layout.shape[b] for a, b in itertools.pairwise(axes))
+            if packed and not layout.panel:
+                offset += index * layout.strides[axes[-1]]
+            elif index.factor("lane") or layout.panel:
+                lanes = code.by_lane(index)
+                for axis in reversed(axes):
+                    by_lane.append(self._offsets(axis, lanes.operate("urem", layout.shape[axis])))
+                    lanes = lanes.operate("udiv", layout.shape[axis])
+            else:
+                for axis in reversed(axes):
+                    index, remainder = code.divide(index, layout.shape[axis])
+                    offset += remainder * layout.strides[axis]
+        return self._load_at(offset, site, reduce(Words.__add__, by_lane) if by_lane else None)
 
     def load(self, site: Site, shift: Index = ZERO, reuse: bool = True) -> Vector:
         """Lanes that are not in use, or fail a guard, hold rubbish."""
         offset, by_lane = self.locate(site.position)
-        return self.load_at(offset + shift, site, by_lane, reuse)
+        return self._load_at(offset + shift, site, by_lane, reuse)
 
-    def load_at(self, offset: Index, site: Site, by_lane: Words | None = None, reuse: bool = True) -> Vector:
+    def _load_at(self, offset: Index, site: Site, by_lane: Words | None = None, reuse: bool = True) -> Vector:
         code, step = self.code, offset.factor("lane")
         pointer = code.pointer(self._base, offset.without("lane"))
         guards_lanes = any(index.factor("lane") for index, _ in site.guards)
-        if by_lane or step not in (0, 1) or guards_lanes or (step and self._exact and site.width < code.lanes):
+        overruns = self._exact and site.width < code.lanes if step == 1 else step and site.guards
+        if by_lane or guards_lanes or overruns:
             mask = code.both(code.first_lanes(site.width), inside(code, site))
             intrinsic, address = self._address(pointer, step, by_lane, "load", "gather")
             arguments = address, ("i32", 4), (code.truths, mask), (code.floats, "zeroinitializer")
             return Vector(code, code.call(code.floats, intrinsic, *arguments, reuse=reuse))
         for index, size in site.guards:
             pointer = code.value(f"select i1 {code.test(index, 'ult', size)}, ptr {pointer}, ptr {self._base}")
-        if step:
+        if step == 1:
             return Vector(code, code.value(f"load {code.floats}, ptr {pointer}, align 4", reuse))
-        return Vector(code, code.splat("float", code.value(f"load float, ptr {pointer}", reuse)))
+        if step == 0:
+            return Vector(code, code.splat("float", code.value(f"load float, ptr {pointer}", reuse)))
+        vector = "zeroinitializer"  # single loads beat the gather instruction
+        for lane in range(site.width):
+            one = code.value(f"load float, ptr {code.pointer(pointer, Index(lane * step))}", reuse)
+            vector = code.value(f"insertelement {code.floats} {vector}, float {one}, i32 {lane}")
+        return Vector(code, vector)
 
     def store(self, site: Site, value: Vector) -> None:
         code = self.code

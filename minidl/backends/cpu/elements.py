@@ -1,14 +1,14 @@
 """The element-wise work of a kernel, written out for one vector at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from minidl.backends.cpu import pooling
 from minidl.backends.cpu.buffers import Buffer, Site, inside
 from minidl.backends.cpu.code import Code, Vector
 from minidl.backends.cpu.functions import FUNCTIONS
-from minidl.backends.cpu.index import ZERO, Index, Position
-from minidl.graph import ROWS, Blob, Shape, hashing, primitives as p
+from minidl.backends.cpu.index import ZERO, Index
+from minidl.graph import ROWS, Blob, hashing, primitives as p
 from minidl.graph.fusion import Kernel
 
 Known = dict[tuple[Blob, Site], Vector]
@@ -48,9 +48,12 @@ class Elements:
             case p.Rearrange(_, axes), (x,):
                 moved = tuple(position[axes.index(axis)] if axis in axes else ZERO for axis in range(x.ndim))
                 return self.value(x, site.at(moved), known)
-            case p.Reshape(shape), (x,):
-                row = position[0] * p.row_size(shape) if blob.has_rows else ZERO
-                return self.buffers[x].load_at(row + _within_row(position, shape), site)
+            case p.Reshape(shape) as reshape, (x,):
+                runs = [
+                    (old, _within_row([position[axis] for axis in new], [shape[axis] for axis in new]))
+                    for old, new in reshape.groups(x.shape)
+                ]
+                return self.buffers[x].load_merged([([0], position[0]), *runs] if blob.has_rows else runs, site)
             case p.Shift(shape, start, step), (x,):
                 moved = tuple(index * by + first for index, first, by in zip(position, start, step, strict=True))
                 guards = [
@@ -73,6 +76,6 @@ def broadcast(site: Site, x: Blob, result: Blob) -> Site:
     return site.at(tuple(ZERO if size == 1 else index for size, index in zip(x.shape, site.position, strict=False)))
 
 
-def _within_row(position: Position, shape: Shape) -> Index:
+def _within_row(position: Sequence[Index], shape: Sequence[int]) -> Index:
     """The element's number in C order."""
     return sum((index * prod(shape[axis + 1 :]) for axis, index in enumerate(position) if shape[axis] != ROWS), ZERO)

@@ -3,11 +3,12 @@
 import math
 
 from minidl.backends.cpu import nests, winograd
-from minidl.backends.cpu.layout import Style, border_for, c_order, channels_last
+from minidl.backends.cpu.layout import Style, c_order, channels_last
 from minidl.backends.cpu.primitives import Nest, Product, Total, Transform
 from minidl.backends.cpu.processor import Processor
 from minidl.backends.cpu.sharing import ROWS_FOR_A_WEIGHT, Sharing
-from minidl.graph import Blob, Shape, Step, ops, primitives as p
+from minidl.backends.cpu.styles import border_for
+from minidl.graph import Blob, Shape, Step, made_by, ops, primitives as p
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
 
@@ -23,7 +24,10 @@ class Lowering:
         self._made: dict[tuple[object, Blob], Blob] = {}
         self.needs: dict[Blob, Style] = {}
         self.copies: set[Blob] = set()
-        self.step = step.rewritten(self._lower)
+        step = step.rewritten(self._lower)
+        # Gathering a result into C order is many times faster than scattering it there.
+        outputs = {name: self._copy(y, c_order(y.ndim)) if y.ndim > 2 else y for name, y in step.outputs.items()}
+        self.step = Step(outputs, step.updates)
 
     def _lower(self, blob: Blob) -> Blob:
         match blob.primitive, blob.inputs:
@@ -37,8 +41,6 @@ class Lowering:
                 return self._product(convolution, blob.shape, nests.nests(convolution), a, b)
             case p.Reduce(mode, axes), (x,) if x.has_rows and not blob.has_rows and len(axes) > 1:
                 return Blob(Total(mode), blob)
-            case p.Reshape(), (x,):
-                return Blob(blob.primitive, x if isinstance(x.primitive, p.Feed) else self._as(x, c_order(x.ndim)))
         return blob
 
     def _inner_product(self, convolution: p.Convolve, x: Blob, weight: Blob) -> Blob:
@@ -98,7 +100,11 @@ class Lowering:
         """The blob, or a copy of it if it must lie otherwise."""
         if not isinstance(blob.primitive, p.Feed | p.Share) and self.needs.setdefault(blob, style) == style:
             return blob
-        copy = self._made.setdefault((style, blob), Blob(p.Map("copy"), blob))
+        return self._copy(blob, style)
+
+    def _copy(self, blob: Blob, style: Style) -> Blob:
+        with made_by(blob.origin):
+            copy = self._made.setdefault((style, blob), Blob(p.Map("copy"), blob))
         self.needs[copy] = style
         self.copies.add(copy)
         return copy

@@ -8,13 +8,13 @@ import numpy as np
 from minidl.backends.base import Exchange, Program
 from minidl.backends.cpu import team
 from minidl.backends.cpu.compiler import Library
-from minidl.backends.cpu.layout import Layouts
 from minidl.backends.cpu.lowering import Lowering
 from minidl.backends.cpu.processor import default_threads, host
 from minidl.backends.cpu.routines import Routine
 from minidl.backends.cpu.schedule import Job, schedule, split_off_preparation, work
 from minidl.backends.cpu.sharing import Sharing
 from minidl.backends.cpu.storage import Address, Storage
+from minidl.backends.cpu.styles import Layouts
 from minidl.graph import Blob, Step, primitives as p
 from minidl.graph.fusion import fuse
 from minidl.graph.rewrites import shared, simplified

@@ -7,10 +7,10 @@ from minidl.backends.cpu.buffers import Buffer
 from minidl.backends.cpu.code import Code
 from minidl.backends.cpu.elements import Elements
 from minidl.backends.cpu.index import Index
-from minidl.backends.cpu.layout import Layouts
 from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import Processor
 from minidl.backends.cpu.products import Products
+from minidl.backends.cpu.styles import Layouts
 from minidl.backends.cpu.sweeps import Sweep
 from minidl.graph import Blob, primitives as p
 from minidl.graph.fusion import Kernel

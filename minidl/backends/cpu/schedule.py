@@ -8,10 +8,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import prod
 
-from minidl.backends.cpu.layout import Layouts
 from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import PRIVATE_CACHE
 from minidl.backends.cpu.sharing import ROWS_FOR_A_WEIGHT, Sharing
+from minidl.backends.cpu.styles import Layouts
 from minidl.graph import Blob, ordered, primitives as p
 from minidl.graph.fusion import Fused, Kernel
 from minidl.graph.memory import Lifetime, place

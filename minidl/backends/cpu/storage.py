@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.backends.cpu.layout import Layout, Layouts
+from minidl.backends.cpu.layout import Layout
 from minidl.backends.cpu.processor import CACHE_LINE, available_memory
 from minidl.backends.cpu.schedule import Job
 from minidl.backends.cpu.sharing import Sharing
+from minidl.backends.cpu.styles import Layouts
 from minidl.graph import Blob, primitives as p
 from minidl.graph.fusion import Fused
 from minidl.graph.memory import Lifetime, place, too_large

@@ -10,9 +10,9 @@ from minidl.backends.cpu.code import Accumulator, Blocks, Code, Loop, Vector
 from minidl.backends.cpu.elements import Elements, broadcast
 from minidl.backends.cpu.functions import maximum
 from minidl.backends.cpu.index import LANE, ZERO, Index, replaced
-from minidl.backends.cpu.layout import Layouts
 from minidl.backends.cpu.primitives import Total, Transform
 from minidl.backends.cpu.processor import Processor
+from minidl.backends.cpu.styles import Layouts
 from minidl.graph import ROWS, Blob, primitives as p
 from minidl.graph.fusion import Kernel
 
