@@ -81,6 +81,10 @@ def setting_differences(there: Json, here: Json) -> Iterator[Difference]:
         )
 
 
+def all_differences(there: Json, here: Json) -> list[Difference]:
+    return [*layer_differences(there, here), *setting_differences(there, here)]
+
+
 def weights_key(recipe: Recipe, values: Mapping[str, np.ndarray]) -> int:
     """The same for the same weights on any backend. Figures measured on the data are left out: they round."""
     names = [name for name, parameter in recipe.graph.parameters.items() if parameter.kind != "measured"]

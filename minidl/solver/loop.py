@@ -19,11 +19,11 @@ SOARING, SOARING_AT_END = 10.0, 1000.0
 
 
 class Loop:
-    """`run` is None where there is no folder to write to."""
+    """`run` is None where there is no folder to write to, and on every rank but the first."""
 
     def __init__(self, solver: "Solver", trainer: Trainer, run: Run | None, state: State, total: int) -> None:
         self._solver, self._trainer, self._run, self._state, self._total = solver, trainer, run, state, total
-        self._progress = Progress(trainer.iteration, total, solver.progress)
+        self._progress = Progress(trainer.iteration, total, solver.progress and solver.rank == 0)
         self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
         self._unpruned = False
 
@@ -35,34 +35,39 @@ class Loop:
                     with self._progress:
                         finished = self._iterate(signals)
                 except KeyboardInterrupt:  # raised by the user's own code, unless a second Ctrl-C insists
-                    if not signals:
+                    if not signals and self._trainer.ranks.count == 1:
                         self._finish(interrupted=True)
                     raise
                 self._finish(interrupted=not finished)
-                return finished
         except DivergenceError as error:
             error.args = (f"{error} {self._way_on()}",)
             raise
-        finally:
-            if skipped := self._trainer.skipped_rows():
-                self._solver.say(skipped)
+        if skipped := self._trainer.skipped_rows():
+            self._solver.say(skipped)
+        return finished
 
     def _iterate(self, signals: list[int]) -> bool:
         solver, trainer = self._solver, self._trainer
         intervals = [solver.validate_every, solver.snapshot_every, *(each.every for each in solver.callbacks)]
         if not len(trainer.history.validation_iterations) or self._is_due(solver.validate_every):
             self._validate()
-        while trainer.iteration < self._total and not solver.stopped:
-            if signals:
-                return False
+        while trainer.iteration < self._total and self._goes_on(signals):
             trainer.run(min([self._total, *((trainer.iteration // each + 1) * each for each in intervals if each)]))
             if self._run and self._unpruned:  # only now is the loss at the newest snapshot's weights known
                 self._run.prune(solver.keep, trainer.history, SOARING)
                 self._unpruned = False
             self._progress.show(trainer.history, trainer.schedule, last=trainer.iteration == self._total)
             self._attend()
-        self._validate()
-        return True
+        if finished := trainer.iteration == self._total or solver.stopped:
+            self._validate()
+        return finished
+
+    def _goes_on(self, signals: list[int]) -> bool:
+        """A stop or a signal on one rank counts for all."""
+        stops, caught = zip(*self._trainer.ranks.share((self._solver.stopped, signals[:1])), strict=True)
+        self._solver.stopped = any(stops)
+        signals.extend(number for each in caught for number in each)
+        return not any(stops) and not any(caught)
 
     def _attend(self) -> None:
         solver = self._solver
@@ -71,7 +76,8 @@ class Loop:
         for callback in solver.callbacks:
             if self._is_due(callback.every):
                 callback.on_interval(solver)
-        due = self._is_due(solver.snapshot_every) if solver.snapshot_every else time.monotonic() > self._snapshot_at
+        late = self._trainer.ranks.first(time.monotonic() > self._snapshot_at)
+        due = self._is_due(solver.snapshot_every) if solver.snapshot_every else late
         if due and self._trainer.iteration < self._total:
             self._snapshot()
 
@@ -92,11 +98,13 @@ class Loop:
             callback.on_validation(solver, report)
 
     def _snapshot(self) -> None:
-        if self._run and not self._run.has_saved(self._trainer.history):
+        if self._solver.snapshots:
             checkpoint = self._trainer.checkpoint(fresh=bool(self._solver.callbacks))  # they may have set weights
             self._state.method, self._state.history = checkpoint.state, self._trainer.history
-            self._run.write(self._state)
-            self._snapshot_at, self._unpruned = time.monotonic() + SNAPSHOT_SECONDS, True
+            if self._run and not self._run.has_saved(self._trainer.history):
+                self._run.write(self._state)
+                self._unpruned = True
+            self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
 
     def _finish(self, interrupted: bool) -> None:
         solver, trainer = self._solver, self._trainer

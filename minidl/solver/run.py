@@ -11,7 +11,6 @@ import numpy as np
 from minidl.errors import SnapshotError
 from minidl.net import Net
 from minidl.snapshots import file
-from minidl.snapshots.description import Json
 from minidl.snapshots.file import Contents, grouped
 from minidl.snapshots.folder import Folder, read_snapshot
 from minidl.solver import experiment
@@ -133,7 +132,11 @@ class Run:
         if self.folder is not None and self.folder.best.exists() and not self._list():
             there = file.read(self.folder.best).header.get("experiment")
             with file.understood(self.folder.best):
-                if there is None or self._compared(there) or self._other_start([there["start"]]):
+                if (
+                    there is None
+                    or experiment.all_differences(there, self._experiment)
+                    or self._other_start([there["start"]])
+                ):
                     raise SnapshotError(
                         f"{self.folder.best} comes from another experiment, and KeepBest would replace it. "
                         "Move it away, or choose another snapshots folder."
@@ -201,13 +204,9 @@ class Run:
             raise SnapshotError(f"resume_from: {path} holds no snapshot iter_<n>.h5. Check the path.")
         return source
 
-    def _compared(self, there: Json) -> list[experiment.Difference]:
-        here = self._experiment
-        return [*experiment.layer_differences(there, here), *experiment.setting_differences(there, here)]
-
     def _differences(self, snapshot: Snapshot) -> list[experiment.Difference]:
         with file.understood(snapshot.path):
-            if found := self._compared(snapshot.experiment):
+            if found := experiment.all_differences(snapshot.experiment, self._experiment):
                 return found
             values = {name: snapshot.values[name].reshape(shape) for name, shape in self._experiment["shapes"].items()}
         self._experiment["behaviour"] = here = experiment.behaviour(self._net, self._recipe, values)

@@ -12,13 +12,14 @@ import numpy as np
 from minidl.errors import ConfigError
 from minidl.net import Net
 from minidl.snapshots.folder import PathLike, as_path
-from minidl.solver import signals
+from minidl.solver import experiment, signals
 from minidl.solver.arguments import above_zero, is_number, require, whole
 from minidl.solver.callbacks import Callback
 from minidl.solver.history import History
 from minidl.solver.loop import Loop
 from minidl.solver.methods import Method
 from minidl.solver.progress import say
+from minidl.solver.ranks import Ranks
 from minidl.solver.run import Run, State
 from minidl.solver.schedules import Schedule, as_schedule
 from minidl.solver.step import Recipe, TrainingStep, training_data
@@ -32,7 +33,7 @@ class Solver:
     minutes), keeps the newest `keep`, and resumes the same experiment from there. `resume_from` continues a
     snapshot with changed settings or data. `validate_every` runs the test phase. `clip_norm` limits the joint norm
     of the gradients. The layers named in `freeze` do not change. An iteration takes the mean gradient of
-    `accumulate` batches.
+    `accumulate` batches. With an MPI `communicator`, each batch is split across its ranks.
     """
 
     def __init__(
@@ -50,24 +51,28 @@ class Solver:
         progress: bool = True,
         *,
         accumulate: int = 1,
+        communicator: Any = None,
     ) -> None:
-        require(self, "net", net, isinstance(net, Net), "an md.Net")
-        require(self, "method", method, isinstance(method, Method), "a method, such as md.SGD(lr=0.01) or md.Adam()")
-        self.net, self.method, self.clip_norm, self.progress = net, method, clip_norm, progress
-        self.snapshots = None if snapshots is None else as_path(snapshots, "snapshots").absolute()
-        self.resume_from = None if resume_from is None else as_path(resume_from, "resume_from").absolute()
-        self.snapshot_every = None if snapshot_every is None else whole(self, "snapshot_every", snapshot_every)
-        self.validate_every = None if validate_every is None else whole(self, "validate_every", validate_every)
-        self.keep, self.accumulate = whole(self, "keep", keep), whole(self, "accumulate", accumulate)
-        self.freeze = tuple(dict.fromkeys(_listed(freeze)))
-        self.callbacks: tuple[Callback, ...] = _listed(callbacks)
-        self._recipe = Recipe(net.training_graph(freeze=self.freeze), method, clip_norm, self.accumulate, self.freeze)
-        self._state = State()
-        self._trainer: Trainer | None = None
-        self._begun = False  # the folder has been looked at
-        self._set_aside: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # last weights, and those left instead
-        self.stopped = False
-        self._check()
+        self._ranks = Ranks(communicator)
+        with self._ranks.together():
+            require(self, "net", net, isinstance(net, Net), "an md.Net")
+            require(self, "method", method, isinstance(method, Method), "one such as md.SGD(lr=0.01) or md.Adam()")
+            self.net, self.method, self.clip_norm, self.progress = net, method, clip_norm, progress
+            self.snapshots = None if snapshots is None else as_path(snapshots, "snapshots").absolute()
+            self.resume_from = None if resume_from is None else as_path(resume_from, "resume_from").absolute()
+            self.snapshot_every = None if snapshot_every is None else whole(self, "snapshot_every", snapshot_every)
+            self.validate_every = None if validate_every is None else whole(self, "validate_every", validate_every)
+            self.keep, self.accumulate = whole(self, "keep", keep), whole(self, "accumulate", accumulate)
+            self.freeze = tuple(dict.fromkeys(_listed(freeze)))
+            self.callbacks: tuple[Callback, ...] = _listed(callbacks)
+            self.rank, self.stopped = self._ranks.rank, False
+            self._recipe = Recipe(net.training_graph(self.freeze), method, clip_norm, self.accumulate, self.freeze)
+            self._state = State()
+            self._trainer: Trainer | None = None
+            self._begun = False  # the folder has been looked at
+            self._set_aside: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # last weights, and those left instead
+            self._check()
+            self._join_ranks()
 
     def _check(self) -> None:
         if self.clip_norm is not None:
@@ -86,6 +91,23 @@ class Solver:
                 whole(callback, "every", callback.every)
             callback.check(self)
         self._schedule(History())
+
+    def _join_ranks(self) -> None:
+        if self._ranks.count == 1:
+            return
+        if (rows := training_data(self.net).batch_size) < self._ranks.count:
+            raise ConfigError(
+                f"batch_size={rows} cannot be split across {self._ranks.count} ranks: it is the size of the whole "
+                "batch, and each rank needs a row. Raise it, or start fewer ranks."
+            )
+        mine = experiment.record(self.net, self._recipe)
+        if found := experiment.all_differences(self._ranks.first(mine), mine):
+            raise ConfigError(
+                f"Rank {self.rank} (here) has another experiment than rank 0 (there). Give every rank the same net, "
+                "seed and whole data: minidl splits each batch itself."
+                + "".join(f"\n  {where}  {what}" for where, what in found)
+            )
+        self.net.backend = self._ranks.own_share(self.net.backend)
 
     # What a script or a callback can ask
 
@@ -131,12 +153,13 @@ class Solver:
             self.say(f"Stopped at iteration {self.iteration}: {reason}.")
 
     def say(self, message: str) -> None:
-        """Print a line on standard error."""
-        say(message)
+        """Print a line on standard error, unless another rank does."""
+        if self.rank == 0:
+            say(message)
 
     def evaluate(self) -> Mapping[str, Any]:
-        """The report of the test phase."""
-        return self.net.evaluate()
+        """The report of the test phase. The ranks split its rows, so all must call this."""
+        return self.net.evaluate_together(self.rank, self._ranks.count, self._ranks.share)
 
     def higher_is_better(self, metric: str, asked_by: object) -> bool:
         if not self.validate_every:
@@ -145,28 +168,43 @@ class Solver:
 
     def save_best(self, values: dict[str, np.ndarray]) -> None:
         """Make `best.h5` hold these weights; with none, only check that it may be replaced."""
-        if self.snapshots is not None:
+        if self._writes:
             self._run.write_best(values) if values else self._run.check_best()
 
     # Training
 
     def solve(self, max_iter: int | None = None, *, epochs: float | None = None) -> History:
         """Train until `max_iter` iterations, or `epochs` passes over the training rows, are done in total."""
-        total, finished = self._total(max_iter, epochs), False
-        self._catch_up()  # before the lock, so that a folder which is refused is also left untouched
+        with self._ranks.together():
+            total, finished = self._total(max_iter, epochs), False
+            self._agree(total)
+            self._catch_up()  # before the lock, so that a folder which is refused is also left untouched
         while not finished:  # twice only if the program's own handler of a signal lets it go on
-            with signals.held_back() as caught, self._run.locked() if self.snapshots else nullcontext():
+            lock = self._run.locked() if self._writes else nullcontext()
+            with signals.held_back() as caught, self._ranks.together(), lock:
                 self._catch_up()
                 self._refuse_passed(total, epochs)
                 with self._callbacks_started():
-                    run = self._run if self.snapshots else None
+                    run = self._run if self._writes else None
                     finished = Loop(self, self._trainer or self._compile(), run, self._state, total).train(caught)
         return self.history
+
+    def _agree(self, total: int) -> None:
+        intervals = [self.validate_every, self.snapshot_every, *(each.every for each in self.callbacks)]
+        plan = total, intervals, bool(self.snapshots), bool(self.resume_from)
+        if self._ranks.first(plan) != plan:
+            raise ConfigError(
+                f"Rank {self.rank} differs from rank 0 in its total, intervals, callbacks, snapshots or resume_from. "
+                "Give every rank the same. Only rank 0 writes, and a callback can ask for solver.rank."
+            )
 
     @contextmanager
     def _callbacks_started(self) -> Iterator[None]:
         self.stopped = False
         self._take_back_weights()
+        if self._ranks.count > 1:  # all start from rank 0's weights
+            own = {} if self.rank else dict(self.net.parameters)
+            self.net.parameters.update(self._ranks.first(own))
         with ExitStack() as stack:
             stack.callback(self._lend_weights)
             for callback in self.callbacks:
@@ -179,8 +217,8 @@ class Solver:
         since = {each.name: state.since.get(each.name, self.iteration) for each in self._recipe.graph.learnt}
         step = TrainingStep(self._recipe, since)
         state.since = {name: since[name] for name in step.learnt}
-        kept = {name: state.method[name].reshape(shape) for name, shape in step.state.items() if name in state.method}
-        self._trainer = Trainer(self.net, step, self.schedule, state.history, kept)
+        self._trainer = Trainer(self.net, step, self.schedule, state.history, self._ranks)
+        self._trainer.load(state.method)
         return self._trainer
 
     def _lend_weights(self) -> None:
@@ -199,6 +237,10 @@ class Solver:
 
     # Resuming
 
+    @property
+    def _writes(self) -> bool:
+        return self.snapshots is not None and self.rank == 0
+
     @cached_property
     def _run(self) -> Run:
         return Run(self.net, self._recipe, self.snapshots, self.say)
@@ -211,9 +253,11 @@ class Solver:
 
     def _catch_up(self) -> None:
         """Load the snapshot to go on from: at first, and whenever another run has written to the folder."""
-        if not (self.snapshots or self.resume_from) or (self._begun and self._run.is_as_left()):
+        if not (self.snapshots or self.resume_from):
             return
-        snapshot = self._run.find(self.resume_from)
+        with self._ranks.together():
+            looks = self.rank == 0 and not (self._begun and self._run.is_as_left())
+            snapshot = self._ranks.first(self._run.find(self.resume_from) if looks else None)
         self._begun = True
         if snapshot is not None:
             self.net.parameters.update({name: snapshot.values[name] for name in self.parameter_names})

@@ -12,8 +12,11 @@ from minidl.errors import DivergenceError
 from minidl.net import Net
 from minidl.solver.divergence import explain, in_range
 from minidl.solver.history import History
+from minidl.solver.ranks import Ranks
 from minidl.solver.schedules import Schedule
 from minidl.solver.step import TrainingStep, training_data
+
+Arrays = dict[str, np.ndarray]
 
 CALL_SECONDS = 0.05
 CHECK_SECONDS = 1.0
@@ -25,23 +28,22 @@ class Checkpoint:
     """All that training changes."""
 
     iteration: int
-    parameters: dict[str, np.ndarray]
-    state: dict[str, np.ndarray]
+    parameters: Arrays
+    state: Arrays
 
 
 class Trainer:
     """Updates are in place. So now and then it keeps a finite copy, from which it can replay up to a bad step."""
 
-    def __init__(
-        self, net: Net, step: TrainingStep, schedule: Schedule, history: History, state: Mapping[str, np.ndarray]
-    ) -> None:
-        self.schedule, self.history = schedule, history
+    def __init__(self, net: Net, step: TrainingStep, schedule: Schedule, history: History, ranks: Ranks) -> None:
+        self.schedule, self.history, self.ranks = schedule, history, ranks
         self._skipped, self._first_skipped = 0, ""
         self._net, self._step, self._data = net, step, training_data(net)
-        self._program = net.compile(step.step, self._data.batch_size)
-        for name, value in state.items():
-            self._program.write(name, value)
+        self._part = ranks.part(self._data.batch_size)
+        self._rows = self._part.stop - self._part.start
+        self._program = net.compile(step.step, self._rows, ranks.exchange if ranks.count > 1 else None)
         self._stream: Stream | None = None
+        self._taken: tuple[int, Arrays] = 0, {}  # batches out of the stream, and not yet used
         self._per_call = 1
         self._torn = False  # an iteration is half done
         self._check_at = 0.0
@@ -49,6 +51,12 @@ class Trainer:
     @property
     def iteration(self) -> int:
         return len(self.history.loss)
+
+    def load(self, state: Mapping[str, np.ndarray]) -> None:
+        """Set what there is of the method's state."""
+        for name, shape in (self._step.state | self._step.sums).items():
+            if name in state:
+                self._program.write(name, state[name].reshape(shape))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -61,13 +69,13 @@ class Trainer:
 
     def run(self, until: int) -> None:
         """Train for about 50 ms, and not past iteration `until`."""
-        count, start = min(self._per_call, until - self.iteration), time.perf_counter()
+        per_call, check = self.ranks.first((self._per_call, time.perf_counter() > self._check_at))
+        if check:
+            self.checkpoint()
+        count, start = min(per_call, until - self.iteration), time.perf_counter()
         if not self._advance(count):
             raise self._diverged(self.iteration + 1)
-        now = time.perf_counter()
-        self._per_call = max(1, min(2 * self._per_call, int(CALL_SECONDS * count / (now - start + 1e-9))))
-        if now > self._check_at:
-            self.checkpoint()
+        self._per_call = max(1, min(2 * per_call, int(CALL_SECONDS * count / (time.perf_counter() - start + 1e-9))))
 
     def checkpoint(self, fresh: bool = False) -> Checkpoint:
         """The present state, which is finite, or else a `DivergenceError`."""
@@ -78,10 +86,12 @@ class Trainer:
 
     def skipped_rows(self) -> str:
         """A sentence on the bad rows passed over since the last call, if there were any."""
-        count, first, self._skipped, self._first_skipped = self._skipped, self._first_skipped, 0, ""
-        return f"Training skipped {count:,} bad rows, counted each time they were due. The first: {first}." * (
-            count > 0
-        )
+        counts, firsts = zip(*self.ranks.share((self._skipped, self._first_skipped)), strict=True)
+        self._skipped, self._first_skipped = 0, ""
+        if not any(counts):
+            return ""
+        example = next(filter(None, firsts))
+        return f"Training skipped {sum(counts):,} bad rows, counted each time they were due. For one, {example}."
 
     def _advance(self, iterations: int) -> bool:
         """Whether every loss was finite. If not, the history stops before the first that was not."""
@@ -91,7 +101,8 @@ class Trainer:
             count, batches = self._take(step, end - step)
             feeds = batches | self._step.tables(self.schedule, step, count)
             self._torn = True
-            found = self._program.run(feeds, count, self._data.batch_size, step)["loss"]
+            with self.ranks.exchanging():
+                found = self._program.run(feeds, count, self._rows, step, self._part.start)["loss"]
             step += count
             found, unfinished = np.split(np.append(unfinished, found), [len(unfinished) + count - step % parts])
             with np.errstate(all="ignore"):
@@ -103,17 +114,21 @@ class Trainer:
             self._torn = len(unfinished) > 0
         return True
 
-    def _take(self, step: int, most: int) -> tuple[int, dict[str, np.ndarray]]:
+    def _take(self, step: int, most: int) -> tuple[int, Arrays]:
+        """As many batches as every rank has ready."""
         if self._stream is None:
-            self._stream = self._data.stream(self._net.seed, step)
-        return self._stream.take(most)
+            self._stream = self._data.stream(self._net.seed, step, self._part)
+        ready, batches = self._taken if self._taken[0] else self._stream.take(most)
+        count = min(self.ranks.share(min(ready, most)))
+        self._taken = ready - count, {top: each[count:] for top, each in batches.items()}
+        return count, {top: each[:count] for top, each in batches.items()}
 
     def _close_stream(self) -> None:
         if self._stream is not None:
             self._skipped += self._stream.skipped
             self._first_skipped = self._first_skipped or self._stream.first_skipped or ""
             self._stream.close()
-            self._stream = None
+            self._stream, self._taken = None, (0, {})
 
     def _copy(self) -> Checkpoint:
         start = time.perf_counter()
@@ -128,7 +143,7 @@ class Trainer:
 
     def _keep_if_finite(self) -> bool:
         copy = self._copy()
-        if finite := all(map(in_range, [*copy.parameters.values(), *copy.state.values()])):
+        if finite := all(self.ranks.share(all(map(in_range, [*copy.parameters.values(), *copy.state.values()])))):
             self._good = copy
         return finite
 
@@ -139,9 +154,7 @@ class Trainer:
     def _roll_back(self) -> None:
         self._close_stream()
         self._net.parameters.update(self._good.parameters)
-        zeros = {name: np.zeros(shape) for name, shape in self._step.sums.items()}
-        for name, value in (self._good.state | zeros).items():
-            self._program.write(name, value)
+        self.load(self._good.state | {name: np.zeros(shape) for name, shape in self._step.sums.items()})
         self.history = self.history.until(self._good.iteration)
         self._torn = False
 

@@ -23,12 +23,12 @@ def start(script, *arguments, launcher=(), **environment):
 
 
 def finish(process, status=0):
-    """What it printed, on standard output and on standard error."""
+    """What it printed, on standard output and on standard error. The status None stands for any failure."""
     try:
         printed = process.communicate(timeout=200)
     finally:
         process.kill()
-    assert process.returncode == status, printed[1]
+    assert process.returncode != 0 if status is None else process.returncode == status, printed[1]
     return printed
 
 

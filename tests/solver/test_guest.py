@@ -35,13 +35,14 @@ def test_fork_and_spawn_after_training():
         from tests.solver.test_guest import last_loss
         training = solver(classifier("cpu"))
         training.solve(max_iter=100)
-        child = multiprocessing.get_context("fork").Process(target=lambda: print(training.solve(200).loss[-1], flush=True))
+        go_on = lambda: print(training.solve(max_iter=200).loss[-1], flush=True)
+        child = multiprocessing.get_context("fork").Process(target=go_on)
         child.start()
         child.join()
         for method in ("fork", "spawn"):
             with multiprocessing.get_context(method).Pool(1) as pool:
                 print(pool.apply(last_loss), flush=True)
-        print(training.solve(200).loss[-1])
+        go_on()
     """
     assert [float(each) for each in finish(start(script))[0].split()] == [last_loss()] * 4
 

@@ -1,0 +1,130 @@
+"""The processes that train together, over an mpi4py communicator. Without one there is a single rank, 0.
+
+Outside a compiled step, ranks only ever meet in `share`. So a rank that fails can pass its error on there, in
+place of whatever the others wait for, and nothing hangs.
+"""
+
+import os
+import pickle
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from minidl.backends import CPU, GPU, Backend
+from minidl.backends.gpu.device import import_cupy
+from minidl.errors import ConfigError, MinidlError
+
+Value = TypeVar("Value")
+
+_KNOWN_TO_ALL = "_minidl_known_to_all_ranks"
+
+
+class Ranks:
+    def __init__(self, communicator: Any) -> None:
+        if communicator is not None and not hasattr(communicator, "Allreduce"):
+            raise ConfigError(
+                f"communicator={communicator!r} must be one of mpi4py's, such as MPI.COMM_WORLD. "
+                "Install it with: pip install 'minidl[mpi]'."
+            )
+        self.rank: int = 0 if communicator is None else communicator.rank
+        self.count: int = 1 if communicator is None else communicator.size
+        self._communicator = communicator
+        if self.count > 1 and getattr(sys.excepthook, "func", None) is not _end_all_ranks:
+            sys.excepthook = partial(_end_all_ranks, sys.excepthook)
+
+    def part(self, rows: int) -> slice:
+        """This rank's rows of a batch."""
+        return slice(rows * self.rank // self.count, rows * (self.rank + 1) // self.count)
+
+    def share(self, value: Value) -> list[Value]:
+        """Every rank's value, in order of rank; or else the error with which one of them has failed."""
+        if self.count == 1:
+            return [value]
+        errors, values = zip(*self._communicator.allgather((None, value)), strict=True)
+        for error in filter(None, errors):
+            raise self._known_to_all(pickle.loads(error))
+        return list(values)
+
+    def first(self, value: Value) -> Value:
+        """Rank 0's value."""
+        return self.share(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If one rank raises inside, all do."""
+        try:
+            yield
+        except BaseException as error:
+            if self.count > 1 and not hasattr(error, _KNOWN_TO_ALL):
+                self._communicator.allgather((self._packed(error), None))
+                self._known_to_all(error)
+            raise
+        self.share(None)
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Within a compiled step the others wait for a sum and cannot be told, so an error there ends the job."""
+        try:
+            yield
+        except BaseException:
+            if self.count > 1:
+                traceback.print_exc()
+                self._communicator.Abort(1)
+            raise
+
+    def exchange(self, values: np.ndarray, mode: str) -> None:
+        """Replace `values` by their sum or maximum over all ranks."""
+        from mpi4py import MPI
+
+        self._communicator.Allreduce(MPI.IN_PLACE, values, MPI.SUM if mode == "sum" else MPI.MAX)
+
+    def own_share(self, backend: Backend) -> Backend:
+        """`backend` with this rank's share of the cores or GPUs that other ranks on its machine would use too."""
+        if self.count == 1:
+            return backend
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        mine = socket.gethostname(), cores, (backend, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        neighbours = {rank: each for rank, each in enumerate(self.share(mine)) if each[0] == mine[0]}
+        if isinstance(backend, CPU) and backend.threads is None and not os.environ.get("OMP_NUM_THREADS"):
+            from minidl.backends.cpu.processor import default_threads  # imports numba
+
+            rivals = sum(not cores.isdisjoint(each[1]) for each in neighbours.values())
+            return replace(backend, threads=max(1, default_threads() // rivals))
+        if isinstance(backend, GPU):
+            before = sum(rank < self.rank and each[2] == mine[2] for rank, each in neighbours.items())
+            return replace(backend, device=(backend.device + before) % import_cupy().cuda.runtime.getDeviceCount())
+        return backend
+
+    def _packed(self, error: BaseException) -> bytes:
+        try:
+            copy = pickle.loads(pickle.dumps(error))
+        except Exception:
+            copy = RuntimeError(f"{type(error).__name__}: {error}")
+        trace = "" if isinstance(error, MinidlError) else "\n" + "".join(traceback.format_tb(error.__traceback__))
+        copy.add_note(f"Raised on rank {self.rank}.{trace}")
+        return pickle.dumps(copy)
+
+    def _known_to_all(self, error: BaseException) -> BaseException:
+        vars(error)[_KNOWN_TO_ALL] = self.rank
+        return error
+
+
+def _end_all_ranks(usual: Any, kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """For an error that nothing caught: one message, and no rank left waiting."""
+    from mpi4py import MPI
+
+    if getattr(error, _KNOWN_TO_ALL, 0):
+        time.sleep(1)  # rank 0 prints it, and a launcher may end the job as soon as this rank is gone
+        return
+    usual(kind, error, trace)
+    if not hasattr(error, _KNOWN_TO_ALL):
+        sys.stderr.flush()
+        MPI.COMM_WORLD.Abort(1)

@@ -1,0 +1,201 @@
+"""Real MPI jobs on this machine, over the loopback."""
+
+import os
+import pickle
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.solver.ranks import Ranks
+from tests.solver.nets import assert_same_bits, classifier, regression, saved_iterations, solver
+from tests.solver.processes import ROOT, finish, start
+
+MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent)
+needs_mpi = pytest.mark.skipif(
+    not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and the mpiexec of the mpich wheel"
+)
+PRELUDE = """
+        import pickle
+        from mpi4py import MPI
+        from tests.solver.test_ranks import weighted
+        world, folder = MPI.COMM_WORLD, sys.argv[1]
+        def report(value):
+            with open(f"{folder}/rank{world.rank}", "wb") as file:
+                pickle.dump(value, file)
+"""
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def job(ranks, script, folder, *arguments):
+    launcher = [MPIEXEC, "-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1", "-n", str(ranks)]
+    return start(PRELUDE + script, folder, *arguments, launcher=launcher, OMP_NUM_THREADS="")
+
+
+def reports(folder, ranks):
+    return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(ranks)]
+
+
+def weighted(backend, **settings):
+    """Batches of 7, class weights, dropout, batch norm, clipping, accumulation, and 25 test rows."""
+    *layers, _, accuracy = classifier(batch_size=7).layers
+    layers += [
+        md.SoftmaxLoss(name="loss", bottoms=["ip1", "label"], class_weights=[1, 4]),
+        md.AUC(name="auc", bottoms=["ip1", "label"]),
+        accuracy,
+    ]
+    settings |= {"clip_norm": 1, "accumulate": 2, "validate_every": 5, "callbacks": [md.KeepBest("auc")]}
+    return solver(md.Net(layers, backend=backend), **settings)
+
+
+@needs_mpi
+@pytest.mark.parametrize(("ranks", "backend"), [(3, "cpu"), slow(2, "cpu"), slow(3, "reference")])
+def test_ranks_give_the_result_of_one_process_and_resume(tmp_path, ranks, backend):
+    script = """
+        whole = weighted(sys.argv[2], communicator=world, progress=True)
+        if world.rank:
+            whole.net.parameters["ip1/bias"] = [1, 2]  # rank 0's count
+        history = whole.solve(max_iter=20)
+        for total in (10, 20):
+            broken = weighted(sys.argv[2], communicator=world, snapshots=folder + "/run")
+            assert broken.iteration == total - 10
+            resumed = broken.solve(max_iter=total)
+        assert_same_bits(resumed.arrays(), history.arrays())
+        assert_same_bits(broken.net, whole.net)
+        report((history.arrays(), dict(whole.net.parameters), whole.evaluate().confusion, whole.net.backend))
+    """
+    printed = finish(job(ranks, script, tmp_path, backend))[1]
+    assert printed.count("iteration 20/20") == printed.count("Resuming") == 1
+
+    alone = weighted("reference")
+    expected, (first, *others) = alone.solve(max_iter=20).arrays(), reports(tmp_path, ranks)
+    for found, wanted in [(first[0], expected), (first[1], alone.net.parameters)]:
+        for name in wanted:
+            np.testing.assert_allclose(found[name], wanted[name], rtol=1e-4, atol=1e-5, err_msg=name)
+    assert np.array_equal(first[2], alone.net.evaluate().confusion)
+    for other in others:
+        assert_same_bits(other[0], first[0])
+        assert_same_bits(other[1], first[1])
+    if backend == "cpu":
+        assert 1 <= first[3].threads <= max(1, os.cpu_count() // ranks)
+
+    assert saved_iterations(tmp_path / "run") == [10, 20]
+    on_one = weighted("reference", snapshots=tmp_path / "run").solve(max_iter=25)
+    np.testing.assert_allclose(on_one.loss, alone.solve(max_iter=25).loss, rtol=1e-4)
+
+
+@needs_mpi
+def test_every_rank_raises_what_one_rank_meets(tmp_path):
+    script = """
+        def attempt(net, method=None, total=50, **settings):
+            try:
+                training = solver(net, method, communicator=world, **settings)
+                return f"ended at {len(training.solve(total).loss)}"
+            except Exception as error:
+                return f"{type(error).__name__} {getattr(error, 'iteration', '')}: {error}"
+
+        def on_last_rank(action):
+            return [md.Every(4, lambda solver: solver.rank == 2 and action(solver))]
+
+        data = signals()
+        data[0][35, 0, 0] = np.nan
+        open(folder + "/file", "w").close()
+        report([
+            attempt(classifier(data=data, shuffle=False)),
+            attempt(regression(), md.SGD(3.0), 2000),
+            attempt(classifier(), callbacks=on_last_rank(lambda solver: 1 / 0)),
+            attempt(classifier(), callbacks=on_last_rank(md.Solver.stop)),
+            attempt(classifier(), snapshots=folder + "/file/run"),
+            attempt(classifier(seed=world.rank // 2)),
+            attempt(classifier(), total=5 + world.rank // 2),
+            attempt(classifier(batch_size=2)),
+            attempt(classifier(), keep=world.rank),
+            attempt(classifier(test=signals(2)), validate_every=25),
+        ])
+    """
+    finish(job(3, script, tmp_path))
+    first, *others = reports(tmp_path, 3)
+    assert others == [first, first]
+    with pytest.raises(md.DivergenceError) as alone:
+        solver(regression(), md.SGD(3.0)).solve(2000)
+    expected = [
+        ("DataError", "row 35"),
+        (f"DivergenceError {alone.value.iteration}:", repr(alone.value.layer)),
+        ("ZeroDivisionError", ""),
+        ("ended at 4", ""),
+        ("SnapshotError", "cannot write"),
+        ("ConfigError", "seed  0 there, 1 here"),
+        ("ConfigError", "Rank 2 differs"),
+        ("ConfigError", "batch_size=2"),
+        ("ConfigError", "keep=0"),
+        ("ended at 50", ""),
+    ]
+    for found, (kind, words) in zip(first, expected, strict=True):
+        assert found.startswith(kind) and words in found
+
+
+@needs_mpi
+@pytest.mark.parametrize("where", ["callback", slow("script"), slow("step")])
+def test_an_uncaught_error_ends_the_job_with_one_message(tmp_path, where):
+    script = """
+        def fail(*_):
+            if world.rank == 1:
+                raise ValueError("out " + "of order")
+
+        training = solver(classifier(), communicator=world, callbacks=[md.Every(3, fail)] * (sys.argv[2] == "callback"))
+        if sys.argv[2] == "script":
+            fail()
+        if sys.argv[2] == "step" and world.rank == 1:
+            md.backends.reference.ReferenceProgram.run = fail
+        training.solve(max_iter=50)
+    """
+    assert finish(job(2, script, tmp_path, where), status=None)[1].count("ValueError: out of order") == 1
+
+
+@needs_mpi
+def test_sigterm_on_one_rank_saves_and_ends_all(tmp_path):
+    script = """
+        terminate = md.Every(7, lambda solver: solver.rank == 1 and signal.raise_signal(signal.SIGTERM))
+        solver(classifier(), communicator=world, snapshots=folder, callbacks=[terminate]).solve(max_iter=10**6)
+    """
+    assert finish(job(2, script, tmp_path), status=None)[1].count("Interrupted") == 1
+    assert saved_iterations(tmp_path) == [7]
+
+
+@needs_mpi
+@pytest.mark.slow
+def test_the_script_in_the_docs(tmp_path):
+    (tmp_path / "train.py").write_text((ROOT / "docs/cluster.md").read_text().split("```py\n")[1].split("```")[0])
+    finish(job(2, "        import runpy; os.chdir(folder); runpy.run_path('train.py')", tmp_path))
+    assert md.load(tmp_path / "model.h5").classify(np.eye(8)[:1] * [[3], [-3]]).tolist() == [1, 0]
+
+
+def test_ranks_on_one_machine_take_its_gpus_in_turn(monkeypatch):
+    class OfFour:
+        """Ranks 0 and 2 are on another machine."""
+
+        rank, size, Allreduce = 3, 4, None
+
+        def allgather(self, sent):
+            elsewhere = (None, ("another machine", *sent[1][1:]))
+            return [elsewhere, sent, elsewhere, sent]
+
+    runtime = SimpleNamespace(getDeviceCount=lambda: 2)
+    monkeypatch.setattr(
+        "minidl.solver.ranks.import_cupy", lambda: SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
+    )
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    assert Ranks(OfFour()).own_share(md.GPU()) == md.GPU(device=1)
+
+
+def test_what_is_no_communicator():
+    with pytest.raises(md.ConfigError, match=r"MPI\.COMM_WORLD"):
+        solver(classifier(), communicator=True)
