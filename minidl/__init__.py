@@ -2,6 +2,7 @@
 
 from minidl import datasets as datasets
 from minidl.backends import *
+from minidl.caffe import *
 from minidl.errors import (
     BackendError as BackendError,
     ConfigError as ConfigError,

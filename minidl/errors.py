@@ -1,7 +1,9 @@
 """The errors that minidl raises. Each message names what is at fault and, where one is likely, the fix."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class MinidlError(Exception):
@@ -50,3 +52,11 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     listed = ", ".join(map(repr, names[:20])) + (", …" if len(names) > 20 else "")
     return f"The choices are {listed}." if names else "There is none to choose from."
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A module that only `minidl[extra]` installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f'This needs {module} ({error}). Install it: pip install "minidl[{extra}]"') from error

@@ -11,6 +11,7 @@ from minidl.backends import Backend, Program, choose
 from minidl.backends.base import Exchange
 from minidl.data import Dataset
 from minidl.errors import ConfigError, MinidlError, SnapshotError, did_you_mean
+from minidl.export import encoder
 from minidl.graph import Shape, Step
 from minidl.layers import Layer, Neuron
 from minidl.layers.data import BatchedData, DataLayer
@@ -26,7 +27,8 @@ from minidl.net.scoring import Share
 from minidl.net.summary import summary
 from minidl.net.text import printable
 from minidl.snapshots import model as snapshots
-from minidl.snapshots.folder import PathLike
+from minidl.snapshots.file import _replace, writing
+from minidl.snapshots.folder import PathLike, as_path
 from minidl.wiring import Graph, arrange, needed_for
 
 
@@ -115,6 +117,19 @@ class Net:
     def save(self, path: PathLike) -> None:
         """Write one HDF5 file that `md.load` needs nothing else to read. It holds no data rows and no paths."""
         snapshots.save(path, self.as_model())
+
+    def export(self, path: PathLike, top: str | None = None, shapes: Mapping[str, Shape] | None = None) -> None:
+        """Write what `predict(x, top)` computes as `.onnx`, or the parameters as `.npz` or `.mat`.
+
+        `shapes` gives an input, by name, another row shape than the net was built for.
+        """
+        file, inference = as_path(path), self._inference
+        encode = encoder(file)
+        step = inference._prediction(inference._default if top is None else [top], shapes or {}).runner.step
+        content = encode(step, self._test.shapes, self.parameters, self.classes)
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            _replace(file.resolve(), memoryview(content))
 
     def load_weights(self, path: PathLike, skip: str | Iterable[str] = ()) -> None:
         """Take the parameters of a model, snapshot or run folder by layer name, except for the layers in `skip`."""

@@ -1,0 +1,326 @@
+"""What each of Caffe's layer types becomes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from minidl.caffe import layers as own, learnt
+from minidl.caffe.builder import Builder
+from minidl.caffe.schema import Message, choice
+from minidl.errors import ConfigError, ShapeError, did_you_mean
+from minidl.graph.primitives import describe, row_size
+from minidl.layers import (
+    LRN,
+    Accuracy,
+    Activation,
+    BinaryCrossEntropyLoss,
+    Concat,
+    ContrastiveLoss,
+    Dropout,
+    ElementWise,
+    Flatten,
+    HingeLoss,
+    Identity,
+    Layer,
+    Loss,
+    MultinomialLogisticLoss,
+    Power,
+    Reduction,
+    Rescale,
+    Reshape,
+    Slice,
+    Softmax,
+    SoftmaxLoss,
+    SquareLoss,
+    neurons,
+)
+from minidl.layers.scores import same_rows
+
+MOST_REPEATS = 4096  # of `tiles` and `top_k`, each of which adds to the graph
+
+
+def translate(b: Builder) -> None:
+    source = b.source
+    if source.type not in TYPES:
+        hint = did_you_mean(source.type, TYPES)
+        b.refuse(f"the type {source.type!r}", hint if hint.endswith("?") else f"It has {', '.join(sorted(TYPES))}.")
+    if not source.bottom:
+        raise ConfigError("it has no `bottom`.")
+    if any(source.loss_weight) and source.type not in _LOSSES:
+        b.refuse("`loss_weight` on a layer that is no loss")
+    for blob, passes in zip(source.bottom, source.propagate_down, strict=False):
+        if not passes and blob not in b.inputs:
+            b.refuse("`propagate_down: false` on a bottom that is computed", "Freeze layers with `lr_mult: 0`.")
+    if source.HasField("phase") and source.type in ("Dropout", "BatchNorm"):
+        b.refuse("a layer's own `phase`", "Use `include { phase: … }` to put a layer in one phase.")
+    TYPES[source.type](b)
+
+
+def _log_of_base(options: Message) -> float:
+    if options.base != -1 and (options.base <= 0 or options.base == 1):
+        raise ConfigError(f"`base: {options.base}` must be above 0 and not 1, or -1 for e.")
+    return 1.0 if options.base == -1 else math.log(options.base)
+
+
+_NEURONS: dict[str, Callable[[Message], neurons.Neuron]] = {
+    "AbsVal": lambda s: neurons.Abs(),
+    "BNLL": lambda s: neurons.Softplus(),
+    "Clip": lambda s: own.CaffeClip(s.clip_param.min, s.clip_param.max),
+    "ELU": lambda s: neurons.ELU(s.elu_param.alpha),
+    "Exp": lambda s: own.CaffeExp(*(_log_of_base(s.exp_param) * n for n in (s.exp_param.scale, s.exp_param.shift))),
+    "Log": lambda s: own.CaffeLog(s.log_param.scale, s.log_param.shift, 1 / _log_of_base(s.log_param)),
+    "ReLU": lambda s: neurons.LeakyReLU(slope) if (slope := s.relu_param.negative_slope) else neurons.ReLU(),
+    "Sigmoid": lambda s: neurons.Sigmoid(),
+    "Swish": lambda s: own.CaffeSwish(s.swish_param.beta),
+    "TanH": lambda s: neurons.Tanh(),
+    "Threshold": lambda s: own.CaffeThreshold(s.threshold_param.threshold),
+}
+
+
+def _one_to_one(b: Builder, kind: type[Layer], **arguments: Any) -> None:
+    b.takes([1], [1])
+    b.add(kind, **arguments)
+
+
+def _activation(b: Builder) -> None:
+    _one_to_one(b, Activation, neuron=_NEURONS[b.source.type](b.source))
+
+
+def _power(b: Builder) -> None:
+    options = b.source.power_param
+    _one_to_one(b, Power, power=options.power, scale=options.scale, shift=options.shift)
+
+
+def _pooling(b: Builder) -> None:
+    options = b.source.pooling_param
+    if choice(options, "pool") == "STOCHASTIC":
+        b.refuse("`pool: STOCHASTIC`")
+    rank, mode = learnt.spatial_rank(b), "max" if choice(options, "pool") == "MAX" else "mean"
+    stride, pad = learnt.sizes(options, "stride", rank, 1), learnt.sizes(options, "pad", rank, 0)
+    if not options.global_pooling:
+        kernel, rounding = learnt.sizes(options, "kernel_size", rank, None), choice(options, "round_mode").lower()
+        _one_to_one(b, own.CaffePooling, kernel=kernel, stride=stride, pad=pad, mode=mode, rounding=rounding)
+    elif any(pad) or set(stride) != {1} or any(learnt.sizes(options, "kernel_size", rank, 0)):
+        raise ConfigError("`global_pooling` takes no `kernel_size`, `pad` or `stride`.")
+    else:
+        _one_to_one(b, own.CaffeGlobalPooling, mode=mode)
+
+
+def _lrn(b: Builder) -> None:
+    options = b.source.lrn_param
+    across = choice(options, "norm_region") == "ACROSS_CHANNELS"
+    mode, k = ("across", options.k) if across else ("within", 1)  # within a channel, Caffe does not read k
+    _one_to_one(b, LRN, size=options.local_size, alpha=options.alpha, beta=options.beta, k=k, mode=mode)
+
+
+def _mvn(b: Builder) -> None:
+    options = b.source.mvn_param
+    axis = 1 if options.across_channels else 2
+    _one_to_one(b, own.CaffeMVN, axis=axis, variance=options.normalize_variance, eps=options.eps)
+
+
+def _eltwise(b: Builder) -> None:
+    options = b.source.eltwise_param
+    b.takes(None, [1])
+    if len(b.bottoms) < 2:
+        raise ConfigError("it needs two or more bottoms.")
+    operation = {"SUM": "add", "PROD": "multiply", "MAX": "max"}[choice(options, "operation")]
+    if options.coeff and operation == "multiply":
+        raise ConfigError("`coeff` goes with `operation: SUM` alone.")
+    coefficients = tuple(options.coeff) if options.coeff and operation == "add" else None
+    b.add(ElementWise, operation=operation, coefficients=coefficients)
+
+
+def _axis(b: Builder, options: Message, older: str) -> int:
+    field = older if options.HasField(older) else "axis"
+    return b.axis(getattr(options, field), field)
+
+
+def _concat(b: Builder) -> None:
+    b.takes(None, [1])
+    b.add(Concat, axis=_axis(b, b.source.concat_param, "concat_dim"))
+
+
+def _slice(b: Builder) -> None:
+    b.takes([1], None)
+    options = b.source.slice_param
+    b.add(Slice, axis=_axis(b, options, "slice_dim"), points=tuple(options.slice_point) or None)
+
+
+def _split(b: Builder) -> None:
+    b.takes([1], None)
+    bottoms = b.bottoms
+    for index, top in enumerate(b.source.top):
+        b.add(Identity, name=b.helper(b.name) if index else b.name, bottoms=bottoms, tops=[b.written(top)])
+
+
+def _repeats(b: Builder, options: Message, field: str) -> int:
+    if not 1 <= (count := getattr(options, field)) <= MOST_REPEATS:
+        b.refuse(f"`{field}: {count}`", f"It must be from 1 to {MOST_REPEATS}.")
+    return count
+
+
+def _tile(b: Builder) -> None:
+    options = b.source.tile_param
+    _one_to_one(b, Concat, bottoms=b.bottoms * _repeats(b, options, "tiles"), axis=b.axis(options.axis))
+
+
+def _crop(b: Builder) -> None:
+    b.takes([2], [1])
+    options, rank = b.source.crop_param, len(b.shape)
+    count = rank - b.axis(options.axis, least=0)
+    offset = tuple(options.offset) if len(options.offset) > 1 else tuple(options.offset or [0]) * count
+    if len(offset) != count:
+        raise ConfigError(f"it needs one `offset`, or one for each of the {count} axes from `axis` on.")
+    if count == rank and offset[0]:
+        b.refuse("an `offset` along the rows")
+    b.add(own.CaffeCrop, offset=offset[count == rank :])
+
+
+def _flatten(b: Builder) -> None:
+    options = b.source.flatten_param
+    if len(b.shape) == 1 or (b.axis(options.axis), b.axis(options.end_axis, "end_axis")) == (1, len(b.shape) - 1):
+        _one_to_one(b, Flatten)
+    else:
+        _one_to_one(b, own.CaffeReshape, shape=(-1,), axis=b.axis(options.axis), stop=b.axis(options.end_axis) + 1)
+
+
+def _reshape(b: Builder) -> None:
+    options, rank = b.source.reshape_param, len(b.shape)
+    shape, axis = tuple(options.shape.dim), options.axis + (rank + 1) * (options.axis < 0)
+    stop = rank if options.num_axes < 0 else axis + options.num_axes
+    if not 0 <= axis <= stop <= rank or shape.count(-1) > 1 or min(shape, default=0) < -1:
+        raise ShapeError(f"the shape {shape}, `axis` and `num_axes` do not fit {describe(b.shape)}.")
+    if axis == 0:
+        # The first size is the rows: kept, worked out, or the batch size that the file was written for.
+        rest = math.prod(size or kept for size, kept in zip(shape[1:], b.shape[1:] + shape, strict=False))
+        whole_rows = shape[:1] == (-1,) and rest == row_size(b.shape[:stop])
+        if not stop or not (whole_rows or shape[:1] in ((0,), (b.batch_size,))):
+            b.refuse(f"the `shape` {shape}, which mixes the rows of {describe(b.shape)}", "Begin it with `dim: 0`.")
+        shape, axis = shape[1:], 1
+    _one_to_one(b, own.CaffeReshape, shape=shape, axis=axis, stop=stop)
+
+
+def _reduction(b: Builder) -> None:
+    b.takes([1], [1])
+    options = b.source.reduction_param
+    operation = {"SUM": "sum", "ASUM": "abs_sum", "SUMSQ": "square_sum", "MEAN": "mean"}[choice(options, "operation")]
+    axes = tuple(range(b.axis(options.axis), len(b.shape)))
+    if options.coeff == 1:
+        b.add(Reduction, operation=operation, axes=axes)
+    else:
+        b.add(Reduction, operation=operation, axes=axes, tops=[unscaled := b.spare(f"{b.name}:unscaled")])
+        b.add(Rescale, name=b.helper(f"{b.name}:coeff"), bottoms=[unscaled], scale=options.coeff)
+
+
+def _argmax(b: Builder) -> None:
+    options = b.source.argmax_param
+    axis = b.axis(options.axis) if options.HasField("axis") else None
+    _one_to_one(b, own.CaffeArgMax, axis=axis, top_k=_repeats(b, options, "top_k"), values=options.out_max_val)
+
+
+def _ignored(options: Message) -> int | None:
+    return options.ignore_label if options.HasField("ignore_label") else None
+
+
+def _accuracy(b: Builder) -> None:
+    b.takes([2], [0, 1])
+    options = b.source.accuracy_param
+    learnt.on_channels(b, options)
+    b.add(Accuracy, top_k=options.top_k, ignore_label=_ignored(options))
+
+
+def _loss(b: Builder, kind: type[Loss], inputs: int = 2, **arguments: Any) -> None:
+    b.takes([inputs], [0, 1])
+    b.add(kind, weight=(b.source.loss_weight or [1])[0], **arguments)
+
+
+def _normalization(b: Builder, *supported: str) -> str:
+    """The first of those `supported` is the default."""
+    options, mode = b.source.loss_param, supported[0]
+    if options.HasField("normalization"):
+        mode, field = choice(options, "normalization"), f"normalization: {choice(options, 'normalization')}"
+    elif options.HasField("normalize"):
+        mode, field = "VALID" if options.normalize else "BATCH_SIZE", f"normalize: {str(options.normalize).lower()}"
+    if mode not in supported:
+        b.refuse(f"`{field}` in this loss", f"Use `normalization: {supported[0]}`, and scale it with `loss_weight`.")
+    return mode
+
+
+def _softmax_loss(b: Builder) -> None:
+    learnt.on_channels(b, b.source.softmax_param)
+    mode, ignored = _normalization(b, "VALID", "BATCH_SIZE", "FULL"), _ignored(b.source.loss_param)
+    if mode == "VALID":
+        _loss(b, SoftmaxLoss, ignore_label=ignored)
+    else:
+        _loss(b, own.CaffeSoftmaxLoss, ignore_label=ignored, over="positions" if mode == "FULL" else "rows")
+
+
+def _matched(b: Builder) -> list[str]:
+    """The two bottoms. Caffe compares their sizes and not their shapes."""
+    b.takes([2], [0, 1])
+    prediction, target = b.bottoms
+    if same_rows(b.shape, b.shapes[target]) or row_size(b.shape) != row_size(b.shapes[target]):
+        return [prediction, target]
+    name = f"{b.name}:target"
+    b.add(Reshape, name=b.helper(name), bottoms=[target], tops=[top := b.spare(name)], shape=b.shape[1:])
+    return [prediction, top]
+
+
+def _sigmoid_loss(b: Builder) -> None:
+    _normalization(b, "BATCH_SIZE")
+    ignored = _ignored(b.source.loss_param)
+    _loss(b, BinaryCrossEntropyLoss, bottoms=_matched(b), ignore_label=ignored, soft_labels=ignored is None)
+
+
+def _contrastive_loss(b: Builder) -> None:
+    if b.source.contrastive_loss_param.legacy_version:
+        b.refuse("`legacy_version: true`")
+    _loss(b, ContrastiveLoss, inputs=3, margin=b.source.contrastive_loss_param.margin)
+
+
+def _of_rows(b: Builder, kind: type[Loss], **arguments: Any) -> None:
+    """A loss for which Caffe takes all of a row as the scores of one label."""
+    if row_size(b.shape) != row_size(b.shape[:2]):
+        b.refuse(f"scores of the shape {describe(b.shape)} in this loss", "Flatten them first.")
+    _loss(b, kind, **arguments)
+
+
+_LOSSES: dict[str, Callable[[Builder], None]] = {
+    "ContrastiveLoss": _contrastive_loss,
+    "EuclideanLoss": lambda b: _loss(b, SquareLoss, bottoms=_matched(b)),
+    "HingeLoss": lambda b: _of_rows(b, HingeLoss, norm=b.source.hinge_loss_param.norm),
+    "MultinomialLogisticLoss": lambda b: _of_rows(b, MultinomialLogisticLoss),
+    "SigmoidCrossEntropyLoss": _sigmoid_loss,
+    "SoftmaxWithLoss": _softmax_loss,
+}
+
+TYPES: dict[str, Callable[[Builder], None]] = {
+    **_LOSSES,
+    **dict.fromkeys(_NEURONS, _activation),
+    "Accuracy": _accuracy,
+    "ArgMax": _argmax,
+    "BatchNorm": learnt.batch_norm,
+    "Bias": learnt.scale,
+    "Concat": _concat,
+    "Convolution": learnt.convolution,
+    "Crop": _crop,
+    "Deconvolution": learnt.convolution,
+    "Dropout": lambda b: _one_to_one(b, Dropout, ratio=b.source.dropout_param.dropout_ratio),
+    "Eltwise": _eltwise,
+    "Flatten": _flatten,
+    "InnerProduct": learnt.inner_product,
+    "LRN": _lrn,
+    "MVN": _mvn,
+    "Pooling": _pooling,
+    "Power": _power,
+    "PReLU": learnt.prelu,
+    "Reduction": _reduction,
+    "Reshape": _reshape,
+    "Scale": learnt.scale,
+    "Silence": lambda b: None,
+    "Slice": _slice,
+    "Softmax": lambda b: _one_to_one(b, Softmax, axis=b.axis(b.source.softmax_param.axis)),
+    "Split": _split,
+    "Tile": _tile,
+}

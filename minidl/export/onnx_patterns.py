@@ -1,0 +1,75 @@
+"""Groups of primitives for which ONNX has one operator. Runtimes run these faster; the results are the same."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from minidl.export.onnx_graph import Graph
+from minidl.export.onnx_primitives import pooled, product
+from minidl.graph import Blob, Step, primitives as p
+from minidl.graph.rewrites import simplified
+from minidl.layers.neurons import sigmoid
+from minidl.layers.structure import softmax
+
+
+def fused(graph: Graph, blob: Blob) -> str | None:
+    match blob.primitive, blob.inputs, [each.primitive for each in blob.inputs]:
+        case p.Map("add"), (y, bias), [p.Convolve() | p.ConvolveBack() as kind, _] if _is_bias(graph, bias, y):
+            if y.ndim == 2 or not kind.flat:
+                return product(graph, y, graph.reshaped(bias, y.shape[1:2]))
+        case p.Map("add"), _, [_, p.Shift()]:
+            return _concatenation(graph, blob)
+        case p.Map("multiply"), (total, share), [p.Pool("sum", window), _] if graph.is_fixed(share):
+            mean, factor = (
+                pooled(graph, total.inputs[0], window, "AveragePool"),
+                graph.array(share) * prod(window.kernel),
+            )
+            same = total.shape == blob.shape and np.allclose(factor, 1, rtol=2e-7, atol=0)
+            return mean if same else graph.node("Mul", mean, factor)
+        case p.Map("divide"), _, [_, p.Reduce("sum", (axis,))]:
+            if x := _argument(blob, partial(softmax, axis=axis)):
+                return graph.node("Softmax", *x, axis=axis)
+        case p.Map("divide"), _, [p.Map("where"), _]:
+            if x := _argument(blob, sigmoid):
+                return graph.node("Sigmoid", *x)
+    return None
+
+
+def _is_bias(graph: Graph, bias: Blob, y: Blob) -> bool:
+    return graph.is_fixed(bias) and bias.shape == (1, y.shape[1], *[1] * (y.ndim - 2))
+
+
+def _argument(blob: Blob, function: Callable[[Blob], Blob]) -> list[Blob]:
+    """`[x]` if `blob` is `function(x)`, else nothing."""
+    unknown = Blob(p.Feed(blob.shape, ""))
+    pending = [(simplified(Step({"y": function(unknown)})).outputs["y"], blob)]
+    found = set()
+    while pending:
+        wanted, actual = pending.pop()
+        if wanted is unknown:
+            found.add(actual)
+        elif (wanted.primitive, wanted.shape) == (actual.primitive, actual.shape):
+            pending.extend(zip(wanted.inputs, actual.inputs, strict=True))
+        else:
+            return []
+    return list(found) if len(found) == 1 else []
+
+
+def _concatenation(graph: Graph, total: Blob) -> str | None:
+    """`ops.concatenate` pads each piece to the whole and adds them up."""
+    terms = [total]
+    while terms[-1].primitive == p.Map("add") and isinstance(terms[-1].inputs[1].primitive, p.Shift):
+        terms[-1:] = terms[-1].inputs[::-1]
+    if not isinstance(terms[-1].primitive, p.Shift):
+        return None
+    pieces = [term.inputs[0] for term in reversed(terms)]
+    axis = next((axis for axis, size in enumerate(pieces[0].shape) if size != total.shape[axis]), 0)
+    start = [0] * total.ndim
+    for term, piece in zip(reversed(terms), pieces, strict=True):
+        across = (*piece.shape[:axis], total.shape[axis], *piece.shape[axis + 1 :])
+        if term.primitive != p.Shift(total.shape, tuple(start), (1,) * total.ndim) or across != total.shape:
+            return None
+        start[axis] -= piece.shape[axis]
+    return graph.node("Concat", *pieces, axis=axis) if -start[axis] == total.shape[axis] else None
