@@ -15,7 +15,7 @@ from minidl.errors import DataError
 
 READ_VALUES = 2**22  # the most that one read takes, unless compressed chunks are taller
 TALLEST_READ_VALUES = 2**26
-GAP_VALUES = 2**12  # reading over a gap this small is cheaper than another read
+GAP_VALUES = 2**14  # reading over a gap this small is cheaper than another read
 
 Arrays = dict[str, np.ndarray]  # rows by top
 

@@ -97,7 +97,8 @@ def _listed_in(path: Path) -> list[Path]:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
         raise DataError(f"{neither}: byte {error.start} is not UTF-8. If it is a list, save it as UTF-8.") from None
-    entries = [(number, line.strip()) for number, line in enumerate(lines, start=1)]
+    # Names on disk are UTF-8 even where the locale, as in some batch jobs, says otherwise.
+    entries = [(number, os.fsdecode(line.strip().encode())) for number, line in enumerate(lines, start=1)]
     files = [_entry(path, number, line) for number, line in entries if line and not line.startswith("#")]
     if not files:
         raise DataError(f"{shown(path)} lists no files. Give the path of one HDF5 file on each line.")

@@ -1,7 +1,7 @@
 """From what a user hands over (arrays, paths, a data layer) to a dataset."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,7 @@ def is_source(x: Any) -> bool:
 
 
 def refuse_generator(x: Any) -> None:
-    if isinstance(x, Iterator) or callable(x):
+    if (isinstance(x, Iterable) or callable(x)) and not (hasattr(x, "__getitem__") or hasattr(x, "__array__")):
         raise ConfigError(
             f"The data is a {type(x).__name__}, which can be neither resumed nor read by row. Give arrays or HDF5 "
             "files. To make or vary rows during training, give the data layer a transform=f(batch, rng)."

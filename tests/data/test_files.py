@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -43,6 +45,13 @@ def test_lists_as_people_write_them(folder, monkeypatch, text):
     monkeypatch.setenv("HOME", str(folder))
     (folder / "list.txt").write_bytes(text.replace("FOLDER", str(folder)).encode())
     assert rows_of(folder / "list.txt") == list(range(7))
+
+
+def test_accents_in_a_list_under_an_ascii_locale(folder):
+    (folder / "list.txt").write_bytes(SECOND.encode())
+    code = "from minidl.data import from_hdf5; assert len(from_hdf5('set/list.txt', ['data'])) == 3"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | ascii_only, check=True)
 
 
 def test_a_listed_path_that_could_be_two_files(folder, tmp_path, monkeypatch):
