@@ -97,6 +97,10 @@ class Inference:
             start += chunk.rows
         return plan.result(results)
 
+    def prediction_step(self, top: Top = None, shapes: Mapping[str, Shape] | None = None) -> Step:
+        """The step that `predict` runs, by default on rows of the shapes that the net was built for."""
+        return self._prediction(self._default if top is None else [top], shapes or {}).runner.step
+
     def _needed(self, names: Sequence[str]) -> list[Layer]:
         for name in names:
             if name not in self._tops:

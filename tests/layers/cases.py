@@ -10,6 +10,7 @@ import pytest
 import minidl as md
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # on arrays this small its threads only wait for each other
 F = torch.nn.functional
 random = np.random.default_rng(0)
 
