@@ -21,14 +21,13 @@ from minidl.graph.rewrites import shared, simplified
 
 # In multiply-adds, of which a core does about 100,000 in a microsecond.
 _WORTH_A_TASK = 300_000
-_WORTH_THREADS_IN_A_STEP = 3_000_000
-_WORTH_WAKING_THREADS = 15_000_000
+_WORTH_THREADS = 3_000_000
 
 
 class Segment(NamedTuple):
     """Tasks that run without a pause, and the blobs to exchange with other processes after them."""
 
-    tasks: np.ndarray
+    plan: team.Plan
     shares: list[Blob]
 
 
@@ -39,8 +38,7 @@ class CPUProgram(Program):
         self._exchange = exchange
         self._unread = {name: np.zeros(shape, np.float32) for name, shape in step.variables().items()}
         step, processor = shared(step) if exchange else simplified(step), host()
-        self._work = _work(step, rows)
-        sharing = Sharing(rows, threads or default_threads() if self._work >= _WORTH_THREADS_IN_A_STEP else 1)
+        sharing = Sharing(rows, threads or default_threads() if _work(step, rows) >= _WORTH_THREADS else 1)
         self._sharing = sharing
 
         lowered = Lowering(step, processor, sharing, "winograd" not in without)
@@ -94,14 +92,15 @@ class CPUProgram(Program):
         }
         arrays = [*inputs, *outputs.values()]
         if not self._prepared:
-            self._run(self._preparation[0].tasks, arrays, 1, rows, iteration, first_row)
+            self._preparation[0].plan.run(self._bases(arrays), 0, 1, rows, iteration, first_row)
             self._prepared = True
         if not self._exchange:
-            self._run(self._segments[0].tasks, arrays, steps, rows, iteration, first_row)
+            self._segments[0].plan.run(self._bases(arrays), self._times, steps, rows, iteration, first_row)
             return outputs
         for step in range(steps):
-            for tasks, shares in self._segments:
-                self._run(tasks, [array[step:] for array in arrays], 1, rows, iteration + step, first_row)
+            bases = self._bases([array[step:] for array in arrays])
+            for plan, shares in self._segments:
+                plan.run(bases, self._times, 1, rows, iteration + step, first_row)
                 for blob in shares:
                     assert isinstance(blob.primitive, p.Share)
                     self._exchange(self._storage.region(blob), blob.primitive.mode)
@@ -114,22 +113,11 @@ class CPUProgram(Program):
             self.run(feeds, steps, rows)
         finally:
             self._times = 0
-        seconds = nanoseconds / (1e9 * steps * self._threads(steps, rows))
+        seconds = nanoseconds / (1e9 * steps * self._sharing.threads)
         return [(kernel.results[0], time) for kernel, time in zip(self._routines, seconds.tolist(), strict=True)]
 
-    def _threads(self, steps: int, rows: int) -> int:
-        busy = self._work * steps * rows >= _WORTH_WAKING_THREADS * self._sharing.rows
-        return self._sharing.threads if busy else 1
-
-    def _run(
-        self, tasks: np.ndarray, arrays: list[np.ndarray], steps: int, rows: int, iteration: int, first_row: int
-    ) -> None:
-        if not len(tasks):
-            return
-        state = np.zeros(team.BASES + 1 + len(arrays), np.int64)
-        bases = self._base, *(array.ctypes.data for array in arrays)
-        state[team.STEPS :] = steps, rows, iteration, first_row, self._times, *bases
-        team.run(tasks, self._calls, self._buffers, state, self._threads(steps, rows))
+    def _bases(self, arrays: list[np.ndarray]) -> list[int]:
+        return [self._base, *[array.ctypes.data for array in arrays]]
 
     def _list_calls(self) -> None:
         calls: list[tuple[int, int, int]] = []
@@ -143,15 +131,18 @@ class CPUProgram(Program):
         self._call_number = {kernel: number for number, kernel in enumerate(self._routines)}
 
     def _list_tasks(self, stages: list[list[Job]]) -> list[Segment]:
+        def planned(tasks: list[tuple[int, ...]]) -> team.Plan:
+            return team.Plan(np.array(tasks, team.TASK), self._calls, self._buffers, self._sharing.threads)
+
         segments, tasks = [], list[tuple[int, ...]]()
         for jobs in stages:
             after = len(tasks)
             tasks += [(after, *task) for job in jobs for task in self._tasks_of(job)]
             firsts = (job.kernels[0].results[0] for job in jobs)
             if shares := [blob for blob in firsts if isinstance(blob.primitive, p.Share)]:
-                segments.append(Segment(np.array(tasks, team.TASK), shares))
+                segments.append(Segment(planned(tasks), shares))
                 tasks = []
-        return [*segments, Segment(np.array(tasks, team.TASK), [])]
+        return [*segments, Segment(planned(tasks), [])]
 
     def _tasks_of(self, job: Job) -> list[tuple[int, ...]]:
         first, sharing = self._call_number[job.kernels[0]], self._sharing

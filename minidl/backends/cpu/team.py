@@ -2,186 +2,175 @@
 
 They claim tasks from one counter, and wait for a stage's tasks to be done, never for a particular thread. So a
 thread that comes late, or not at all, holds no one up. The calling thread always works too.
+
+numba's cache notices changes to this file alone, so clear it after changing `intrinsics`.
 """
 
 import os
-import platform
 import queue
 import threading
-from collections.abc import Callable
-from time import CLOCK_MONOTONIC
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import from_dtype, njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba import carray, njit
+
+from minidl.backends.cpu import intrinsics as machine
+
+
+def _record(*names: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names])
+
 
 # A task runs `calls[first_call:end_call]` on some parts of some rows, once `after` tasks of its step are done.
-_TASK_FIELDS = ["after", "first_call", "end_call", "first_row", "rows", "chunk", "first_part", "end_part", "block"]
-TASK = np.dtype([(name, "i8") for name in _TASK_FIELDS])
-CALL = np.dtype([(name, "i8") for name in ["address", "first_buffer", "end_buffer"]])
+TASK = _record("after", "first_call", "end_call", "first_row", "rows", "chunk", "first_part", "end_part", "block")
+CALL = _record("address", "first_buffer", "end_buffer")
 # A buffer lies at `start` from the base with the number `base`, plus the other fields times what they name.
-BUFFER = np.dtype([(name, "i8") for name in ["base", "start", "row", "thread", "block", "step", "step_row"]])
+BUFFER = _record("base", "start", "row", "thread", "block", "step", "step_row")
+# An order has the addresses and lengths of those tables. `times`, if not 0, is where each call's time is added up.
+_ORDER = _record(
+    "tasks", "task_count", "calls", "buffers", "buffer_count", "threads", "times", "steps", "rows", "iteration", "row"
+)
 
-# The places in a run's state. Each counter has a cache line of its own. TIMES, if not 0, is the address
-# of the nanoseconds spent in each call.
-_CLAIMED, _FINISHED, STEPS, ROWS, ITERATION, FIRST_ROW, TIMES, BASES = 0, 16, 32, 33, 34, 35, 36, 37
+# In memory, an order follows its two counters, and its bases follow it. Each counter has a cache line of its own.
+_CLAIMED, _FINISHED, _FIELDS = 0, 128, 256
+_BASES = _FIELDS + _ORDER.itemsize
+# A team's board has the present order's address, how many orders it has had, and how many helpers may be reading one.
+_POSTED, _SERIAL, _READERS = 0, 8, 128
 
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_I32, _I64, _VOID = ir.IntType(32), ir.IntType(64), ir.VoidType()
-_give_way = types.ExternalFunction("sched_yield", types.int32())
-_sleep = types.ExternalFunction("usleep", types.int32(types.int32))
-
-
-def _instructions(signature: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Turns `write(builder, *values)` into a function for compiled code. Addresses are plain integers."""
-
-    def decorate(write: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return write(builder, *cgutils.unpack_tuple(builder, values[0])) or _I64(0)
-
-        return intrinsic(lambda _, arguments: (types.int64(signature), generate))
-
-    return decorate
+_LINGER = 300_000  # nanoseconds for which a helper looks out for another order: waking it would take a fifth of that
 
 
-def _llvm(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
+@njit(error_model="numpy")
+def _run_task(task: Any, address: int, step: int, thread: int, pointers: np.ndarray) -> None:
+    order = carray(machine.pointer(address + _FIELDS), 1, _ORDER)[0]
+    calls = carray(machine.pointer(order.calls), task.end_call, CALL)
+    buffers = carray(machine.pointer(order.buffers), order.buffer_count, BUFFER)
+    end = min(task.first_row + task.rows, order.rows)
+    # An empty block still runs once, to clear its partial sums.
+    for row in range(task.first_row, max(end, task.first_row + 1), task.chunk):
+        rows, fresh = max(0, min(task.chunk, end - row)), row == task.first_row
+        for number in range(task.first_call, task.end_call):
+            call = calls[number]
+            for slot in range(call.first_buffer, call.end_buffer):
+                at = buffers[slot]
+                start = machine.read(address + _BASES + 8 * at.base) + at.start + thread * at.thread
+                pointers[slot] = (
+                    start + step * (at.step + order.rows * at.step_row) + row * at.row + task.block * at.block
+                )
+            table, parts = pointers[call.first_buffer :].ctypes.data, (task.first_part, task.end_part)
+            began = machine.nanoseconds() if order.times else 0
+            machine.call(call.address, table, rows, parts[0], parts[1], fresh, order.row + row, order.iteration + step)
+            if order.times:
+                machine.add(order.times + 8 * number, machine.nanoseconds() - began)
 
 
-@_instructions(types.UniTuple(types.int64, 1))
-def _read(builder: Any, counter: Any) -> Any:
-    return builder.load_atomic(builder.inttoptr(counter, _I64.as_pointer()), "acquire", 8)
-
-
-@_instructions(types.UniTuple(types.int64, 2))
-def _add(builder: Any, counter: Any, amount: Any) -> Any:
-    return builder.atomic_rmw("add", builder.inttoptr(counter, _I64.as_pointer()), amount, "acq_rel")
-
-
-@_instructions(types.UniTuple(types.int64, 2))
-def _claim(builder: Any, counter: Any, ticket: Any) -> Any:
-    swap = builder.cmpxchg(
-        builder.inttoptr(counter, _I64.as_pointer()), ticket, builder.add(ticket, _I64(1)), "seq_cst"
-    )
-    return builder.zext(builder.extract_value(swap, 1), _I64)
-
-
-@_instructions(types.UniTuple(types.int64, 8))
-def _call(builder: Any, address: Any, *arguments: Any) -> None:
-    builder.call(builder.inttoptr(address, ir.FunctionType(_VOID, [_I64] * 7).as_pointer()), arguments)
-
-
-@_instructions(types.UniTuple(types.int64, 1))
-def _nanoseconds(builder: Any, clock: Any) -> Any:
-    slot = cgutils.alloca_once(builder, _I64, 2)
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_I32, [_I32, slot.type]), "clock_gettime")
-    builder.call(function, [builder.trunc(clock, _I32), slot])
-    return builder.add(builder.mul(builder.load(slot), _I64(10**9)), builder.load(builder.gep(slot, [_I64(1)])))
-
-
-@_instructions(types.UniTuple(types.int64, 2))
-def _set_float_mode(builder: Any, keep: Any, add: Any) -> Any:
-    """Sets the thread's floating-point control register to `old & keep | add`, and gives the old value."""
-    if not _X86:
-        old = _llvm(builder, "aarch64.get.fpcr", _I64)
-        _llvm(builder, "aarch64.set.fpcr", _VOID, builder.or_(builder.and_(old, keep), add))
-        return old
-    slot = cgutils.alloca_once(builder, _I32)
-    _llvm(builder, "x86.sse.stmxcsr", _VOID, slot)
-    old = builder.zext(builder.load(slot), _I64)
-    builder.store(builder.trunc(builder.or_(builder.and_(old, keep), add), _I32), slot)
-    _llvm(builder, "x86.sse.ldmxcsr", _VOID, slot)
-    return old
-
-
-# Round to nearest, trap nothing, and treat denormal numbers as 0, since they can slow a long run many times over.
-_FLOAT_MODE = 0x9FC0 if _X86 else 1 << 24
-
-
-def _work(tasks: np.ndarray, calls: np.ndarray, buffers: np.ndarray, state: np.ndarray, thread: int) -> None:
-    claimed, finished = np.int64(state.ctypes.data) + 8 * _CLAIMED, np.int64(state.ctypes.data) + 8 * _FINISHED
-    total, all_rows, waits = state[STEPS] * len(tasks), state[ROWS], 0
-    pointers = np.empty(len(buffers), np.int64)
-    mode = _set_float_mode((np.int64(0), np.int64(_FLOAT_MODE)))
-    while True:
-        ticket = _read((claimed,))
-        if ticket == total and (thread or _read((finished,)) == total):
-            break
+@njit(error_model="numpy")
+def _work(address: int, thread: int) -> None:
+    """Thread 0 returns when all tasks are done, and the others when all are claimed."""
+    order = carray(machine.pointer(address + _FIELDS), 1, _ORDER)[0]
+    tasks = carray(machine.pointer(order.tasks), order.task_count, TASK)
+    total, waits, pointers = order.steps * len(tasks), 0, np.empty(order.buffer_count, np.int64)
+    mode = machine.set_float_mode(machine.FLOAT_MODE)
+    while thread < order.threads and machine.read(address + (_CLAIMED if thread else _FINISHED)) < total:
+        ticket = machine.read(address + _CLAIMED)
         step, number = divmod(ticket, len(tasks))
-        task = tasks[number]
-        if _read((finished,)) < step * len(tasks) + task.after or ticket == total:
+        if ticket == total or machine.read(address + _FINISHED) < step * len(tasks) + tasks[number].after:
             waits += 1
             if waits > 20_000:
-                _sleep(50)  # type: ignore[call-overload]
+                machine.sleep(50)
             elif waits > 2_000:
-                _give_way()
-            continue
-        if not _claim((claimed, ticket)):
-            continue
-        waits, end = 0, min(task.first_row + task.rows, all_rows)
-        # An empty block still runs once, to clear its partial sums.
-        for row in range(task.first_row, max(end, task.first_row + 1), task.chunk):
-            rows, fresh = max(0, min(task.chunk, end - row)), np.int64(row == task.first_row)
-            for each in range(task.first_call, task.end_call):
-                call = calls[each]
-                for slot in range(call.first_buffer, call.end_buffer):
-                    at = buffers[slot]
-                    start = state[BASES + at.base] + at.start + step * (at.step + all_rows * at.step_row)
-                    pointers[slot] = start + row * at.row + thread * at.thread + task.block * at.block
-                table = np.int64(pointers.ctypes.data) + 8 * call.first_buffer
-                seeds = state[FIRST_ROW] + row, state[ITERATION] + step
-                began = _nanoseconds((np.int64(CLOCK_MONOTONIC),)) if state[TIMES] else 0
-                _call((call.address, table, rows, task.first_part, task.end_part, fresh, seeds[0], seeds[1]))
-                if state[TIMES]:
-                    _add((state[TIMES] + 8 * each, _nanoseconds((np.int64(CLOCK_MONOTONIC),)) - began))
-        _add((finished, np.int64(1)))
-    _set_float_mode((np.int64(0), mode))
-    pointers[0] = 0  # keeps the table alive until here
+                machine.give_way()
+        elif machine.swap(address + _CLAIMED, ticket, ticket + 1):
+            _run_task(tasks[number], address, step, thread, pointers)
+            machine.add(address + _FINISHED, 1)
+            waits = 0
+    machine.set_float_mode(mode)
 
 
-_SIGNATURE = types.void(*(from_dtype(kind)[::1] for kind in (TASK, CALL, BUFFER, np.dtype(np.int64))), types.int64)
+def _take_part(board: int, thread: int, address: int) -> None:
+    """Thread 0 posts the order at `address` and sees it through. A helper serves orders until none comes."""
+    if thread == 0:
+        machine.swap(board + _POSTED, 0, address)
+        machine.add(board + _SERIAL, 1)
+        _work(address, thread)
+        machine.swap(board + _POSTED, address, 0)
+        return
+    seen, idle_since = 0, machine.nanoseconds()
+    while machine.nanoseconds() - idle_since < _LINGER:
+        serial = machine.read(board + _SERIAL)
+        if serial == seen:
+            machine.give_way()
+            continue
+        machine.add(board + _READERS, 1)
+        posted = machine.read(board + _POSTED)
+        if posted:
+            _work(posted, thread)
+        machine.add(board + _READERS, -1)
+        seen, idle_since = serial, machine.nanoseconds()
+
+
+def _compiled(cache: bool) -> Callable[[int, int, int], None]:
+    return njit("void(int64, int64, int64)", nogil=True, cache=cache)(_take_part)
+
+
 try:
-    _compiled_work = njit(_SIGNATURE, nogil=True, error_model="numpy", cache=True)(_work)
+    _join = _compiled(cache=True)
 except (RuntimeError, OSError):  # numba has no folder that it can write
-    _compiled_work = njit(_SIGNATURE, nogil=True, error_model="numpy")(_work)
+    _join = _compiled(cache=False)
 
-_helpers = threading.local()
+_teams = threading.local()
 
 
-def run(tasks: np.ndarray, calls: np.ndarray, buffers: np.ndarray, state: np.ndarray, threads: int) -> None:
-    """Run `tasks` for each step that `state` asks for. `state` must be new: a late helper may still read an old one."""
-    try:
-        if threads > 1:
-            if getattr(_helpers, "process", None) != os.getpid():
-                _helpers.process, _helpers.team = os.getpid(), _Team()
-            _helpers.team.invite(threads - 1, (tasks, calls, buffers, state))
-    finally:  # even after Ctrl-C, since no helper may be left writing to memory that is then freed
-        _compiled_work(tasks, calls, buffers, state, 0)
+class Plan:
+    """The tables of one step, for up to `threads` threads."""
+
+    def __init__(self, tasks: np.ndarray, calls: np.ndarray, buffers: np.ndarray, threads: int) -> None:
+        self.tasks, self._tables, self._threads = tasks, (calls, buffers), threads
+        self._fields = tasks.ctypes.data, len(tasks), calls.ctypes.data, buffers.ctypes.data, len(buffers), threads
+
+    def run(self, bases: Sequence[int], times: int, steps: int, rows: int, iteration: int, first_row: int) -> None:
+        if not len(self.tasks):
+            return
+        order = np.zeros(_BASES // 8 + len(bases), np.int64)  # never used again, since a late helper may still read it
+        order[_FIELDS // 8 :] = *self._fields, times, steps, rows, iteration, first_row, *bases
+        if getattr(_teams, "process", None) != os.getpid():
+            _teams.process, _teams.team = os.getpid(), _Team()
+        _teams.team.run(order, self, self._threads)
 
 
 class _Team:
     """The helpers of one calling thread. They end when it does."""
 
     def __init__(self) -> None:
-        self._invitations: list[queue.SimpleQueue[tuple[np.ndarray, ...] | None]] = []
+        self._board = np.zeros(_READERS // 4, np.int64)
+        self._address = self._board.ctypes.data
+        self._in_use: list[object] = []
+        self._bells: list[queue.SimpleQueue[bool]] = []
+        self._awake: set[int] = set()
 
-    def invite(self, helpers: int, tables: tuple[np.ndarray, ...]) -> None:
-        while len(self._invitations) < helpers:
-            self._invitations.append(queue.SimpleQueue())
-            arguments = self._invitations[-1], len(self._invitations)
-            threading.Thread(target=_help, args=arguments, name="minidl-cpu", daemon=True).start()
-        for invitations in self._invitations[:helpers]:
-            invitations.put(tables)
+    def run(self, order: np.ndarray, plan: Plan, threads: int) -> None:
+        if not self._board[_READERS // 8]:
+            self._in_use.clear()
+        self._in_use += order, plan
+        for thread in range(1, threads):
+            if thread > len(self._bells):
+                self._bells.append(queue.SimpleQueue())
+                arguments = thread, self._bells[-1], self._awake, self._board, self._in_use
+                threading.Thread(target=_help, args=arguments, name="minidl-cpu", daemon=True).start()
+            if thread not in self._awake:
+                self._bells[thread - 1].put(True)
+        _join(self._address, 0, order.ctypes.data)
 
     def __del__(self) -> None:
-        for invitations in self._invitations:
-            invitations.put(None)
+        for bell in self._bells:
+            bell.put(False)
 
 
-def _help(invitations: "queue.SimpleQueue[tuple[np.ndarray, ...] | None]", thread: int) -> None:
-    for tasks, calls, buffers, state in iter(invitations.get, None):
-        _compiled_work(tasks, calls, buffers, state, thread)
+def _help(thread: int, bell: "queue.SimpleQueue[bool]", awake: set[int], board: np.ndarray, in_use: object) -> None:
+    """Holding `in_use` keeps the last order alive even if the team is gone."""
+    while bell.get():
+        if bell.empty():
+            awake.add(thread)
+            _join(board.ctypes.data, thread, 0)
+            awake.discard(thread)

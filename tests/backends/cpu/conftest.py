@@ -29,7 +29,7 @@ def guarded(monkeypatch):
     monkeypatch.setattr(storage, "allocate", marked)
     monkeypatch.setattr(storage, "place", noted)
     # Test graphs are tiny, and would otherwise never be split among threads.
-    for threshold in "_WORTH_A_TASK", "_WORTH_THREADS_IN_A_STEP", "_WORTH_WAKING_THREADS":
+    for threshold in "_WORTH_A_TASK", "_WORTH_THREADS":
         monkeypatch.setattr(program, threshold, 1)
     yield
     assert all((guard == MARK).all() for guard in guards)

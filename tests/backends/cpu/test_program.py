@@ -60,7 +60,7 @@ def test_results_repeat_exactly_whichever_thread_runs_a_task():
 
 def test_each_large_stage_has_work_for_many_threads_at_a_small_batch():
     program = md.CPU(threads=32).compile(_deep(), 16)
-    tasks, kernels = program._segments[0].tasks, list(program._routines)
+    tasks, kernels = program._segments[0].plan.tasks, list(program._routines)
     stages = [tasks[tasks["after"] == start] for start in np.unique(tasks["after"])]
     loads = [sum(work(kernels[call], 16) for call in set(stage["first_call"])) for stage in stages]
     large = [len(stage) for stage, load in zip(stages, loads, strict=True) if load > 0.05 * sum(loads)]
