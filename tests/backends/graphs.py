@@ -225,3 +225,46 @@ def random_step(seed):
                 x = normalised(x)
         x = pick(lambda x: x, ops.relu, lambda x: ops.tanh(x * 0.2))(x)
     return trained(dense(x, "last", pick(2, 10, 70)) if pick(0, 1) else x)
+
+
+def random_expression(seed):
+    """Views, reductions and maps in any order, as a user's own layer might have them."""
+    random = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    x = feed("x", *(pick(1, 2, 5, 12, 18) for _ in range(pick(1, 2, 3))))
+    for number in range(pick(3, 5, 7)):
+        name, axis, row = f"part{number}", int(random.integers(1, x.ndim)), x.shape[1:]
+        match pick("product", "permute", "reshape", "shift", "reduce", "weight", "gather", "pool", "repeat", "noise"):
+            case "product" if x.ndim > 2 and pick(0, 1, 1):
+                x = convolved(x, name, pick(1, 6, 20, 66), 3, pad=1)
+            case "product":
+                x = dense(x, name, pick(1, 12, 80))
+            case "permute":
+                x = ops.rearrange(x, [0, *(1 + random.permutation(len(row))).tolist()])
+            case "reshape":
+                sizes = [math.prod(row)]
+                for _ in range(pick(0, 1, 2)):
+                    factor = pick(*(n for n in range(1, sizes[-1] + 1) if sizes[-1] % n == 0))
+                    sizes[-1:] = factor, sizes[-1] // factor
+                x = ops.reshape(x, (ROWS, *sizes))
+            case "shift":
+                start, shape = [0, *(pick(-2, 0, 1) for _ in row)], [ROWS, *(max(1, n + pick(-1, 0, 3)) for n in row)]
+                x = ops.crop(pick(x, ops.flip(x, axis)), start, shape)
+            case "reduce":
+                reduced = pick(ops.mean, ops.max)(x, pick([axis], [0], [0, axis], range(1, x.ndim)), keepdims=True)
+                x = pick(x * 0.7 - reduced, reduced) if reduced.has_rows else x * 0.7 - reduced
+            case "weight":
+                x = ops.tanh(x * variable(name, *(pick(1, n) for n in row[pick(0, len(row) - 1) :])))
+            case "gather":
+                x = ops.gather(x, ops.floor(feed(name, *(pick(1, n) for n in row)) * 2), axis)
+            case "pool" if x.ndim > 2:
+                x = ops.sum_pool(x, window(x.shape[2:], 3, stride=pick(1, 2), pad=1)) * 0.2
+            case "repeat" if x.ndim < 5:
+                x = ops.rearrange(x, [*range(axis), None, *range(axis, x.ndim)])
+                x = ops.broadcast(x, (*x.shape[:axis], pick(1, 3), *x.shape[axis + 1 :]))
+            case _:
+                x = x * Blob(p.Uniform(pick(x.shape, row), number))
+    return trained(x)

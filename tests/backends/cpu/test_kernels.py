@@ -11,7 +11,7 @@ from minidl.backends import CPU
 from minidl.backends.cpu import OPTIONAL_PASSES, compiler, program
 from minidl.backends.cpu.processor import Processor, host
 from minidl.graph import Step, ops
-from tests.backends.graphs import CASES, check, feed, random_step, window
+from tests.backends.graphs import CASES, check, feed, random_expression, random_step, window
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -26,6 +26,12 @@ def test_each_primitive_matches_the_reference(name):
 def test_random_graphs_match_the_reference(seed):
     rows = [1, 2, 9, 16, 33][seed % 5]
     check(CPU(threads=1 + seed % 3), random_step(seed), rows, used_rows=rows - seed % 2 * (rows // 2), seed=seed)
+
+
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 120))])
+def test_random_expressions_match_the_reference(seed):
+    backend = CPU(threads=1 + seed % 3, without=("reuse",) * (seed % 2))
+    check(backend, random_expression(seed), rows=[1, 4, 9, 16][seed % 4], seed=seed, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("without", OPTIONAL_PASSES)
