@@ -61,7 +61,6 @@ def digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def write(path: Path, contents: Contents) -> None:
-    """Afterwards `path` holds the whole new file, or whatever it held before."""
     arrays = contents.stored()
     # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
     image = io.BytesIO()
@@ -71,9 +70,14 @@ def write(path: Path, contents: Contents) -> None:
         file.attrs["digest"] = np.bytes_(digest(arrays))
         for name, array in arrays.items():
             file.create_dataset(_escaped(name), data=array)
+    write_whole(path, image.getbuffer())
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Afterwards `path` holds all of `content`, or whatever it held before."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path.resolve(), image.getbuffer())
+        _replace(path.resolve(), content)
 
 
 @contextmanager
@@ -87,7 +91,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _replace(path: Path, content: memoryview) -> None:
+def _replace(path: Path, content: bytes | memoryview) -> None:
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         with partial.open("xb") as file:

@@ -133,7 +133,8 @@ class KeepBest(Callback):
         return float(report[self.metric]) * (1 if solver.higher_is_better(self.metric, asked_by=self) else -1)
 
     def weights_to_leave(self, solver: "Solver") -> dict[str, Any]:
-        return {name.removeprefix(_BEST): each for name, each in solver.memory(self).items() if name.startswith(_BEST)}
+        saved = solver.memory(self).items()
+        return solver.fitting({name.removeprefix(_BEST): each for name, each in saved if name.startswith(_BEST)})
 
     def _stop_if_stalled(self, solver: "Solver") -> None:
         memory = solver.memory(self)

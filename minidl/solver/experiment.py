@@ -32,9 +32,7 @@ def record(net: Net, recipe: Recipe) -> dict[str, Json]:
     layers = [layer for layer in net.training_layers if not isinstance(layer, DataLayer)]
     return {
         "layers": [_described(layer) for layer in layers],
-        "shapes": {
-            name: list(shape) for name, shape in net.parameters.shapes.items() if name in recipe.graph.parameters
-        },
+        "shapes": {each.name: list(each.shape) for each in _parameters(net, recipe)},
         "settings": {
             "seed": describe(net.seed, {}),
             "classes": describe(net.classes, {}),
@@ -49,6 +47,12 @@ def record(net: Net, recipe: Recipe) -> dict[str, Json]:
     }
 
 
+def _parameters(net: Net, recipe: Recipe) -> list[Parameter]:
+    """Those that affect training."""
+    layers = {layer.name for layer in net.training_layers}
+    return [each for each in recipe.graph.parameters.values() if not layers.isdisjoint(each.layers)]
+
+
 def _described(layer: Layer) -> Json:
     """Without its phase and initializers: the starting weights are compared themselves, however they were obtained."""
     description = describe(layer, {})
@@ -59,7 +63,7 @@ def _described(layer: Layer) -> Json:
 
 
 def layer_differences(there: Json, here: Json) -> Iterator[Difference]:
-    old, new = ({layer["arguments"]["name"]: layer for layer in each["layers"]} for each in (there, here))
+    old, new = ({str(layer["arguments"]["name"]): layer for layer in each["layers"]} for each in (there, here))
     for name in old | new:
         if name not in old or name not in new:
             yield name, f"a {(old | new)[name]['class']} layer {'there' if name in old else 'here'} only"
@@ -85,10 +89,19 @@ def all_differences(there: Json, here: Json) -> list[Difference]:
     return [*layer_differences(there, here), *setting_differences(there, here)]
 
 
-def weights_key(recipe: Recipe, values: Mapping[str, np.ndarray]) -> int:
+def weights_key(net: Net, recipe: Recipe, values: Mapping[str, np.ndarray]) -> int:
     """The same for the same weights on any backend. Figures measured on the data are left out: they round."""
-    names = [name for name, parameter in recipe.graph.parameters.items() if parameter.kind != "measured"]
+    names = [each.name for each in _parameters(net, recipe) if each.kind != "measured"]
     return int(digest({name: np.asarray(values[name], np.float32) for name in names if name in values})[:15], 16)
+
+
+def measured_differences(net: Net, recipe: Recipe, there: Mapping[str, np.ndarray]) -> Iterator[Difference]:
+    """Such figures may have been loaded or assigned, and are then starting weights like any others."""
+    for name in (each.name for each in _parameters(net, recipe) if each.kind == "measured"):
+        if not np.allclose(
+            there[name], net.parameters[name], rtol=_ROUNDING, atol=_ROUNDING * abs(there[name]).max() + 1e-6
+        ):
+            yield "starting weights", f"{name} differs: it was loaded from elsewhere, or measured on other rows"
 
 
 def behaviour(net: Net, recipe: Recipe, values: Mapping[str, np.ndarray]) -> dict[str, list[float]]:

@@ -6,6 +6,8 @@ import numpy as np
 
 from minidl.snapshots.file import Contents, grouped
 
+_NOT_FINITE = np.array([0, np.nan, np.inf, -np.inf])  # by the code that a snapshot holds in their place
+
 
 class Series:
     """An array that grows at its end in amortised constant time."""
@@ -39,7 +41,10 @@ class History:
         self._loss = Series(np.array(saved.arrays.get("loss", ()), float))
         self._iterations = Series(np.array(saved.arrays.get("validation_iterations", ()), np.int64))
         self._on_interval = Series(np.array(saved.arrays.get("on_interval", ()), bool))
-        self._validation = {name: Series(np.array(each, float)) for name, each in saved.under("validation").items()}
+        gaps = saved.under("not_finite")
+        self._validation = {
+            name: Series(scores + _NOT_FINITE[gaps.get(name, 0)]) for name, scores in saved.under("validation").items()
+        }
         if len({len(each.values) for each in (self._iterations, self._on_interval, *self._validation.values())}) > 1:
             raise ValueError("the validations of its history differ in length")
 
@@ -84,12 +89,15 @@ class History:
         return self.validation_iterations[counted], number - last_record
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that `History(arrays)` needs."""
+        """All that `History(arrays)` needs, as finite numbers."""
+        scores = self.validation
+        gaps = {name: np.isnan(each) + 2 * np.isinf(each) + np.isneginf(each) for name, each in scores.items()}
         return {
             "loss": self.loss,
             "validation_iterations": self.validation_iterations,
             "on_interval": self._on_interval.values.astype(np.uint8),
-            **grouped("validation", self.validation),
+            **grouped("validation", {name: np.where(gaps[name], 0, each) for name, each in scores.items()}),
+            **grouped("not_finite", {name: each.astype(np.uint8) for name, each in gaps.items() if each.any()}),
         }
 
     def until(self, iteration: int) -> "History":

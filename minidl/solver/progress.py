@@ -1,4 +1,4 @@
-"""What `solve` shows, on standard error: a bar in a terminal or a notebook, and plain lines elsewhere."""
+"""What `solve` shows, on standard error: a bar in a terminal, and plain lines elsewhere."""
 
 import sys
 import time
@@ -27,7 +27,7 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if self._shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if self._shown and sys.stderr.isatty():
             from rich import console, progress  # slow to import
 
             columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)

@@ -77,13 +77,14 @@ class Run:
     def find(self, resume_from: Path | None) -> Snapshot | None:
         """The snapshot to go on from. Nothing is written."""
         if self._listing is None:
-            self._lineage = [experiment.weights_key(self._recipe, self._net.parameters)]
+            self._lineage = [experiment.weights_key(self._net, self._recipe, self._net.parameters)]
         listing = self._list()
         found = newest = self._newest(self.folder)
         if resume_from is not None:
             found = self._continuation(resume_from, newest)
         elif newest is not None:
             self._refuse(newest, self._differences(newest) or self._other_start(newest.lineage))
+            self._refuse(newest, list(experiment.measured_differences(self._net, self._recipe, newest.values)))
         if found is not None:
             self._lineage, self._continues = found.lineage, found.continues
         self._listing, self._saved = listing, None if newest is None else _extent(newest.state.history)
@@ -103,7 +104,7 @@ class Run:
     def write(self, state: State) -> None:
         assert self.folder is not None
         model = self._net.as_model()
-        if (key := experiment.weights_key(self._recipe, model.values)) != self._lineage[-1]:
+        if (key := experiment.weights_key(self._net, self._recipe, model.values)) != self._lineage[-1]:
             self._lineage.append(key)
         contents = self._marked(model.contents())
         contents.header["solver"] = {
@@ -208,8 +209,9 @@ class Run:
         with file.understood(snapshot.path):
             if found := experiment.all_differences(snapshot.experiment, self._experiment):
                 return found
-            values = {name: snapshot.values[name].reshape(shape) for name, shape in self._experiment["shapes"].items()}
-        self._experiment["behaviour"] = here = experiment.behaviour(self._net, self._recipe, values)
+            if misfits := self._misfits(snapshot):
+                raise ValueError(f"it lacks {misfits[0]!r}, or has it in another shape")
+        self._experiment["behaviour"] = here = experiment.behaviour(self._net, self._recipe, snapshot.values)
         with file.understood(snapshot.path):
             return list(experiment.behaviour_differences(snapshot.experiment["behaviour"], here))
 
@@ -218,7 +220,7 @@ class Run:
         if self._lineage[0] in lineage:
             return []
         best = file.read(self.folder.best).under("parameters") if self.folder.best.exists() else {}
-        if experiment.weights_key(self._recipe, best) == self._lineage[0]:
+        if experiment.weights_key(self._net, self._recipe, best) == self._lineage[0]:
             return []
         return [("starting weights", "are neither those that the run there started from, nor any that it saved")]
 

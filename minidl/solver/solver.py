@@ -1,6 +1,7 @@
 """The solver as users see it: its arguments, its totals, and what a callback can ask of it."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from fractions import Fraction
@@ -83,7 +84,7 @@ class Solver:
         if self.validate_every and self.net.test_data is None:
             raise ConfigError('validate_every needs test data. Give the net a data layer with phase="test".')
         if self.snapshot_every and self.snapshots is None:
-            raise ConfigError('snapshot_every needs a folder to write to, such as snapshots="runs/first".')
+            warnings.warn('Nothing is saved: snapshot_every needs a folder, as in snapshots="runs/a".', stacklevel=3)
         for callback in self.callbacks:
             expected = "md.Callback objects; for a function of the solver, use md.Every(iterations, function)"
             require(self, "callbacks", callback, isinstance(callback, Callback), expected)
@@ -139,6 +140,11 @@ class Solver:
     def parameter_names(self) -> list[str]:
         """The parameters that the training phase uses."""
         return list(self._recipe.graph.parameters)
+
+    def fitting(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Those of `values` that fit this net: layers that only feed metrics may have come or gone since."""
+        known = self._recipe.graph.parameters
+        return {name: each for name, each in values.items() if name in known and known[name].shape == each.shape}
 
     def memory(self, callback: Callback) -> dict[str, Any]:
         """A dict of numbers and numeric arrays for this callback, which snapshots hold."""
@@ -260,7 +266,7 @@ class Solver:
             snapshot = self._ranks.first(self._run.find(self.resume_from) if looks else None)
         self._begun = True
         if snapshot is not None:
-            self.net.parameters.update({name: snapshot.values[name] for name in self.parameter_names})
+            self.net.parameters.update(self.fitting(snapshot.values))
             self._state, self._trainer = snapshot.state, None
             self.say(f"Resuming from {snapshot.path} at iteration {snapshot.iteration}.")
             for callback in self.callbacks:

@@ -1,9 +1,10 @@
 import pytest
 
 from minidl.solver import trainer
+from tests.backends_under_test import BACKENDS
 
 
-@pytest.fixture(params=["reference", "cpu"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 

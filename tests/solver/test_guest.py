@@ -70,7 +70,7 @@ def test_a_notebook(tmp_path):
         "print(history.loss[-1])",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    nbclient.execute(notebook, cwd=str(tmp_path), transport="ipc")
+    nbclient.execute(notebook, cwd=str(tmp_path))
     shown = "".join(output.get("text", "") for output in notebook.cells[2].outputs)
     assert "Resuming" in shown and "200/200" in shown
     assert float(notebook.cells[3].outputs[0].text) == last_loss()
@@ -79,9 +79,11 @@ def test_a_notebook(tmp_path):
 @pytest.mark.slow
 def test_eight_processes_start_on_one_cold_cache_from_a_read_only_install(tmp_path):
     install = shutil.copytree(ROOT / "minidl", tmp_path / "site/minidl", ignore=shutil.ignore_patterns("__pycache__"))
+    for package in list(install.rglob("__init__.py")):  # permissions would not stop root, but a file in the way does
+        package.with_name("__pycache__").touch()
     before = sorted(install.rglob("*"))
     environment = {"PYTHONPATH": f"{install.parent}{os.pathsep}{ROOT}", "MINIDL_CACHE": str(tmp_path / "cache")}
-    environment |= {"PYTHONSAFEPATH": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    environment |= {"PYTHONSAFEPATH": "1", "XDG_CACHE_HOME": str(tmp_path / "cache")}
     script = """
         assert md.__file__.startswith(sys.argv[1])
         print(solver(classifier("cpu")).solve(max_iter=200).loss[-1])
@@ -89,7 +91,7 @@ def test_eight_processes_start_on_one_cold_cache_from_a_read_only_install(tmp_pa
     processes = [start(script, install, **environment) for _ in range(8)]
     assert [float(finish(process)[0]) for process in processes] == [last_loss()] * 8
     assert float(finish(start(script, install, **environment))[0]) == last_loss()
-    assert sorted(install.rglob("*")) == before  # permissions would not stop root, so see that nothing was written
+    assert sorted(install.rglob("*")) == before
 
 
 def held():

@@ -1,5 +1,5 @@
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import h5py
 import numpy as np
@@ -124,6 +124,18 @@ def test_other_starting_weights_are_refused_but_for_the_folders_own(folder, unbr
     assert np.array_equal(solver(training.net, snapshots=folder).solve(max_iter=20).loss, unbroken)
 
 
+def test_assigned_standardize_figures_are_starting_weights(tmp_path):
+    def net(backend):
+        train, test, first, *rest = regression().layers
+        return md.Net([train, test, md.Standardize(name="in"), replace(first, bottoms="in"), *rest], backend=backend)
+
+    solver(net("reference"), snapshots=tmp_path).solve(max_iter=2)
+    solver(net("cpu"), snapshots=tmp_path).solve(max_iter=4)
+    (other := net("cpu")).parameters["in/mean"] = np.ones(5)
+    with pytest.raises(md.SnapshotError, match="in/mean differs"):
+        solver(other, snapshots=tmp_path).solve(max_iter=6)
+
+
 def test_what_may_differ(folder, unbroken, tmp_path):
     with h5py.File(tmp_path / "moved.h5", "w") as file:
         file["data"], file["label"] = signals()
@@ -132,7 +144,8 @@ def test_what_may_differ(folder, unbroken, tmp_path):
         md.HDF5Data(name="file", source=tmp_path / "moved.h5", batch_size=6, on_bad_row="skip"),
         md.MemoryData(name="other", data=signals(7, seed=5), batch_size=3, phase="test"),
         *layers,
-        md.Accuracy(name="balanced", bottoms=["ip1", "label"], balanced=True),
+        md.BatchNorm(name="for the metric", bottoms="ip1", affine=False),
+        md.Accuracy(name="balanced", bottoms=["for the metric", "label"], balanced=True),
     ]
     training = solver(md.Net(layers, backend="reference"), snapshots=folder, snapshot_every=3, keep=1, validate_every=6)
     history = training.solve(max_iter=20)

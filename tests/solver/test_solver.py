@@ -76,7 +76,6 @@ def test_validation_is_first_at_the_interval_and_last():
     ("settings", "message"),
     [
         ({"keep": 0}, "keep=0"),
-        ({"snapshot_every": 5}, "needs a folder"),
         ({"validate_every": 0}, "validate_every=0"),
         ({"clip_norm": 0}, "clip_norm=0"),
         ({"snapshots": 3}, "snapshots=3"),
@@ -88,6 +87,19 @@ def test_validation_is_first_at_the_interval_and_last():
 def test_bad_arguments(settings, message):
     with pytest.raises(md.ConfigError, match=message):
         solver(classifier(), **settings)
+
+
+def test_an_interval_without_a_folder_gets_a_warning():
+    with pytest.warns(UserWarning, match="Nothing is saved"):
+        solver(classifier(), snapshot_every=5).solve(max_iter=6)
+
+
+def test_scores_that_are_not_finite_are_saved_as_finite_numbers():
+    history, scores = md.History(), [0.5, np.nan, np.inf, -np.inf]
+    for score in scores:
+        history.add_validation({"score": score}, on_interval=True)
+    assert all(np.isfinite(each).all() for each in history.arrays().values())
+    np.testing.assert_array_equal(md.History(history.arrays()).validation["score"], scores)
 
 
 def test_a_net_that_lacks_a_part():
