@@ -26,6 +26,7 @@ from minidl.net.report import Report
 from minidl.net.scoring import Share
 from minidl.net.summary import summary
 from minidl.net.text import printable
+from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import model as snapshots
 from minidl.snapshots.file import _replace, writing
 from minidl.snapshots.folder import PathLike, as_path
@@ -113,6 +114,20 @@ class Net:
         if show:
             print(found)
         return found
+
+    def diagram(self, phase: str = "train") -> Diagram:
+        """The layers of one phase with their shapes. It shows in a notebook, and has `save(path)`."""
+        if phase not in ("train", "test"):
+            raise ConfigError(f'phase={phase!r} must be "train" or "test".')
+        chosen = self._train if phase == "train" else self._test
+        return Diagram(chosen.layers, chosen.graph)
+
+    def _repr_svg_(self) -> str:
+        return self.diagram().svg
+
+    def plot_filters(self, layer: str | None = None) -> Any:
+        """The weights of `layer`, by default the first that has some, as a matplotlib figure."""
+        return plot_filters(self._train.layers, self._train.graph, self.parameters, layer)
 
     def save(self, path: PathLike) -> None:
         """Write one HDF5 file that `md.load` needs nothing else to read. It holds no data rows and no paths."""

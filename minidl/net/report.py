@@ -8,6 +8,7 @@ import numpy as np
 
 from minidl.errors import ConfigError, did_you_mean
 from minidl.net.text import printable, table
+from minidl.pictures import plot_confusion
 
 MOST_CLASSES_SHOWN = 30
 
@@ -50,6 +51,10 @@ class Report(Mapping[str, Any]):
     @property
     def recall(self) -> Any:
         return _one_or_all({label: _recall(matrix) for label, matrix in self.confusions.items()})
+
+    def plot(self) -> Any:
+        """The confusion matrix, as a matplotlib figure."""
+        return plot_confusion(self.confusions, self.classes)
 
     def __repr__(self) -> str:
         skipped = f" ({self.skipped:,} bad rows skipped)" if self.skipped else ""

@@ -3,6 +3,7 @@
 from minidl.solver import schedules
 from minidl.solver.callbacks import Callback, Every, KeepBest
 from minidl.solver.history import History
+from minidl.solver.logs import CSVLog, TensorBoard
 from minidl.solver.methods import SGD, Adadelta, Adagrad, Adam, AdamW, Method, MethodScope, Nesterov, RMSProp
 from minidl.solver.solver import Solver
 
@@ -12,6 +13,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "CSVLog",
     "Callback",
     "Every",
     "History",
@@ -21,5 +23,6 @@ __all__ = [
     "Nesterov",
     "RMSProp",
     "Solver",
+    "TensorBoard",
     "schedules",
 ]

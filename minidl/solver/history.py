@@ -1,9 +1,11 @@
 """What a run has measured so far."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from minidl.pictures import plot_history
 from minidl.snapshots.file import Contents, grouped
 
 _NOT_FINITE = np.array([0, np.nan, np.inf, -np.inf])  # by the code that a snapshot holds in their place
@@ -59,6 +61,10 @@ class History:
     @property
     def validation_iterations(self) -> np.ndarray:
         return self._iterations.values
+
+    def plot(self, loss: str = "loss") -> Any:
+        """A matplotlib figure. The validation score named `loss` is drawn with the training loss."""
+        return plot_history(self.loss, self.validation_iterations, self.validation, loss)
 
     def add_losses(self, losses: np.ndarray) -> None:
         self._loss.extend(losses)
