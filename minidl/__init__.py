@@ -17,6 +17,7 @@ from minidl.graph import ROWS as ROWS, Blob as Blob, ops as ops
 from minidl.layers import *
 from minidl.net import *
 from minidl.solver import *
+from minidl.tools import *
 
 
 def __getattr__(name: str) -> object:

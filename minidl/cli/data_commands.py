@@ -1,0 +1,73 @@
+"""The commands that need no net."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from minidl import tools
+from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show, sizes
+from minidl.errors import ConfigError
+from minidl.net.text import table
+from minidl.tools.devices import devices as find_devices
+from minidl.tools.inspecting import describe_data
+
+
+@app.command()
+def pack(
+    sources: Annotated[list[Path], argument("One file; or one of data, then one of labels.")],
+    output: Annotated[Path, argument("The .h5 file to write.")],
+    label: Annotated[
+        list[str] | None, option("The labels' column: its name, its number from 1, first or last.", metavar="COLUMN")
+    ] = None,
+    no_label: Annotated[bool, option("The table has no labels.", "--no-label")] = False,
+    drop: Annotated[list[str] | None, option("Leave out a column. Can be repeated.", metavar="COLUMN")] = None,
+    shape: Annotated[str | None, option("The shape of one row of data, such as 1,28,28.", metavar="SIZES")] = None,
+    dataset: Datasets = None,
+    on_bad_row: Annotated[
+        Literal["raise", "skip", "keep"], option("For a row with a missing value: stop, leave it out, or store NaN.")
+    ] = "raise",
+    header: Annotated[bool | None, option("Whether the first row names the columns.", "--header/--no-header")] = None,
+    skip: Annotated[int, option("Pass over this many lines at the top.", metavar="LINES")] = 0,
+    delimiter: Annotated[str | None, option("The character between cells, or tab.", metavar="CHARACTER")] = None,
+    decimal: Annotated[str | None, option("The decimal mark: a point or a comma.", metavar="MARK")] = None,
+    encoding: Annotated[str | None, option("Such as cp1252, if it is not UTF-8 or UTF-16.", metavar="NAME")] = None,
+    text_labels: Annotated[bool, option("Keep labels as text, even numbers and NA.", "--text-labels")] = False,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Turn CSV, TSV, .npy, .npz or IDX into HDF5.
+
+    Any of them may be gzipped. What a table does not make clear is asked for, with the option that says it.
+    """
+    if label and no_label:
+        raise ConfigError("Give either --label or --no-label.")
+    options: dict[str, Any] = {
+        "label": () if no_label else label or None,
+        "drop": drop or (),
+        "delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter,
+    }
+    options |= {"header": header, "skip": skip, "decimal": decimal, "encoding": encoding}
+    options |= {"text_labels": text_labels, "on_bad_row": on_bad_row}
+    notes = tools.pack(sources, output, datasets=pairs(dataset), shape=sizes(shape), force=force, **options)
+    facts = describe_data(output, notes, progress=True)
+    show(facts, facts, json)
+
+
+@app.command()
+def inspect(
+    path: Annotated[Path, argument("A data file, a list or quoted glob of HDF5 files, a model or a run's folder.")],
+    json: Json = False,
+) -> None:
+    """Describe data, a model or a run.
+
+    For data, it reads all rows and gives shapes, types, ranges, class balance and bad rows.
+    """
+    facts = tools.inspect(path)
+    show(facts, facts, json)
+
+
+@app.command()
+def devices(json: Json = False) -> None:
+    """Say which backends can run here, and why not."""
+    found = find_devices()
+    rows = [[name, "yes" if each["available"] else "no", each["detail"]] for name, each in found.items()]
+    show(table([["backend", "runs", ""], *rows], "<<<"), found, json)

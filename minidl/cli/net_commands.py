@@ -1,0 +1,195 @@
+"""The commands that run or show a net."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from minidl import solver as methods, tools
+from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show
+from minidl.data.files import shown
+from minidl.errors import ConfigError
+from minidl.export import FORMATS
+from minidl.net import Report
+from minidl.pictures.plots import FORMATS as PICTURES, save_figure
+from minidl.solver import CSVLog, Solver, TensorBoard
+from minidl.tools import nets, predicting
+from minidl.tools.output import HDF5_SUFFIXES, bar, free_path
+
+Model = Annotated[Path, argument("A model, a snapshot, a run's folder, or a Caffe net (.prototxt).")]
+Weights = Annotated[Path | None, option("For a Caffe net: its .caffemodel or .caffemodel.h5.", metavar="FILE")]
+Shapes = Annotated[str | None, option("For a Caffe net that reads LMDB: HDF5 rows in its place.", metavar="SOURCE")]
+Backend = Annotated[str | None, option("cpu, gpu or reference. By default MINIDL_BACKEND, else cpu.", metavar="NAME")]
+Matlab = Annotated[bool, option("Reverse the axes of the data, giving the shape that MATLAB shows.", "--matlab")]
+SOURCE = "An HDF5 file, a list of them, or a quoted glob."
+METHODS: dict[str, Any] = {"sgd": lambda lr: methods.SGD(lr, momentum=0.9), "adam": methods.Adam}
+
+
+@app.command()
+def demo(
+    max_iter: Annotated[int, option("Train for this many iterations, not 2000.", metavar="N")] = 2000,
+    save: Annotated[Path | None, option("Keep the trained model in this .h5 file.", metavar="FILE")] = None,
+    backend: Backend = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Train LeNet on the sample of MNIST that ships with minidl."""
+    path = save and free_path(save, HDF5_SUFFIXES, force)
+    solver = nets.demo_solver(backend)
+    if not json:
+        print(solver.net.summary(), flush=True)
+    text, facts = _trained(solver, max_iter, None)
+    if path:
+        solver.net.save(path)
+    show(text, facts, json)
+
+
+@app.command()
+def train(
+    start: Annotated[Path, argument("A Caffe solver file; a model to train on from; a run or snapshot to continue.")],
+    data: Annotated[str | None, option(f"The training rows. {SOURCE}", metavar="SOURCE")] = None,
+    test_data: Annotated[str | None, option("The rows to validate on.", metavar="SOURCE")] = None,
+    snapshots: Annotated[
+        Path | None, option("The run's folder. By default START, or the file's snapshot_prefix.", metavar="FOLDER")
+    ] = None,
+    max_iter: Annotated[int | None, option("The total to reach. By default the solver file's.", metavar="N")] = None,
+    epochs: Annotated[float | None, option("The total, in passes over the rows.", metavar="N")] = None,
+    method: Annotated[Literal["sgd", "adam"] | None, option("With --lr. sgd has momentum 0.9.")] = None,
+    lr: Annotated[float | None, option("The method's learning rate.", metavar="RATE")] = None,
+    batch_size: Annotated[int | None, option("By default the file's or the run's, else 64.", metavar="ROWS")] = None,
+    validate_every: Annotated[int | None, option("By default the solver file's, else 500.", metavar="N")] = None,
+    weights: Weights = None,
+    log: Annotated[Path | None, option("Log to a .csv file, or else to a folder for TensorBoard.")] = None,
+    dataset: Datasets = None,
+    matlab: Matlab = False,
+    backend: Backend = None,
+    json: Json = False,
+) -> None:
+    """Train a net, or resume training.
+
+    The same command again resumes from the newest snapshot.
+    """
+    if (method is None) != (lr is None):
+        raise ConfigError("--method and --lr go together, as in --method adam --lr 0.001.")
+    rows = nets.Rows(data, test_data, pairs(dataset), matlab, batch_size)
+    logs = [] if log is None else [(CSVLog if log.suffix.lower() == ".csv" else TensorBoard)(log)]
+    chosen = None if method is None else METHODS[method](lr)
+    solver, total = nets.open_solver(start, rows, weights, backend, chosen, snapshots, validate_every, logs)
+    if max_iter is None and epochs is None and (max_iter := total) is None:
+        raise ConfigError(f"Say how far to train with --max-iter or --epochs, a total. It is at {solver.iteration}.")
+    text, facts = _trained(solver, max_iter, epochs)
+    show(f"{text}\nThe run is in {shown(solver.snapshots)}.", facts | {"snapshots": str(solver.snapshots)}, json)
+
+
+@app.command()
+def test(
+    model: Model,
+    data: Annotated[str | None, argument(f"{SOURCE} A Caffe net may name its own.")] = None,
+    weights: Weights = None,
+    plot: Annotated[Path | None, option("Draw the confusion matrix: .png, .svg or .pdf.", metavar="FILE")] = None,
+    dataset: Datasets = None,
+    matlab: Matlab = False,
+    backend: Backend = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Score a net on labelled rows."""
+    path, rows = plot and free_path(plot, PICTURES, force), nets.Rows(None, data, pairs(dataset), matlab)
+    net = nets.open_net(model, rows, weights, backend)
+    if data is None and net.test_data is None:
+        raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
+    with bar("Testing", measured=False):
+        report = net.evaluate(data and predicting.data_layer(net, data, rows.datasets, matlab))
+    if path:
+        save_figure(report.plot(), path)
+    show(report, _report_facts(report), json)
+
+
+@app.command()
+def predict(
+    model: Model,
+    data: Annotated[str, argument(SOURCE)],
+    output: Annotated[Path, argument("A .csv, .npy or .h5 file, with one row for each row of the data.")],
+    top: Annotated[str | None, option("Write this blob, or what this loss predicts.", metavar="NAME")] = None,
+    weights: Weights = None,
+    dataset: Datasets = None,
+    matlab: Matlab = False,
+    backend: Backend = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write a net's predictions to a file."""
+    free_path(output, predicting.FORMATS, force, [model, weights or model])
+    net = nets.open_net(model, nets.Rows(None, data, pairs(dataset), matlab), weights, backend)
+    layer = predicting.data_layer(net, data, pairs(dataset), matlab)
+    count = tools.write_predictions(net, layer, output, top, force=force)
+    show(f"Wrote {count:,} rows to {shown(output)}.", {"output": str(output), "rows": count}, json)
+
+
+@app.command("time")
+def time_layers(
+    model: Model,
+    rows: Annotated[int, option("Time a batch of this many rows, not 64.", metavar="N")] = 64,
+    data: Shapes = None,
+    backend: Backend = None,
+    json: Json = False,
+) -> None:
+    """Time each layer, forward and backward."""
+    net = nets.open_net(model, nets.Rows(data), None, backend, trained=False)
+    with bar("Timing", measured=False):
+        profile = net.profile(rows, show=False)
+    timings = [timing._asdict() for timing in profile.timings]
+    show(profile, {"rows": rows, "milliseconds": profile.milliseconds, "timings": timings}, json)
+
+
+@app.command()
+def draw(
+    model: Model,
+    output: Annotated[Path, argument("An .svg file; with matplotlib, also .png or .pdf.")],
+    what: Annotated[
+        Literal["net", "filters", "history"], option("The net, its first filters, or a run's history.")
+    ] = "net",
+    phase: Annotated[Literal["train", "test"], option("Which phase of the net; by default train.")] = "train",
+    weights: Weights = None,
+    data: Shapes = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Draw a net with its shapes, its filters, or a run's history."""
+    path = free_path(output, PICTURES, force)
+    if what == "history":
+        save_figure(nets.open_history(model).plot(), path)
+    else:
+        net = nets.open_net(model, nets.Rows(data), weights, "reference", trained=what == "filters")
+        save_figure(net.plot_filters(), path) if what == "filters" else net.diagram(phase).save(path)
+    show(f"Wrote {shown(output)}.", {"output": str(output)}, json)
+
+
+@app.command()
+def convert(
+    model: Model,
+    output: Annotated[Path, argument("A model (.h5), ONNX (.onnx), or the weights alone (.npz or .mat).")],
+    weights: Weights = None,
+    data: Shapes = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write a net in another format."""
+    path = free_path(output, [*HDF5_SUFFIXES, *FORMATS], force, [model, weights or model, data or model])
+    net = nets.open_net(model, nets.Rows(None, data), weights, "cpu")
+    net.save(path) if path.suffix.lower() in HDF5_SUFFIXES else net.export(path)
+    show(f"Wrote {shown(output)}.", {"output": str(output)}, json)
+
+
+def _trained(solver: Solver, max_iter: int | None, epochs: float | None) -> tuple[str, dict[str, Any]]:
+    first, started = solver.iteration, time.perf_counter()
+    loss = solver.solve(max_iter, epochs=epochs).loss
+    seconds = time.perf_counter() - started
+    report = None if solver.net.test_data is None else solver.evaluate()
+    text = f"Trained from iteration {first:,} to {len(loss):,} in {seconds:.1f} s." + (f"\n{report}" if report else "")
+    facts = {"iteration": len(loss), "seconds": seconds, "loss": loss[-100:].mean() if len(loss) else None}
+    return text, facts | {"test": _report_facts(report) if isinstance(report, Report) else None}
+
+
+def _report_facts(report: Report) -> dict[str, Any]:
+    facts = {name: getattr(report, name) for name in ("data", "rows", "skipped", "scores", "recall", "confusion")}
+    return facts | {"classes": next(iter(report.classes.values()), None) if len(report.classes) < 2 else report.classes}

@@ -1,0 +1,84 @@
+"""What all commands share: options, output, and how they end."""
+
+import io
+import json
+import math
+import signal
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from minidl.errors import ConfigError, MinidlError
+from minidl.solver.progress import say
+
+app = typer.Typer(
+    help="Pack data, and train, test, draw and convert nets.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # plain help starts sooner
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def option(help: str, *names: str, metavar: str | None = None, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False, **settings)
+
+
+def argument(help: str, metavar: str | None = None) -> Any:
+    return typer.Argument(help=help, metavar=metavar, show_default=False)
+
+
+Json = Annotated[bool, option("Print the result as one JSON object.", "--json")]
+Force = Annotated[bool, option("Replace the output if it exists.", "--force")]
+Datasets = Annotated[list[str] | None, option("Read NAME from the array KEY. Can be repeated.", metavar="NAME=KEY")]
+
+
+def pairs(given: list[str] | None) -> dict[str, str]:
+    for each in given or ():
+        if "=" not in each:
+            raise ConfigError(f"--dataset {each!r} must have the form NAME=KEY, such as data=train_images.")
+    return dict(each.split("=", 1) for each in given or ())
+
+
+def sizes(given: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if given is None else tuple(map(int, given.replace("x", ",").split(",")))
+    except ValueError:
+        raise ConfigError(f"--shape {given!r} must list the sizes of one row, such as 1,28,28.") from None
+
+
+def show(text: object, facts: Mapping[str, Any], as_json: bool) -> None:
+    print(json.dumps(_plain(facts), allow_nan=False) if as_json else text, flush=True)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no arrays of NumPy's, and no NaN."""
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0; with 1 after an error; with 2 after a mistake in the command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # An orderly exit removes the file that was being written.
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: say(f"Warning: {message}")
+            app(arguments, prog_name="minidl")
+    except (MinidlError, OSError, MemoryError) as error:
+        say(f"Error: {str(error) or 'there is not enough memory.'}")
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,196 @@
+"""What a data file, a list of them, a model or a run's folder holds."""
+
+import math
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from minidl.data import from_hdf5
+from minidl.data.column import READ_VALUES, Column
+from minidl.data.files import find_files, shown
+from minidl.data.hdf5 import _opened as opened
+from minidl.data.labels import count_values
+from minidl.data.parts import TEXT, rows_within
+from minidl.errors import DataError, SnapshotError
+from minidl.net import Net, load
+from minidl.net.text import printable, table
+from minidl.snapshots import file
+from minidl.snapshots.folder import Folder, PathLike, as_path
+from minidl.solver import History
+from minidl.tools.output import Advance, bar
+from minidl.tools.packing import pack
+from minidl.tools.tables import UnknownLabel
+
+MOST_CLASSES = 1000
+MOST_SHOWN = 30
+BAD_ROWS_NAMED = 5
+_PACKABLE = {".csv", ".tsv", ".tab", ".npy", ".npz", ".gz", ".idx"}
+
+
+class Facts(dict[str, Any]):
+    """Values that JSON can hold. Printed, they are a report."""
+
+    def __init__(self, facts: dict[str, Any], lines: list[str]) -> None:
+        super().__init__(facts)
+        self._lines = lines
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines)
+
+
+def inspect(path: PathLike, progress: bool = True) -> Facts:
+    """Describe data (shapes, types, ranges, class balance and bad rows, from all rows), a model or a run's folder.
+
+    Data is anything that `HDF5Data` takes as its source, or a file that `pack` reads, as it would pack it.
+    """
+    path = as_path(path)
+    if path.is_dir():
+        return _run(path)
+    if is_model(path):
+        return _model(path)
+    if not path.is_file() or (path.suffix.lower() not in _PACKABLE and "ubyte" not in path.name):
+        return describe_data(path, [], progress)
+    with tempfile.TemporaryDirectory() as folder:
+        packed = Path(folder, "packed.h5")
+        try:
+            notes = pack(path, packed, progress=progress, **_bad_rows_kept(path))
+        except UnknownLabel:
+            notes = pack(path, packed, progress=progress, label=(), **_bad_rows_kept(path))
+        return describe_data(packed, notes, progress, name=path)
+
+
+def _bad_rows_kept(path: Path) -> dict[str, Any]:
+    return {"on_bad_row": "keep"} if {".csv", ".tsv", ".tab"} & {each.lower() for each in path.suffixes} else {}
+
+
+def is_model(path: Path) -> bool:
+    if not path.is_file() or not h5py.is_hdf5(path):
+        return False
+    with opened(path) as hdf5:
+        return str(hdf5.attrs.get("format")) == str(np.bytes_("minidl"))
+
+
+def describe_data(source: Path, notes: list[str], progress: bool, name: Path | None = None) -> Facts:
+    files, names = find_files(source), list[str]()
+    with opened(files[0]) as hdf5:
+        hdf5.visit_links(names.append)
+        names = [each for each in names if not each.startswith("#") and not isinstance(hdf5.get(each), h5py.Group)]
+    datasets, problems = {}, []
+    for each in names:
+        try:
+            column = from_hdf5(files, [each]).columns[each]
+            with bar(f"Reading {printable(each)}", progress) as advance:
+                datasets[each] = _measured(column, advance)
+        except DataError as error:
+            problems.append(str(error).replace(shown(files[0]), shown(name or files[0])))
+    rows = [["dataset", "shape", "type", "least", "most", "mean", "deviation", "bad rows"]]
+    details = []
+    for each, facts in datasets.items():
+        facts["first_bad_rows"] = [at.replace(shown(source), shown(name or source)) for at in facts["first_bad_rows"]]
+        figures = ["" if facts[key] is None else f"{facts[key]:.6g}" for key in ("min", "max", "mean", "deviation")]
+        rows.append([each, str(tuple(facts["shape"])), facts["type"], *figures, f"{facts['bad_rows']:,}"])
+        details += _balance(each, facts["classes"]) + [f"NaN or infinity in {at}" for at in facts["first_bad_rows"]]
+    title = shown(name or source) + (f": {len(files):,} files" if len(files) > 1 else "")
+    facts = {"kind": "data", "path": str(name or source), "files": len(files), "datasets": datasets}
+    lines = [title, table(rows, "<<<>>>>>", indent=2), *details, *problems, *notes]
+    return Facts(facts | {"problems": problems, "notes": notes}, lines)
+
+
+def _measured(column: Column, advance: Advance) -> dict[str, Any]:
+    count, mean, squares, least, most, bad_count = 0, 0.0, 0.0, math.inf, -math.inf, 0
+    bad_rows: list[int] = []
+    classes: Counter[Any] | None = Counter() if column.size == 1 else None
+    height = rows_within(READ_VALUES, column.shape)
+    height = height if column.chunk_rows > 16 * height else math.ceil(height / column.chunk_rows) * column.chunk_rows
+    for start in range(0, len(column), height):
+        values = column.take(np.arange(start, min(start + height, len(column))))
+        advance(start / len(column))
+        if values.dtype != TEXT:
+            if not (finite := np.isfinite(values)).all():
+                bad = start + np.flatnonzero(~finite.reshape(len(values), -1).all(axis=1))
+                bad_count, bad_rows = bad_count + len(bad), [*bad_rows, *bad[:BAD_ROWS_NAMED]][:BAD_ROWS_NAMED]
+                if not (values := values[finite]).size:
+                    continue
+            # Deviations are summed about each block's own mean, which keeps them exact beside a large offset.
+            centre, share = float(values.mean(dtype=float)), values.size / (count + values.size)
+            deviations = np.subtract(values, centre, dtype=float).ravel()
+            squares += float(np.einsum("i,i", deviations, deviations)) + (centre - mean) ** 2 * count * share
+            count, mean = count + values.size, mean + (centre - mean) * share
+            least, most = min(least, values.min().item()), max(most, values.max().item())
+        if classes is not None:
+            classes += count_values(values)
+            if len(classes) > MOST_CLASSES or any(isinstance(each, float) for each in classes):
+                classes = None
+    types = sorted({"text" if column.dtype == TEXT else part.dtype.name for part in column.parts})
+    figures = {"min": least, "max": most, "mean": mean, "deviation": math.sqrt(squares / max(count, 1))}
+    return {
+        "shape": [len(column), *column.shape],
+        "type": ", ".join(types),
+        **(figures if count else dict.fromkeys(figures)),
+        "bad_rows": bad_count,
+        "first_bad_rows": [column.where(row) for row in bad_rows],
+        "classes": dict(sorted(classes.items())) if classes else None,
+    }
+
+
+def _balance(name: str, classes: dict[Any, int] | None) -> list[str]:
+    if not classes:
+        return []
+    total, common = sum(classes.values()), dict(Counter(classes).most_common(MOST_SHOWN))
+    rows = [[str(value), f"{count:,}", f"{count / total:.1%}"] for value, count in classes.items() if value in common]
+    lines = [table([[name, "rows", "share"], *rows], "<>>", indent=2)]
+    if len(classes) > MOST_SHOWN:
+        lines.append(f"  Those are the {MOST_SHOWN} commonest of {len(classes):,} values.")
+    elif list(classes) != list(range(len(classes))):
+        lines.append(f"  As class labels, these need md.Net(layers, classes={list(classes)}).")
+    return ["", *lines]
+
+
+def _model(path: Path) -> Facts:
+    contents = file.read(path)
+    with file.understood(path):
+        history = History(contents.under("history")) if "solver" in contents.header else None
+    shapes = {name: list(value.shape) for name, value in contents.under("parameters").items()}
+    facts: dict[str, Any] = {"kind": "model" if history is None else "snapshot", "path": str(path)}
+    facts["parameters"] = shapes
+    try:
+        net = load(path, backend="reference")
+        facts |= net_facts(net)
+        lines = [net.summary()] + ([f"The classes are {net.classes}."] if net.classes else [])
+    except SnapshotError as error:  # such as for a layer class of the user's own
+        facts["problems"] = [str(error)]
+        lines = [table([[name, str(tuple(shape))] for name, shape in shapes.items()], "<<", indent=2), str(error)]
+    if history is not None and len(history.loss):
+        scores = {name: float(values[-1]) for name, values in history.validation.items()}
+        facts |= {"iteration": len(history.loss), "loss": float(history.loss[-100:].mean()), "validation": scores}
+        lines.append(f"After {facts['iteration']:,} iterations, the mean of the last losses is {facts['loss']:.4g}.")
+        if scores:
+            listed = ", ".join(f"{printable(name)} {score:.4g}" for name, score in scores.items())
+            lines.append(f"The validation at {history.validation_iterations[-1]:,} gave {listed}.")
+    return Facts(facts, [f"{shown(path)}: a {facts['kind']}", *lines])
+
+
+def net_facts(net: Net) -> dict[str, Any]:
+    return {
+        "parameters": {name: list(shape) for name, shape in net.parameters.shapes.items()},
+        "layers": [{"name": each.name, "type": type(each).__name__, "phase": each.phase} for each in net.layers],
+        "inputs": {top: list(shape) for top, shape in net.input_shapes.items()},
+        "classes": net.classes,
+    }
+
+
+def _run(path: Path) -> Facts:
+    folder = Folder(path)
+    snapshots, has_best = [each.name for _, each in folder.snapshots()], folder.best.exists()
+    if not snapshots and not has_best:
+        find_files(path)  # says how to read a folder of data
+    newest = folder.newest(warnings.warn)
+    inner = _model(newest[0] if newest else folder.best)
+    facts = {"kind": "run", "path": str(path), "snapshots": snapshots, "best": has_best}
+    held = ", ".join(["best.h5"] * has_best + snapshots[:MOST_SHOWN] + ["…"] * (len(snapshots) > MOST_SHOWN))
+    return Facts(inner | facts, [f"{shown(path)}: a run, with {held}", str(inner)])

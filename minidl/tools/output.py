@@ -1,0 +1,55 @@
+"""Where results go: files that are never overwritten by accident, and a progress bar."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from minidl.data.files import shown
+from minidl.errors import ConfigError
+from minidl.snapshots.folder import PathLike, as_path
+
+HDF5_SUFFIXES = (".h5", ".hdf5")
+_LINE_SECONDS = 10.0
+
+Advance = Callable[[float], None]  # takes the share that is done
+
+
+def free_path(given: PathLike, suffixes: Collection[str], force: bool, inputs: Collection[PathLike] = ()) -> Path:
+    """The path of a result, checked before any work is done for it."""
+    path = as_path(given, "output")
+    if path.suffix.lower() not in suffixes:
+        raise ConfigError(f"The output, {shown(path)}, must end in {' or '.join(suffixes)}.")
+    if os.path.lexists(path):
+        if not path.is_file():
+            raise ConfigError(f"The output, {shown(path)}, exists and is not a plain file. Choose another name.")
+        if any(each.exists() and each.samefile(path) for each in map(as_path, inputs)):
+            raise ConfigError(f"The output, {shown(path)}, is also an input. Choose another name.")
+        if not force:
+            raise ConfigError(f"{shown(path)} exists. Choose another name, or give --force to replace it.")
+    return path
+
+
+@contextmanager
+def bar(doing: str, show: bool = True, measured: bool = True) -> Iterator[Advance]:
+    """A bar on standard error if that is a terminal, and otherwise a line now and then."""
+    if show and sys.stderr.isatty():
+        from rich import console, progress  # slow to import
+
+        time_column = progress.TimeRemainingColumn() if measured else progress.TimeElapsedColumn()
+        columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), time_column
+        with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as display:
+            task = display.add_task(doing, total=1 if measured else None)
+            yield lambda share: display.update(task, completed=share)
+        return
+    last = time.monotonic()
+
+    def advance(share: float) -> None:
+        nonlocal last
+        if show and time.monotonic() > last + _LINE_SECONDS:
+            last = time.monotonic()
+            print(f"{doing}: {share:.0%}", file=sys.stderr, flush=True)
+
+    yield advance
