@@ -14,16 +14,18 @@ from minidl.errors import DataError, did_you_mean
 LIST_BYTES = 2**26  # room for half a million long paths
 
 _WRITE = 'with h5py.File("data.h5", "w") as file: file["data"], file["label"] = x, y'
-_CONVERT = f"and give the arrays to md.MemoryData, or convert it: {_WRITE}"
+_CONVERT = f"and give the arrays to md.MemoryData, or convert it yourself: {_WRITE}"
+_PACK = "Convert it with `minidl pack FILE data.h5`; or read it with"
 _BY_SIGNATURE = {
     b"MATLAB 5": "a MATLAB file older than v7.3, which is not HDF5. In MATLAB, save it again with save(…, '-v7.3'); "
     f"or read it with scipy.io.loadmat {_CONVERT}",
-    b"PK\x03\x04": f"a zip archive, such as NumPy's .npz, not HDF5. Read it with np.load {_CONVERT}",
-    b"\x93NUMPY": f'a NumPy .npy file, not HDF5. Read it with np.load(…, mmap_mode="r") {_CONVERT}',
-    b"\x1f\x8b": "compressed with gzip as a whole, which HDF5 cannot read. Decompress it first",
+    b"PK\x03\x04": f"a zip archive, such as NumPy's .npz, not HDF5. {_PACK} np.load {_CONVERT}",
+    b"\x93NUMPY": f'a NumPy .npy file, not HDF5. {_PACK} np.load(…, mmap_mode="r") {_CONVERT}',
+    b"\x1f\x8b": "compressed with gzip as a whole, which HDF5 cannot read. Decompress it first; "
+    "if it holds IDX or a table, `minidl pack FILE data.h5` converts it as it is",
     b"version https://git-lfs": "a Git LFS pointer in place of the data. Fetch the data with `git lfs pull`",
 }
-_TABLE = f"a table of text (CSV or the like), not HDF5. Read it with np.loadtxt or pandas.read_csv {_CONVERT}"
+_TABLE = f"a table of text (CSV or the like), not HDF5. {_PACK} np.loadtxt or pandas.read_csv {_CONVERT}"
 _DAMAGED = "not an HDF5 file: it is empty, cut short, damaged or of another format"
 _BY_SUFFIX = {".csv": _TABLE, ".tsv": _TABLE, ".mat": _BY_SIGNATURE[b"MATLAB 5"]}
 _BY_SUFFIX |= dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5", ".nc"], _DAMAGED)

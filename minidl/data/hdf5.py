@@ -23,7 +23,7 @@ MOST_LISTED = 20
 
 def open_parts(path: Path, datasets: Mapping[str, str], reverse: bool) -> dict[str, Part]:
     """A checked part for each top, given the path of its dataset in the file."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return {top: FilePart(path, file, inner, reverse) for top, inner in datasets.items()}
 
 
@@ -68,14 +68,14 @@ class FilePart(Part):
             with _reading(self.name), self.path.open("rb", buffering=0) as plain:
                 yield lambda start, out: read_raw(self, plain, offset, start, out)
             return
-        with _opened(self.path) as file:
+        with opened(self.path) as file:
             dataset = _find(file, self.path, self.inner)
             _load_filters(self.name, dataset)  # this may be another process than the one that built the part
             yield lambda start, out: _read(self, dataset, start, out)
 
     def _inspect_again(self) -> None:
         """A file may be mended or moved into place again, but must keep its shape."""
-        with _opened(self.path) as file:
+        with opened(self.path) as file:
             dataset = _find(file, self.path, self.inner)
             if dataset.shape != self.stored_shape or unwritten_rows(dataset) != self.holes:
                 raise DataError(
@@ -123,7 +123,8 @@ def _reading(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[h5py.File]:
+def opened(path: Path) -> Iterator[h5py.File]:
+    """The file, to read from. Whatever goes wrong with it inside the block becomes a `DataError`."""
     with _reading(shown(path)):
         try:
             file = h5py.File(path, "r")

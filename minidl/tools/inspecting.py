@@ -13,7 +13,7 @@ import numpy as np
 from minidl.data import from_hdf5
 from minidl.data.column import READ_VALUES, Column
 from minidl.data.files import find_files, shown
-from minidl.data.hdf5 import _opened as opened
+from minidl.data.hdf5 import opened
 from minidl.data.labels import count_values
 from minidl.data.parts import TEXT, rows_within
 from minidl.errors import DataError, SnapshotError

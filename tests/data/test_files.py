@@ -101,7 +101,7 @@ def test_sources_that_name_no_file(folder, source, message):
         ("old.mat", b"MATLAB 5.0 MAT-file".ljust(200), "older than v7.3.*-v7.3"),
         ("a.npz", np.savez, r"\.npz.*np\.load.*h5py\.File"),
         ("a.npy", np.save, r"\.npy.*mmap_mode"),
-        ("a.csv", b"x,y\n1,2\n", "CSV.*convert it"),
+        ("a.csv", b"x,y\n1,2\n", "CSV.*minidl pack"),
         ("a.txt", b"1.5\t2e-3\t7\n", "line 1 holds numbers.*CSV"),
         ("a.h5", b"", "empty, cut short"),
         ("a.h5", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
