@@ -1,0 +1,30 @@
+"""Runs an exported net in ONNX Runtime and compares it with `predict`."""
+
+import numpy as np
+import pytest
+
+
+def check_export(net, inputs, folder, tolerance=1e-4, **options):
+    """`inputs` holds arrays of at least 37 rows by blob name. Returns the model."""
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    path = folder / "model.onnx"
+    net.export(path, **options)
+    model = onnx.load(path)
+    onnx.checker.check_model(model, full_check=True)
+    settings = runtime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    session = runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    for rows in (1, 37):
+        feeds = {each.name: np.asarray(inputs[each.name][:rows], np.float32) for each in session.get_inputs()}
+        expected = net.predict(feeds, options.get("top"))
+        if isinstance(expected, dict):
+            assert [each.name for each in session.get_outputs()] == list(expected)
+        expected = list(expected.values()) if isinstance(expected, dict) else [expected]
+        for found, wanted in zip(session.run(None, feeds), expected, strict=True):
+            assert found.shape == wanted.shape and len(found) == rows
+            np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * max(1, np.abs(wanted).max()))
+    return model
+
+
+def operators(model):
+    return [node.op_type for node in model.graph.node]
