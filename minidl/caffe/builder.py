@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 from minidl.caffe.definition import Definition, described
-from minidl.caffe.schema import Message
+from minidl.caffe.schema import Message, choice
 from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError, did_you_mean
 from minidl.export.names import Names
 from minidl.graph import Blob, Shape
@@ -14,6 +14,9 @@ from minidl.graph.primitives import Feed, describe
 from minidl.layers import Layer, Scope
 from minidl.layers.scope import Ledger
 from minidl.layers.scores import Score
+
+Owners = dict[str, tuple[str, str, bool]]
+"""By the name of a shared `param`: the first layer to use it, what it is there, and whether it is transposed."""
 
 
 class Stored(NamedTuple):
@@ -31,14 +34,16 @@ class Builder:
     last keeps the blob's, and the n-th before it is `blob:n`.
     """
 
-    def __init__(self, definition: Definition, phase: str, owners: dict[str, tuple[str, str, bool]]) -> None:
+    def __init__(self, definition: Definition, phase: str, owners: Owners) -> None:
         self.definition, self.phase = definition, phase
         self.layers: list[tuple[int, Layer]] = []  # each with the position of its source
         self.stored: list[tuple[str, Stored]] = []  # by minidl's name
         self.shapes: dict[str, Shape] = {}
         self.inputs: set[str] = set()
+        self.implied = False  # the file has no data for this phase, so Caffe would never run it
         self.batch_size = 1  # as the file declares it
-        self._owners = owners  # by a shared param's name: the first layer to use it, and how
+        self._owners = owners
+        self._ledger = Ledger()
         self._values: dict[str, str] = {}  # by Caffe's name for the blob
         sources = definition.layers.values()
         self._writes_left = Counter(top for source in sources for top in source.top)
@@ -59,6 +64,13 @@ class Builder:
         except MinidlError as error:
             error.args = (f"{self.definition.path}, in {described(source)}: {error}",)
             raise
+
+    def own_phase(self) -> str | None:
+        """The phase in which the source is told to behave, whichever it is in."""
+        phase = choice(self.source, "phase").lower() if self.source.HasField("phase") else None
+        if phase == "train" and self.phase == "test" and not self.implied:
+            self.refuse("`phase: TRAIN` in the test phase", "Remove it, or write `include { phase: TRAIN }`.")
+        return phase
 
     def refuse(self, what: str, fix: str = "") -> NoReturn:
         raise ConfigError(f"minidl does not support {what}. {fix}".rstrip())
@@ -129,7 +141,7 @@ class Builder:
         if not isinstance(layer, Score):
             bottoms = [Blob(Feed(self.shapes[name], name)) for name in layer.bottoms]
             try:
-                tops = layer.forward(Scope(layer, Ledger()), *bottoms)
+                tops = layer.forward(Scope(layer, self._ledger), *bottoms)
             except ShapeError as error:
                 raise ShapeError(f"given {' and '.join(describe(x.shape) for x in bottoms)}, {error}") from None
             tops = [tops] if isinstance(tops, Blob) else tops

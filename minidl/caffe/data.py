@@ -1,8 +1,10 @@
 """Where a Caffe net's rows come from, and the `transform_param` that prepares them."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,12 @@ from minidl.caffe.layers import MeanImage
 from minidl.caffe.schema import Message, new
 from minidl.caffe.weights import read_mean
 from minidl.data import Dataset
-from minidl.errors import ConfigError, DataError, ShapeError, WiringError, did_you_mean
+from minidl.errors import ConfigError, DataError, ShapeError, WiringError
 from minidl.graph import ROWS, Shape
 from minidl.graph.primitives import describe
 from minidl.layers import Channels, Crop, HDF5Data, Input, Layer, Rescale, Reshape
 from minidl.layers.scores import same_rows
-from minidl.net.phases import Phase
+from minidl.net.phases import Phase, checked_shapes
 from minidl.wiring import arrange
 
 _READABLE = ("Input", "MemoryData", "HDF5Data")
@@ -36,102 +38,75 @@ def is_readable(definition: Definition) -> bool:
     return all(source.type in _READABLE for source in sources(definition).values())
 
 
+def tops_and_batch_size(phase: Definition, other: Definition) -> tuple[list[str], int]:
+    """Of the data layers of `phase`, or else of the `other`."""
+    found = list((sources(phase) or sources(other)).values())
+    return [top for source in found for top in source.top] or ["data", "label"], _batch_size(found[0]) if found else 64
+
+
 @dataclass
 class Entrance:
     """What the caller has said about the data: `given` replaces the file's layers, and `shapes` its input shapes."""
 
     given: Sequence[Layer] | None
-    shapes: Mapping[str, Shape]
+    shapes: Mapping[str, Shape] | None
     may_measure: bool  # there are no trained weights, which would depend on the very mean that they were trained with
     _opened: dict[int, Dataset] = field(default_factory=dict)
 
-    def enter(self, b: Builder, found: Mapping[int, Message], borrowed: bool) -> None:
-        """Add the data layers `found` to a phase. If they are `borrowed` from the other, only their tops are."""
+    def enter(self, b: Builder, found: Mapping[int, Message]) -> None:
+        """Add the data layers `found` to a phase; if they are the other phase's, only their tops and transforms."""
+        tops = Counter(top for source in found.values() for top in source.top)
+        if repeated := [top for top, count in tops.items() if count > 1]:
+            raise WiringError(
+                f"{b.definition.path}: several data layers make {repeated[0]!r} in the {b.phase} phase. "
+                "Choose one with stages=, or with `include { phase: … }`."
+            )
         if self.given is not None:
             phase: Any = b.phase
-            blobs = Phase(phase, arrange(self.given, phase), self._opened, 0).graph.blobs
-            for name, blob in blobs.items():
+            for name, blob in Phase(phase, arrange(self.given, phase), self._opened, 0).graph.blobs.items():
                 b.feed(name, blob.shape)
-        for name in self.shapes:
-            if name not in (tops := [top for each in found.values() for top in each.top if _declared(each)]):
-                raise ConfigError(f"shapes names {name!r}, which is no Input of the net. {did_you_mean(name, tops)}")
         for position, source in found.items():
             with b.at(position, source, named=False):
                 b.takes([0], None)
-                declared = _declared(source)
-                b.batch_size = declared[0][0] if declared else max(_options(source).batch_size, 1)
+                declared, b.batch_size = _declared(source), _batch_size(source)
                 if self.given is None:
-                    self._add_own(b, declared, borrowed)
+                    _add_own(b, declared | checked_shapes(self.shapes, tops if declared else ()))
                 elif missing := [top for top in source.top if top not in b.inputs and b.is_read(top)]:
                     raise WiringError(
                         f"it makes {missing[0]!r}, and data= does not. Give your data layers tops={list(source.top)}; "
                         "in HDF5Data, datasets={top: path} says where each is in the file."
                     )
-                for index, top in enumerate(source.top):
+                for top in source.top if self.given is None or declared else source.top[:1]:
                     if top in b.inputs:
-                        steps = self._layout(b, b.shapes[top], declared[index][1:] if declared else None, index)
-                        self._prepare(b, top, steps, transform=not index and source.type != "Input", own=not borrowed)
+                        self._lay_out(b, top, declared.get(top))
+                if source.type != "Input" and source.top[0] in b.inputs:
+                    self._transform(b, source.top[0])
 
-    def _add_own(self, b: Builder, declared: list[Shape], borrowed: bool) -> None:
-        source, tops = b.source, list(b.source.top)
-        if source.type == "HDF5Data":
-            options = source.hdf5_data_param
-            layer = HDF5Data(
-                name=source.name or "data",
-                tops=tops,
-                source=located(options.source, b.definition.path),
-                batch_size=options.batch_size,
-                shuffle=options.shuffle,
-            )
-            try:
-                layers, shapes = [layer], layer.dataset().shapes
-            except DataError as error:
-                raise DataError(f"{error} To read other rows, give {_example(source)}.") from None
-        elif declared:
-            shapes = {top: self.shapes.get(top, shape[1:]) for top, shape in zip(tops, declared, strict=True)}
-            names = [b.helper(top) if index or not source.name else source.name for index, top in enumerate(tops)]
-            layers = [Input(name=name, tops=[top], shape=shapes[top]) for name, top in zip(names, tops, strict=True)]  # type: ignore[misc]
-            shapes = {layer.tops[0]: layer.shape for layer in layers}  # type: ignore[attr-defined]
-        else:
-            kind = "LMDB or LevelDB" if source.type == "Data" else "this kind of data"
-            raise ConfigError(f"minidl does not read {kind}. Give the raw rows instead: {_example(source)}.")
-        if not borrowed:
-            b.layers += [(b.position, layer) for layer in layers]
-        for top in tops:
-            b.feed(top, (ROWS, *shapes[top]))
-
-    def _layout(self, b: Builder, shape: Shape, declared: Shape | None, index: int) -> list[tuple[str, Any, Any]]:
+    def _lay_out(self, b: Builder, top: str, declared: Shape | None) -> None:
         """Caffe's channels are axis 1. Rows that the caller gives may lack it, and minidl's checks apply to them."""
-        if self.given is not None and declared and len(shape) <= len(declared) and same_rows(shape[1:], declared):
-            return [("shape", Reshape, {"shape": declared})]
-        images = not index and (b.source.type in _OF_IMAGES or (declared and len(declared) == 3 and declared[0] == 1))
-        if len(shape) == 3 and images:
-            return [("channels", Channels, {"axis": None})]
-        trusted = self.given is None or shape[1:] == declared
-        doubtful = len(shape) > 2 and (shape[1] > 4 or 1 in shape[2:])
-        return [("channels", Channels, {"axis": 1})] if trusted and doubtful else []
+        row = b.shapes[top][1:]
+        if self.given is None or row == declared:
+            if len(row) > 1 and (row[0] > 4 or 1 in row[1:]):  # those checks might take these for a mistake
+                _add_step(b, top, "channels", Channels, axis=1)
+        elif declared and (same_rows(row, declared) or row == (prod(declared),)):
+            _add_step(b, top, "shape", Reshape, shape=declared)
+        elif len(row) == 2 and (b.source.type in _OF_IMAGES or (declared and declared[:-2] == (1,))):
+            _add_step(b, top, "channels", Channels, axis=None)
 
-    def _prepare(self, b: Builder, top: str, layout: list[tuple[str, Any, Any]], transform: bool, own: bool) -> None:
+    def _transform(self, b: Builder, top: str) -> None:
         """In Caffe's order: subtract the mean, scale, crop and mirror."""
-
-        def add(step: str, kind: type[Layer], arguments: dict[str, Any]) -> None:
-            b.add(kind, name=b.helper(f"{top}:{step}"), bottoms=[b.read(top)], tops=[b.written(top)], **arguments)
-
-        for step in layout:
-            add(*step)
-        if not transform:
-            return
-        options, shape = _transform(b.source), b.shapes[b.read(top)]
+        options, shape = _transform_of(b.source), b.shapes[b.read(top)]
         mean = self._mean(b, options, shape)
         if mean is None:
-            add("mean", MeanImage, {})
+            _add_step(b, top, "mean", MeanImage)
             mean = np.zeros(())
         if options.scale != 1 or mean.any():
-            add("scale", Rescale, {"scale": options.scale, "shift": 0 - mean * options.scale})
+            _add_step(b, top, "scale", Rescale, scale=options.scale, shift=-mean * options.scale if mean.any() else 0)
         mirror = options.mirror and b.phase == "train"
         if options.crop_size or mirror:
-            add("crop", Crop, {"size": (options.crop_size,) * 2 if options.crop_size else shape[-2:], "mirror": mirror})
-        if options.mirror and b.phase == "test" and own:
+            size = (options.crop_size,) * 2 if options.crop_size else shape[-1:]
+            _add_step(b, top, "crop", Crop, size=size, mirror=mirror)
+        if options.mirror and b.phase == "test" and not b.implied:
             warnings.warn(
                 f"{b.definition.path}: `mirror: true` in {b.source.name!r} flips rows at random in training only. "
                 "Caffe flips test rows too.",
@@ -158,20 +133,55 @@ class Entrance:
         return mean.reshape(shape[1:])
 
 
-def _declared(source: Message) -> list[Shape]:
-    """The whole shape of each top, if the file gives it."""
+def _add_step(b: Builder, top: str, step: str, kind: type[Layer], **arguments: Any) -> None:
+    b.add(kind, name=b.helper(f"{top}:{step}"), bottoms=[b.read(top)], tops=[b.written(top)], **arguments)
+
+
+def _add_own(b: Builder, shapes: Mapping[str, Shape]) -> None:
+    """The file's data layer as it is. `shapes` has the rows of those that declare them."""
+    source, tops = b.source, list(b.source.top)
+    layers: list[Layer] = []
+    if source.type == "HDF5Data":
+        options = source.hdf5_data_param
+        path, name = located(options.source, b.definition.path), source.name or "data"
+        layers.append(
+            data := HDF5Data(name=name, tops=tops, source=path, batch_size=options.batch_size, shuffle=options.shuffle)
+        )
+        try:
+            shapes = data.dataset().shapes
+        except DataError as error:
+            raise DataError(f"{error} To read other rows, give {_example(source)}.") from None
+    elif source.type in _READABLE:
+        for top in tops:
+            name = b.helper(top) if layers or not source.name else source.name
+            layers.append(Input(name=name, tops=[top], shape=shapes[top]))
+    else:
+        kind = "LMDB or LevelDB" if source.type == "Data" else "this kind of data"
+        raise ConfigError(f"minidl does not read {kind}. Give the raw rows instead: {_example(source)}.")
+    if not b.implied:
+        b.layers += [(b.position, layer) for layer in layers]
+    for top in tops:
+        b.feed(top, (ROWS, *shapes[top]))
+
+
+def _declared(source: Message) -> dict[str, Shape]:
+    """The shape of a row of each top, if the file gives it."""
+    memory = source.memory_data_param
     if source.type == "MemoryData":
-        memory = source.memory_data_param
-        shapes = [(memory.batch_size, memory.channels, memory.height, memory.width), (memory.batch_size,)]
-        shapes = shapes[: len(source.top)]
+        shapes = [(memory.batch_size, memory.channels, memory.height, memory.width), (1,)][: len(source.top)]
     elif source.type == "Input":
         shapes = [tuple(shape.dim) for shape in source.input_param.shape]
         shapes *= len(source.top) if len(shapes) == 1 else 1
     else:
-        return []
+        return {}
     if len(shapes) != len(source.top) or not all(shapes):
-        raise ConfigError(f"the layer {source.name!r} needs one `shape`, or one for each of its tops.")
-    return shapes
+        raise ConfigError("it needs one `shape`, or one for each of its tops.")
+    return {top: shape[1:] for top, shape in zip(source.top, shapes, strict=True)}
+
+
+def _batch_size(source: Message) -> int:
+    given = [size for shape in source.input_param.shape for size in shape.dim]
+    return next(filter(None, [*given[:1], source.memory_data_param.batch_size, _options(source).batch_size]), 64)
 
 
 def _options(source: Message) -> Message:
@@ -179,7 +189,7 @@ def _options(source: Message) -> Message:
     return by_type.get(source.type, source.data_param)
 
 
-def _transform(source: Message) -> Message:
+def _transform_of(source: Message) -> Message:
     """Old files keep these fields in the data layer's own options."""
     options = new("transform_param")
     options.CopyFrom(source.transform_param)
@@ -190,7 +200,7 @@ def _transform(source: Message) -> Message:
 
 
 def _example(source: Message) -> str:
-    arguments = f"batch_size={_options(source).batch_size or 64}, tops={list(source.top)}"
+    arguments = f"batch_size={_batch_size(source)}, tops={list(source.top)}"
     return (
         f'data=[md.HDF5Data(name="train", source="train.h5", {arguments}), '
         f'md.HDF5Data(name="test", source="test.h5", {arguments}, phase="test")]'

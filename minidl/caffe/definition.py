@@ -7,6 +7,7 @@ from pathlib import Path
 
 from minidl.caffe.schema import OLD_TYPES, Message, choice, new, protobuf
 from minidl.errors import ConfigError, did_you_mean
+from minidl.net.text import printable
 
 MOST_BYTES = 2**26  # a ResNet of 1,000 layers takes 1 MB
 
@@ -36,8 +37,8 @@ def _explained(error: str, so_far: Message, kind: str) -> str:
     layers = [*so_far.layer, *so_far.layers] if kind == "Net" else []
     where = f", in {described(layers[-1])}" if layers and (not unknown or unknown[1] != "Net") else ""
     if not unknown:
-        reason = error.partition(" : ")[2] or error
-        return f"{where}: {reason if len(reason) < 200 else reason[:100] + '…' + reason[-100:]!r}"
+        reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", error)  # without its copy of the line
+        return f"{where}: {printable(reason[:200])}"
     owner, field = unknown.groups()
     other, reader = ("Solver", "read_caffe_solver") if kind == "Net" else ("Net", "from_caffe")
     if owner == kind and field in new(other).DESCRIPTOR.fields_by_name:

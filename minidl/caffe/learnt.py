@@ -122,7 +122,8 @@ def inner_product(b: Builder) -> None:
 def batch_norm(b: Builder) -> None:
     b.takes([1], [1])
     options = b.source.batch_norm_param
-    if b.phase == "test" and options.HasField("use_global_stats") and not options.use_global_stats:
+    told = options.HasField("use_global_stats")
+    if told and not options.use_global_stats and b.phase == "test" and not b.implied:
         b.refuse(
             "`use_global_stats: false` in the test phase, where a row's result would depend on the other rows",
             "Remove the field: training then still uses each batch's statistics, and testing the stored ones.",
@@ -135,7 +136,7 @@ def batch_norm(b: Builder) -> None:
         affine=False,
         eps=options.eps,
         momentum=options.moving_average_fraction,
-        use_global_stats=options.use_global_stats,
+        use_global_stats=options.use_global_stats if told else b.own_phase() == "test",
         param_key=_key(b, owner),
     )
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from minidl.backends import Backend, choose
 from minidl.caffe import weights as stored_weights
-from minidl.caffe.builder import Builder
-from minidl.caffe.data import Entrance, is_readable, sources
+from minidl.caffe.builder import Builder, Owners
+from minidl.caffe.data import Entrance, is_readable, sources, tops_and_batch_size
 from minidl.caffe.definition import Definition, definition, parse, stages_of
 from minidl.caffe.translate import translate
 from minidl.errors import ConfigError, WiringError, did_you_mean
@@ -45,10 +45,17 @@ def from_caffe(
         if stage not in stages_of(net):
             raise ConfigError(f"No layer in {path} names the stage {stage!r}. {did_you_mean(stage, stages_of(net))}")
     train, test = (definition(net, path, phase, stages, level) for phase in ("train", "test"))
-    if not sources(train) and not sources(test) and stages_of(net) and data is None:
+    if not sources(train) and not sources(test) and stages_of(net):
         raise WiringError(f"{path} has no data with stages={stages}. Its stages are {sorted(stages_of(net))}.")
     files = [] if weights is None else [weights]
     return build(train, test, files, data, backend, skip=skip, shapes=shapes, seed=seed, classes=classes)
+
+
+def own_data(prototxt: PathLike, phase: str = "test", stages: Iterable[str] = ()) -> tuple[list[str], int]:
+    """The tops and the batch size of the file's own data, for data layers that are to replace it."""
+    path = as_path(prototxt, "prototxt")
+    net, order = parse(path, "Net"), (phase, "train" if phase == "test" else "test")
+    return tops_and_batch_size(*(definition(net, path, each, listed(stages), None) for each in order))
 
 
 def listed(names: Iterable[str] | None) -> list[str]:
@@ -74,11 +81,13 @@ def build(
     if given is None and not is_readable(train) and sources(test) and is_readable(test):
         train = test  # a file that holds the net for deployment too
     trains = any(isinstance(layer, BatchedData) and layer.phase != "test" for layer in given or ())
-    entrance, owners = Entrance(given, shapes or {}, may_measure=trains and not weights), {}  # type: ignore[var-annotated]
+    entrance = Entrance(given, shapes, may_measure=trains and not weights)
+    owners: Owners = {}
     phases = Builder(train, "train", owners), Builder(test, "test", owners)
     for builder, other in zip(phases, (test, train), strict=True):
         own = sources(builder.definition)
-        entrance.enter(builder, own or sources(other), borrowed=not own)
+        builder.implied = not own
+        entrance.enter(builder, own or sources(other))
         for position, source in builder.definition.layers.items():
             if position not in own:
                 with builder.at(position, source):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minidl.backends import Backend
+from minidl.caffe.data import tops_and_batch_size
 from minidl.caffe.definition import Definition, definition, located, parse
 from minidl.caffe.net import build
 from minidl.caffe.schema import Message, choice, new
@@ -67,9 +68,7 @@ class CaffeSolver:
         file = self._file
         named = [name.strip() for names in file.weights for name in names.split(",")]
         files = [located(name, self.path) for name in named] if weights is None else [weights]
-        train = self._phase("train", file.train_state, ["train_net_param", "train_net", "net_param", "net"])
-        fields = ["test_net_param", "test_net", "net_param", "net", "train_net_param", "train_net"]
-        test = self._phase("test", (file.test_state or [new("State")])[0], fields)
+        train, test = self._phase("train"), self._phase("test")
         return build(train, test, files, data, backend, **{"seed": max(file.random_seed, 0), **options})
 
     def solver(self, net: Net, **options: Any) -> Solver:
@@ -78,7 +77,13 @@ class CaffeSolver:
         own = {name: value for name, value in self.options.items() if not unusable.get(name)}
         return Solver(net, self.method, **own | options)
 
-    def _phase(self, phase: str, state: Message, fields: list[str]) -> Definition:
+    def own_data(self, phase: str = "train") -> tuple[list[str], int]:
+        """The tops and the batch size of the net's own data, for data layers that are to replace it."""
+        return tops_and_batch_size(self._phase(phase), self._phase("train" if phase == "test" else "test"))
+
+    def _phase(self, phase: str) -> Definition:
+        state = self._file.train_state if phase == "train" else (self._file.test_state or [new("State")])[0]
+        fields = [f"{phase}_net_param", f"{phase}_net", "net_param", "net", "train_net_param", "train_net"]
         given = {each.name: value for each, value in self._file.ListFields()}
         name = next((name for name in fields if name in given), None)
         if name is None:

@@ -51,8 +51,6 @@ def translate(b: Builder) -> None:
     for blob, passes in zip(source.bottom, source.propagate_down, strict=False):
         if not passes and blob not in b.inputs:
             b.refuse("`propagate_down: false` on a bottom that is computed", "Freeze layers with `lr_mult: 0`.")
-    if source.HasField("phase") and source.type in ("Dropout", "BatchNorm"):
-        b.refuse("a layer's own `phase`", "Use `include { phase: … }` to put a layer in one phase.")
     TYPES[source.type](b)
 
 
@@ -89,6 +87,10 @@ def _activation(b: Builder) -> None:
 def _power(b: Builder) -> None:
     options = b.source.power_param
     _one_to_one(b, Power, power=options.power, scale=options.scale, shift=options.shift)
+
+
+def _dropout(b: Builder) -> None:
+    _one_to_one(b, Dropout, ratio=0 if b.own_phase() == "test" else b.source.dropout_param.dropout_ratio)
 
 
 def _pooling(b: Builder) -> None:
@@ -306,7 +308,7 @@ TYPES: dict[str, Callable[[Builder], None]] = {
     "Convolution": learnt.convolution,
     "Crop": _crop,
     "Deconvolution": learnt.convolution,
-    "Dropout": lambda b: _one_to_one(b, Dropout, ratio=b.source.dropout_param.dropout_ratio),
+    "Dropout": _dropout,
     "Eltwise": _eltwise,
     "Flatten": _flatten,
     "InnerProduct": learnt.inner_product,

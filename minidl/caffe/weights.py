@@ -95,9 +95,8 @@ def load(net: Net, stored: Sequence[tuple[str, Stored]], weights: Weights, skip:
     values: dict[str, np.ndarray] = {}
     misfits: dict[str, str] = {}
     known, counts = net.parameters.known, {where[:2]: where.slot + 1 for _, where in stored}
-    for name, where in stored:
-        if where.layer in skip or any(layer in skip for layer in known[name].layers):
-            continue
+    wanted = [(name, where) for name, where in stored if set(skip).isdisjoint(known[name].layers)]
+    for name, where in wanted:
         blobs, shape = weights.get(where[:2], {}), known[name].shape[:: -1 if where.transposed else 1]
         if max(blobs, default=0) >= counts[where[:2]]:
             misfits[name] = f"its layer has {max(blobs) + 1} blobs there, {counts[where[:2]]} here"
@@ -108,8 +107,8 @@ def load(net: Net, stored: Sequence[tuple[str, Stored]], weights: Weights, skip:
             values.setdefault(name, value.T if where.transposed else value)
             if not np.isfinite(value).all():
                 misfits[name] = "holds NaN or infinity"
-    for name, where in stored:  # a file may hold a shared parameter under any one of its layers
-        if name not in values and where.layer not in skip and not any(layer in skip for layer in known[name].layers):
+    for name, _ in wanted:  # a file may hold a shared parameter under any one of its layers
+        if name not in values:
             misfits.setdefault(name, "missing")
     if misfits:
         layers = list(dict.fromkeys([*skip, *(known[name].layers[0] for name in misfits)]))

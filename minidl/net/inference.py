@@ -12,7 +12,7 @@ from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.layers import Layer
 from minidl.layers.scores import Loss, Metric, Score
-from minidl.net.phases import Classes, Phase, classes_of, expected_labels
+from minidl.net.phases import Classes, Phase, checked_shapes, classes_of, expected_labels
 from minidl.net.report import Report
 from minidl.net.runner import Arrays, Runner
 from minidl.net.scoring import ALONE, Scorer, Share
@@ -99,7 +99,8 @@ class Inference:
 
     def prediction_step(self, top: Top = None, shapes: Mapping[str, Shape] | None = None) -> Step:
         """The step that `predict` runs, by default on rows of the shapes that the net was built for."""
-        return self._prediction(self._default if top is None else [top], shapes or {}).runner.step
+        shapes = checked_shapes(shapes, self._test.shapes)
+        return self._prediction(self._default if top is None else [top], shapes).runner.step
 
     def _needed(self, names: Sequence[str]) -> list[Layer]:
         for name in names:

@@ -138,9 +138,8 @@ class Net:
 
         `shapes` gives an input, by name, another row shape than the net was built for.
         """
-        file, inference = as_path(path), self._inference
-        encode = encoder(file)
-        step = inference._prediction(inference._default if top is None else [top], shapes or {}).runner.step
+        file = as_path(path)
+        encode, step = encoder(file), self._inference.prediction_step(top, shapes)
         content = encode(step, self._test.shapes, self.parameters, self.classes)
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """One phase of a net with its data, and the checks that need both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -125,6 +125,16 @@ def refuse_idle_layers(graph: Graph) -> None:
             f"The parameters of {', '.join(idle)} reach no loss, so they would never learn. Check the bottoms of "
             f"{', '.join(map(repr, graph.losses))} and of the layers before, or remove what is not used."
         )
+
+
+def checked_shapes(shapes: Any, inputs: Collection[str]) -> dict[str, Shape]:
+    """The row shapes that a caller gives to some of the `inputs`, as tuples."""
+    if not isinstance(shapes, Mapping | None):
+        raise ConfigError(f'shapes={shapes!r} must be a dict by input, such as {{"data": (3, 224, 224)}}.')
+    for name in shapes or ():
+        if name not in inputs:
+            raise ConfigError(f"shapes names {name!r}, which is no input of the net. {did_you_mean(name, inputs)}")
+    return {name: tuple(Input(name=name, shape=shape).shape) for name, shape in (shapes or {}).items()}
 
 
 def checked_classes(classes: Any, graphs: Sequence[Graph]) -> Classes:

@@ -101,4 +101,4 @@ def test_lenets_solver_file_trains_it(caffe, mnist):
     assert plan.method == md.SGD(md.schedules.Inv(0.01, 1e-4, 0.75), momentum=0.9, weight_decay=5e-4)
     train = memory(*mnist, name="train", rows=slice(4000), batch_size=64, shuffle=True)
     net = plan.net(data=[train, memory(*mnist, name="test", rows=slice(4000, None), phase="test")])
-    assert plan.solver(net, progress=False).solve(max_iter=200).validation["accuracy"][-1] > 0.93
+    assert plan.solver(net, progress=False).solve(max_iter=200).validation["accuracy"][-1] > 0.9

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.caffe import own_data
 from tests.caffe.files import caffemodel, database, dense, given, layer, load, memory, noise
 
 X, TARGET = noise(4, 3), noise(4, 2)
@@ -58,6 +59,21 @@ def test_batch_norm_keeps_sums_and_their_factor(backend):
             mean, variance, factor = 0.8 * mean + batch.mean(0), 0.8 * variance + batch.var(0, ddof=1), 0.8 * factor + 1
         expected = (x - mean / factor) / np.sqrt(variance / factor + 1e-5)
         np.testing.assert_allclose(net.predict(x, "bn"), expected, atol=1e-5)
+
+
+def test_a_file_for_training_alone_may_ask_for_the_batchs_statistics():
+    bn = layer("BatchNorm", "bn", "data", "bn", "batch_norm_param { use_global_stats: false }")
+    net = load(
+        database(options="include { phase: TRAIN }") + bn + dense("fc", "bn", 2) + SQUARE, data=[memory(X, TARGET)]
+    )
+    np.testing.assert_allclose(-one_step(net, md.SGD(0.1))[1]["bn/mean"], X.mean(0), atol=1e-6)
+
+
+def test_a_layer_told_to_test_does_so_in_training():
+    still = layer("Dropout", "drop", "data", "x", "phase: TEST") + layer("BatchNorm", "bn", "x", "x", "phase: TEST")
+    net = load(database() + still + dense("fc", "x", 2) + SQUARE, data=[memory(X, TARGET)])
+    before = net.evaluate(memory(X, TARGET))["loss"]
+    assert md.Solver(net, md.SGD(0.1), progress=False).solve(max_iter=1).loss[0] == pytest.approx(before)
 
 
 def filled(filler, shape="num_output: 60 kernel_size: 5"):
@@ -128,7 +144,7 @@ def solver_file(text):
 
 
 def caffe_update(kind, g, a, b, t):
-    """The fall of a weight at the rate 0.1, and the two histories, as in Caffe's solvers. Momentum is 0.9, delta 0.01."""
+    """A weight's fall and the two histories in Caffe's solvers, at the rate 0.1, momentum 0.9 and delta 0.01."""
     match kind:
         case "SGD":
             return (a := 0.9 * a + 0.1 * g), a, b
@@ -191,6 +207,7 @@ def test_separate_nets_stages_and_weights_of_a_solver_file():
     net = plan.net(data=[memory(X, TARGET), memory(X + 1, TARGET, phase="test")], backend="reference")
     assert dict(net.evaluate()) == {"score": pytest.approx((((X + 1) @ noise(2, 3).T - TARGET) ** 2).sum() / 8)}
     solver = plan.solver(net, snapshots="run")
+    assert plan.own_data() == own_data("test.prototxt") == (["data", "label"], 4)
     assert (net.seed, solver.validate_every, solver.snapshot_every) == (7, 2, 4)
 
 
