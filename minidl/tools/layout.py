@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 import re
 import statistics
 import unicodedata
@@ -82,37 +83,23 @@ def find_layout(
     if not rows:
         raise DataError(f"{origin} holds no rows.")
     known = {folded(str(each)) for each in (*LABEL_NAMES, *named) if not is_number(str(each))} - {"first", "last"}
-    filled = [_filled(cells) for _, cells in rows]
     numeric = [k for k, (_, cells) in enumerate(rows) if any(map(is_number, cells))]
-    usual = max(statistics.multimode(filled[k] for k in numeric or range(len(rows))))
-    full = next((k for k in numeric if filled[k] >= usual), None)  # a row of data, or a header with numbers in it
-
-    # The header is the fullest row of words above that one. An index column may lack its name.
-    wordy = [k for k in range(len(rows) if full is None else full) if _is_wordy(rows[k][1]) and filled[k] >= usual - 1]
-    wordy = [k for k in wordy if len(rows[k][1]) >= usual and (filled[k] > 1 or usual <= 2)]
-    top = max(wordy, key=lambda k: (_names_any(rows[k][1], known), filled[k]), default=None)
-    if header is False:
-        top = None
-    elif top is None or full is None:
-        top = _header_of_numbers(rows[: None if full is None else full + 200], full, known, header, origin)
-    elif _names_any(rows[full][1], known) and not _names_any(rows[top][1], known) and _stands_out(rows[full:]):
-        top = full
+    usual = max(statistics.multimode(_filled(rows[k][1]) for k in numeric or range(len(rows))))
+    # The first row of data, or a header with numbers in it. The first column, as an index, may lack its name.
+    full = next((k for k in numeric if _filled(["index", *rows[k][1][1:]]) >= usual), len(rows))
+    top = None if header is False else _header(rows, full, usual, known, header, origin)
 
     if top is None:
-        above = (
-            _is_comment(cells) or (usual > 2 and filled[k] == 1 and _is_wordy(cells))
-            for k, (_, cells) in enumerate(rows)
-        )
-        first = next((k for k, is_title in enumerate(above) if k == full or not is_title), len(rows))
-        if header is None and full and (filled[first] < usual - 1 or len(rows[first][1]) < usual):
+        first = next((k for k, (_, cells) in enumerate(rows[:full]) if not _is_title(cells, usual)), full)
+        line, cells = rows[min(first, len(rows) - 1)]
+        if header is None and first < full < len(rows) and (_filled(cells) < usual - 1 or len(cells) < usual):
             raise DataError(
-                f"{origin}, line {rows[first][0]} is shorter than the rows from line {rows[full][0]} on, so it cannot "
-                f"be their header. If it is a title, give --skip {rows[full][0] - 1}. If the rows are single numbers "
-                "with decimal commas, give --delimiter ';'."
+                f"{origin}, line {line} has fewer cells than the rows from line {rows[full][0]} on. If it is a title, "
+                f"give --skip {rows[full][0] - 1}. If it is a header, name each column in it. If the rows have "
+                "decimal commas, they need another delimiter; for a single column, give --delimiter ';'."
             )
-    else:  # rows of words under the header, such as units, belong to it
-        below = (k for k in range(top + 1, len(rows)) if full is None or k >= full or not _is_wordy(rows[k][1]))
-        first = next(below, len(rows))
+    else:
+        first = next((k for k in range(top + 1, len(rows)) if k >= full or not _is_units(rows[k:])), len(rows))
     if first == len(rows):
         raise DataError(f"{origin} holds a header, but no rows.")
     names = [] if top is None else [tidy(cell.removeprefix("# ")) for cell in rows[top][1]]
@@ -132,17 +119,26 @@ def _delimiter(head: list[str], origin: str) -> str:
     return next((each for each in DELIMITERS[:-1] if head and each in head[0]), ",")
 
 
-def _header_of_numbers(
-    rows: list[Record], full: int | None, known: set[str], header: bool | None, origin: str
+def _header(
+    rows: list[Record], full: int, usual: int, known: set[str], is_there: bool | None, origin: str
 ) -> int | None:
-    """Columns are also named by wavelength, time or number. Only a known name or the user can tell those from data."""
-    first = full or 0
-    (line, cells), below = rows[first], rows[first + 1 :]
-    if header or (_names_any(cells, known) and _stands_out(rows[first:])):
-        return first
-    if full is None and len(cells) > 1:
+    """Of the rows down to `full`, the one with a `known` name in it, or else the fullest row of words."""
+    least = max(1, usual - 1)
+    wide = [k for k, (_, cells) in enumerate(rows[: full + 1]) if len(cells) >= usual and _filled(cells) >= least]
+    for k in wide:
+        if any(folded(cell) in known for cell in rows[k][1]) and _stands_out(rows[k:]):
+            return k
+    wordy = [k for k in wide if _is_wordy(rows[k][1]) and (is_there or _stands_out(rows[k:]))]
+    if wordy and (full < len(rows) or is_there):
+        return max(wordy, key=lambda k: _filled(rows[k][1]))
+    if full == len(rows) and usual > 1:
         raise DataError(f"{origin} holds no rows with numbers. If its cells are not being split, give --delimiter.")
-    if full is None or (below and _rises(cells) and not any(_rises(others) for _, others in below)):
+    first = full % len(rows)
+    if is_there:
+        return first
+    # Columns are also named by wavelength, time or number. Only the user can tell those from data.
+    (line, cells), below = rows[first], rows[first + 1 :]
+    if full == len(rows) or (below and _order(cells) > max(_order(each) for _, each in below)):
         raise DataError(
             f"{origin}, line {line} could be a header or a row: it begins {[cell[:20] for cell in cells[:4]]}. "
             "Give --header or --no-header."
@@ -150,28 +146,38 @@ def _header_of_numbers(
     return None
 
 
-def _rises(cells: list[str]) -> bool:
-    numbers = [float(cell) for cell in (each.replace(",", ".") for each in cells) if re.fullmatch(r"\d+\.?\d*", cell)]
-    rising = all(a < b for a, b in itertools.pairwise(numbers))
-    return cells == ["0", "1"] or (len(numbers) >= max(3, len(cells) - 2) and rising)
+def _order(cells: list[str]) -> int:
+    """2 if the row's numbers are evenly spaced, 1 if they only rise or only fall, and else 0."""
+    plain = (cell.strip().replace(",", ".") for cell in cells)
+    numbers = [float(cell) for cell in plain if re.fullmatch(r"-?\d+\.?\d*([eE][-+]?\d+)?", cell)]
+    if len(numbers) < max(3, len(cells) - 2):
+        return 2 * ([cell for cell in cells if cell] == ["0", "1"])
+    steps = [b - a for a, b in itertools.pairwise(numbers)]
+    if steps[0] and math.isclose(min(steps), max(steps), rel_tol=1e-3):
+        return 2
+    return int(min(steps) > 0 or (max(steps) < 0 and len(steps) > 4))
 
 
 def _stands_out(rows: list[Record]) -> bool:
-    """Whether the words of the first row are not also values of the rows below it."""
-    words = {cell for cell in rows[0][1] if not is_number(cell) and not is_missing(cell)}
-    return all(words.isdisjoint(cells) for _, cells in rows[1:])
+    """Whether no word of the first row is also a value in its column, on the rows with numbers."""
+    words = {(k, cell) for k, cell in enumerate(rows[0][1]) if not is_number(cell) and not is_missing(cell)}
+    return all(words.isdisjoint(enumerate(cells)) or _is_wordy(cells) for _, cells in rows[1:])
 
 
-def _names_any(cells: list[str], known: set[str]) -> bool:
-    return any(folded(cell) in known for cell in cells)
+def _is_units(rows: list[Record]) -> bool:
+    """Whether the first row has words over the numbers, and none over the labels."""
+    below = next((cells for _, cells in rows if not _is_wordy(cells)), None)
+    pairs = zip(rows[0][1], below or (), strict=False)
+    return bool(below) and _is_wordy(rows[0][1]) and all(is_number(b) or not a[:1].isalnum() for a, b in pairs)
 
 
 def _is_wordy(cells: list[str]) -> bool:
     return not any(is_number(cell) or (cell.strip() and cell != "Na" and is_missing(cell)) for cell in cells)
 
 
-def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("#") and not is_missing(cells[0])
+def _is_title(cells: list[str], usual: int) -> bool:
+    is_comment = cells[0].startswith("#") and not is_missing(cells[0])
+    return is_comment or (usual > 2 and _filled(cells) == 1 and bool(cells[0]) and _is_wordy(cells))
 
 
 def _filled(cells: list[str]) -> int:

@@ -34,7 +34,7 @@ class Numbers:
     """Reads one table's cells. Unless it is given, the first cell that shows the decimal mark settles it."""
 
     def __init__(self, mark: str | None, delimiter: str) -> None:
-        self.mark, self._delimiter = mark, delimiter
+        self.mark, self._delimiter, self._is_given = mark, delimiter, mark is not None
 
     def parse(self, cells: Sequence[str], where: Callable[[int], str], fix: Callable[[int], str]) -> np.ndarray:
         """Float64, with NaN for a missing value. For a message, `where` and `fix` take the index of a cell."""
@@ -47,11 +47,14 @@ class Numbers:
             except ValueError:
                 pass
         values = np.full(len(cells), np.nan)
+        doubted = mark == "." and self._delimiter == ";" and not self._is_given  # 1,234 there is seldom a thousand
         for index, cell in enumerate(map(str.strip, cells)):
-            if _STYLES[mark].fullmatch(cell):
+            if _STYLES[mark].fullmatch(cell) and not (doubted and "," in cell and "." not in cell):
                 values[index] = float(cell.translate(_TO_PLAIN[mark]))
             elif is_number(cell):
-                raise DataError(f"{where(index)}, but the table's decimal mark is {mark!r}. Use one mark throughout.")
+                raise DataError(
+                    f"{where(index)}, but the table's decimal mark is {mark!r}. Mend it, or give --decimal."
+                )
             elif not is_missing(cell):
                 raise DataError(f"{where(index)}, which is not a number. {fix(index)}")
         return values

@@ -87,7 +87,7 @@ class Table:
         if 0 in columns and any(layout.names) and not layout.names[0] and len(columns) > 1 and _is_index(layout):
             self.notes.append("Left out column 1, which has no name and only tells the rows apart.")
             columns.remove(0)
-        if options.label is None and len(columns) > 1:
+        if options.label is None and (len(columns) > 1 or any(layout.names[k] == "label" for k in columns)):
             self._labels = [_label_column(layout, columns)]
             if layout.names[self._labels[0]] != "label":
                 self.notes.append(f"Took {layout.title(self._labels[0])} for the labels. To choose, give --label.")
@@ -97,6 +97,8 @@ class Table:
             for k in self._data
             if folded(layout.names[k]) in ("id", "index", "unnamed: 0")
         ]
+        if not self._data and not self._labels:
+            raise ConfigError(f"No column of {origin} is left to pack.")
         self._is_text = len(self._labels) == 1 and (options.text_labels or self._holds_text(self._labels[0]))
 
     def arrays(self, scratch: Callable[[], IO[bytes]], advance: Callable[[], None]) -> dict[str, Array]:
@@ -154,7 +156,9 @@ class Table:
             line, k = rows[index // len(columns)][0], columns[index % len(columns)]
             if line == self._layout.rows[0][0] and not any(self._layout.names):
                 return f"If the line is a header, give --header. To leave out the column, give --drop {k + 1}."
-            return "Mend it, or give " + ("--text-labels." if k in self._labels else f"--drop {k + 1}.")
+            return "Mend it, delete the line, or give " + (
+                "--text-labels." if k in self._labels else f"--drop {k + 1}."
+            )
 
         picked = map(operator.itemgetter(*columns), (cells for _, cells in rows)) if columns else iter(())
         flat = list(itertools.chain.from_iterable(picked) if len(columns) > 1 else picked)
