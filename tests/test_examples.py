@@ -2,12 +2,33 @@
 
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import minidl as md
+from tests.export.runtime import check_export
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def exports_agree(tmp_path, monkeypatch):
+    """Afterwards, each net that the example built must give the same results in ONNX Runtime."""
+    nets, build = {}, md.Net.__init__
+
+    def noted(net, *arguments, **options):
+        build(net, *arguments, **options)
+        nets[tuple(layer.name for layer in net.layers)] = net
+
+    monkeypatch.setattr(md.Net, "__init__", noted)
+    yield
+    if find_spec("onnx") and find_spec("onnxruntime"):
+        random = np.random.default_rng(0)
+        for net in nets.values():
+            check_export(net, {top: random.normal(0, 9, (37, *row)) for top, row in net.input_shapes.items()}, tmp_path)
 
 
 @pytest.fixture

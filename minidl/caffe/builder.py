@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from minidl.caffe.definition import Definition, described
@@ -146,6 +147,16 @@ class Builder:
                 raise ShapeError(f"given {' and '.join(describe(x.shape) for x in bottoms)}, {error}") from None
             tops = [tops] if isinstance(tops, Blob) else tops
             self.shapes |= {name: top.shape for name, top in zip(layer.tops, tops, strict=True)}
+
+    def finished(self) -> list[tuple[int, Layer]]:
+        """The layers, in which the last value of an input that was overwritten is `blob:last`, as `predict` expects."""
+        last = {self._values[blob]: self.spare(f"{blob}:last") for blob in self.inputs if self._values[blob] != blob}
+
+        def renamed(layer: Layer) -> Layer:
+            bottoms, tops = ([last.get(name, name) for name in names] for names in (layer.bottoms, layer.tops))
+            return replace(layer, bottoms=bottoms, tops=tops)
+
+        return [(position, renamed(layer)) for position, layer in self.layers]
 
     def helper(self, wanted: str) -> str:
         """A name for a layer that Caffe does not have."""

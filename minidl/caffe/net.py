@@ -128,7 +128,7 @@ def _merged(train: Builder, test: Builder) -> list[Layer]:
     """In the file's order. A layer that is the same in both phases is listed once."""
     merged: dict[str, tuple[int, Layer]] = {}
     for builder in (train, test):
-        for position, layer in builder.layers:
+        for position, layer in builder.finished():
             key = json.dumps(describe(layer, {}) if not isinstance(layer, BatchedData) else [position, repr(layer)])
             phase: Any = None if key in merged else builder.phase
             merged[key] = position, replace(layer, phase=phase)

@@ -55,6 +55,8 @@ class Inference:
         self._tops = {name: loss.tops[0] for name, loss in self._losses.items()} | {
             top: top for layer in self._layers if not isinstance(layer, Metric) for top in layer.tops
         }
+        # Caffe may overwrite an input. The input keeps its name for feeding, and as a top it means the last value.
+        self._tops |= {top: f"{top}:last" for top in test.shapes if f"{top}:last" in self._tops}
         last = [layer for layer in test.layers if not isinstance(layer, Score)][-1].tops[0]
         self._default = list(test.graph.losses) or list(self._losses) or [last]
 

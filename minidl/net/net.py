@@ -28,7 +28,7 @@ from minidl.net.summary import summary
 from minidl.net.text import printable
 from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import model as snapshots
-from minidl.snapshots.file import _replace, writing
+from minidl.snapshots.file import write_whole
 from minidl.snapshots.folder import PathLike, as_path
 from minidl.wiring import Graph, arrange, needed_for
 
@@ -140,10 +140,7 @@ class Net:
         """
         file = as_path(path)
         encode, step = encoder(file), self._inference.prediction_step(top, shapes)
-        content = encode(step, self._test.shapes, self.parameters, self.classes)
-        with writing(file):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            _replace(file.resolve(), memoryview(content))
+        write_whole(file, encode(step, self._test.shapes, self.parameters, self.classes))
 
     def load_weights(self, path: PathLike, skip: str | Iterable[str] = ()) -> None:
         """Take the parameters of a model, snapshot or run folder by layer name, except for the layers in `skip`."""

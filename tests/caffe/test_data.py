@@ -14,6 +14,7 @@ HEAD = dense("fc", "data", 2) + layer("SoftmaxWithLoss", "loss", "fc label")
 
 def transformed(options, x=X, weights=None):
     net = load(database(options=f"transform_param {{ {options} }}") + SEEN, weights, data=[memory(x, Y)])
+    np.testing.assert_array_equal(net.predict(x, "data"), net.predict(x, "seen"))
     return net.predict(x, "seen")
 
 

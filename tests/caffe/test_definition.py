@@ -75,7 +75,7 @@ def test_a_blob_written_in_place_means_its_last_value_and_readers_get_the_value_
 
 def test_an_input_can_be_written_in_place():
     net = load(given(1, 1) + times("a", "data", "data", 2) + times("b", "data", "out", 3))
-    assert net.predict({"data": np.ones((1, 1))}).item() == 6
+    assert [net.predict({"data": np.ones((1, 1))}, top).item() for top in (None, "data")] == [6, 2]
 
 
 def test_a_repeated_name_gives_way_to_the_first_top_and_keeps_its_own_weights():
