@@ -187,7 +187,8 @@ class Solver:
             self._catch_up()  # before the lock, so that a folder which is refused is also left untouched
         while not finished:  # twice only if the program's own handler of a signal lets it go on
             lock = self._run.locked() if self._writes else nullcontext()
-            with signals.held_back() as caught, self._ranks.together(), lock:
+            # The ranks meet before a signal is handed on, and again for the exception that it may become.
+            with self._ranks.together(), signals.held_back() as caught, self._ranks.together(), lock:
                 self._catch_up()
                 self._refuse_passed(total, epochs)
                 with self._callbacks_started():

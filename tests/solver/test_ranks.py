@@ -161,12 +161,15 @@ def test_an_uncaught_error_ends_the_job_with_one_message(tmp_path, where):
 
 
 @needs_mpi
-def test_sigterm_on_one_rank_saves_and_ends_all(tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", slow("SIGINT")])
+def test_a_signal_on_one_rank_saves_and_ends_all(tmp_path, name):
     script = """
-        terminate = md.Every(7, lambda solver: solver.rank == 1 and signal.raise_signal(signal.SIGTERM))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        terminate = md.Every(7, lambda solver: solver.rank == 1 and signal.raise_signal(signal.Signals[sys.argv[2]]))
         solver(classifier(), communicator=world, snapshots=folder, callbacks=[terminate]).solve(max_iter=10**6)
     """
-    assert finish(job(2, script, tmp_path), status=None)[1].count("Interrupted") == 1
+    printed = finish(job(2, script, tmp_path, name), status=None)[1]
+    assert (printed.count("Interrupted"), printed.count("Traceback")) == (1, name == "SIGINT")
     assert saved_iterations(tmp_path) == [7]
 
 
