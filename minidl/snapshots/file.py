@@ -3,8 +3,6 @@
 import hashlib
 import io
 import json
-import os
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,13 +13,13 @@ from urllib.parse import quote, unquote
 import h5py
 import numpy as np
 
+from minidl.atomic import replacing
 from minidl.errors import SnapshotError
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 2**26
 MAX_DEPTH = 64
 MAX_ENTRIES = 10**6
-PARTIAL = ".minidl-partial"
 
 # These versions of HDF5's structures carry checksums, so damage to them is found before it is acted on.
 _HDF5_VERSIONS = ("v110", "v110")
@@ -75,38 +73,8 @@ def write(path: Path, contents: Contents) -> None:
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:
     """Afterwards `path` holds all of `content`, or whatever it held before."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path.resolve(), content)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SnapshotError(
-            f"cannot write {path}: {error.strerror or error}. What was there before is unchanged. "
-            "Make room, or choose a folder that can be written."
-        ) from error
-
-
-def _replace(path: Path, content: bytes | memoryview) -> None:
-    partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}{PARTIAL}")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    with suppress(OSError):  # not every system can sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    with replacing(path, SnapshotError) as partial:
+        partial.write_bytes(content)
 
 
 def _escaped(name: str) -> str:

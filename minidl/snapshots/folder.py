@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from minidl.atomic import PARTIAL
 from minidl.errors import ConfigError, SnapshotError
 from minidl.snapshots import file
 from minidl.snapshots.file import Contents, DamagedError
@@ -73,7 +74,7 @@ class Folder:
         import filelock  # slow to import
 
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
-        with file.writing(self.path):
+        with self._changing():
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
@@ -83,9 +84,9 @@ class Folder:
                     "Wait for that run or stop it, or choose another snapshots folder."
                 ) from None
         try:
-            with file.writing(self.path):
+            with self._changing():
                 for name in ("iter_*.h5", self.best.name):
-                    for left_by_a_kill in self.path.glob(f".{name}.*{file.PARTIAL}"):
+                    for left_by_a_kill in self.path.glob(f".{name}.*{PARTIAL}"):
                         left_by_a_kill.unlink()
                 with tempfile.TemporaryFile(dir=self.path) as trial:
                     trial.write(bytes(4096))
@@ -97,7 +98,7 @@ class Folder:
         path = self.path / f"iter_{iteration:06d}.h5"
         if path.exists() and not self._is_whole(path):
             names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in itertools.count())
-            with file.writing(path):
+            with self._changing():
                 path.rename(next(name for name in names if not name.exists()))
         file.write(path, contents)
         self._written.add(path)
@@ -109,9 +110,19 @@ class Folder:
         if len(snapshots) > keep:
             for path in [path for _, path in snapshots if self._is_whole(path)][keep:]:
                 if path not in spare:
-                    with file.writing(path):
+                    with self._changing():
                         path.unlink(missing_ok=True)
                     self._written.discard(path)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SnapshotError(
+                f"cannot write in {self.path}: {error.strerror or error}. "
+                "Make room, or choose a snapshots folder that can be written."
+            ) from error
 
     def _is_whole(self, path: Path) -> bool:
         """A file that this run did not write is read, since its name proves nothing."""
