@@ -89,6 +89,14 @@ class Dataset:
         columns = self.columns if self.transform else {top: self.columns[top] for top in shapes}
         return self._with(_unencoded_shapes=shapes, columns=columns)
 
+    def joined(self, other: "Dataset") -> "Dataset":
+        """The tops of both, row by row. The caller has checked that they take the same rows in the same way."""
+        return self._with(
+            name=" and ".join(dict.fromkeys([self.name, other.name])),
+            columns=self.columns | other.columns,
+            _unencoded_shapes=self._unencoded_shapes | other._unencoded_shapes,
+        )
+
     def strict(self) -> "Dataset":
         """The same rows, where a bad one is always an error."""
         return self._with(skip_bad_rows=False)

@@ -91,6 +91,8 @@ class Labels:
             indices = np.where(whole, values, UNKNOWN).astype(np.float32, copy=False)
         else:
             known = known.astype(values.dtype) if values.dtype.kind in "fO" else known
+            if len(set(known.tolist())) < len(known):
+                raise DataError(f"classes={listed(self.classes)} are not distinct as float32. Store them as integers.")
             order = np.argsort(known)
             nearest = order.take(np.searchsorted(known[order], values), mode="clip")
             indices = np.where(known[nearest] == values, nearest, UNKNOWN).astype(np.float32)
@@ -124,6 +126,8 @@ class Labels:
         if len(values) <= self.n_classes and self.classes is None:
             rest = "" if len(values) == self.n_classes else f", listing all {self.n_classes} classes in order"
             return DataError(f"{message} If these are your classes, say so: {fix}{rest}.")
+        if self.classes is not None and set(values).isdisjoint(self.classes):
+            return DataError(f"{message} classes lists the values that the data holds, and gives them no other names.")
         if isinstance(label, float):
             return DataError(f"{message} Mend the row; or, to predict a quantity, use md.SquareLoss.")
         return DataError(

@@ -52,6 +52,18 @@ class Layer(metaclass=_KeywordsChecked):
     keeps_values: ClassVar[bool] = False
     """Whether each top only rearranges the matching bottom, so that labels are still labels after it."""
 
+    def __init_subclass__(cls) -> None:
+        """Keep @dataclass from writing its own `==` and hash, which fail on arrays."""
+        cls.__eq__, cls.__hash__ = cls.__eq__, cls.__hash__  # type: ignore[method-assign]
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and all(
+            _equal(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
+        )
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.name))
+
     def __post_init__(self) -> None:
         self.require("name", isinstance(self.name, str) and self.name != "", "a string that is not empty")
         self.require_one_of("phase", "train", "test", None)
@@ -132,6 +144,12 @@ class Layer(metaclass=_KeywordsChecked):
 
     def __str__(self) -> str:
         return f"{type(self).__name__} {self.name!r}"
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return a is b or bool(np.array_equal(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else a == b)
 
 
 def _is_whole(value: object, least: float) -> bool:

@@ -34,7 +34,7 @@ class Input(DataLayer):
     def check(self) -> None:
         super().check()
         shape: Any = (self.shape,) if isinstance(self.shape, Integral) else self.shape
-        valid = isinstance(shape, list | tuple) and all(map(_is_count, shape))
+        valid = (isinstance(shape, list | tuple) or np.ndim(shape) == 1) and all(map(_is_count, shape))
         self.require("shape", valid, "the shape of one row, without the row axis, such as (1, 28, 28)")
         self.settle("shape", tuple(map(int, shape)))
         self.require("tops", len(self.tops) == 1, "one name; use an Input for each blob")
@@ -48,7 +48,7 @@ class BatchedData(DataLayer):
     tops: Sequence[str] = ("data", "label")
     phase: Phase | None = "train"
     shuffle: bool = True
-    rows: Any = field(default=None, hash=False)
+    rows: Any = None
     transform: Transform | None = None
     on_bad_row: Literal["raise", "skip"] = "raise"
 
@@ -92,7 +92,7 @@ class HDF5Data(BatchedData):
     """
 
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-    datasets: Mapping[str, str] | None = field(default=None, hash=False)
+    datasets: Mapping[str, str] | None = None
     matlab: bool = False
 
     def check(self) -> None:
@@ -125,7 +125,7 @@ class MemoryData(BatchedData):
     Nothing is copied: a memory map, an h5py dataset or a strided view is read as its rows are needed.
     """
 
-    data: Any = field(hash=False, repr=False)
+    data: Any = field(repr=False)
 
     def check(self) -> None:
         super().check()

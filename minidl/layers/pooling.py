@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.graph import ROWS, Blob, Window, ops
+from minidl.graph import ROWS, Blob, Shape, Window, ops
 from minidl.graph.primitives import describe
-from minidl.layers.base import Layer
+from minidl.layers.base import ChannelAxis, Downstream, Layer
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import MAX_RANK, Sizes, Sliding, last_axes
 
@@ -19,8 +19,8 @@ from minidl.layers.spatial import MAX_RANK, Sizes, Sliding, last_axes
 class Pooling(Sliding):
     """The maximum or mean of each window. `stride` defaults to `kernel`; in Mocha and Caffe it defaults to 1.
 
-    `rounding="ceil"` keeps a last window that hangs over the end, but no window is ever empty. A mean counts the
-    padding, and not that overhang.
+    `rounding="ceil"` keeps a last window that hangs over the end, but no window is ever empty. So the kernel may be
+    larger than the input, up to twice its size. A mean counts the padding, and not that overhang.
     """
 
     stride: Sizes | None = None
@@ -33,6 +33,11 @@ class Pooling(Sliding):
         self.require_one_of("rounding", "ceil", "floor")
         valid = isinstance(self.pad, str) or np.less(self.pad, self.kernel).all()
         self.require("pad", valid, f"less than kernel={self.kernel}, or some windows would be empty")
+
+    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
+        if not self.reads_one_channel(shape):
+            return downstream(shape)
+        return "unknown" if downstream((ROWS, 1, *shape[1:])) == "unknown" else None
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         return self.pool(self.channels_first(scope, x))

@@ -1,7 +1,7 @@
 """What is left of a data layer in a model file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from minidl.graph import Shape
 from minidl.layers.data import DataLayer
@@ -12,7 +12,7 @@ class SavedData(DataLayer):
     """The shape of a row of each top, and how HDF5 files are to be read. It names no file and holds no rows."""
 
     shapes: tuple[Shape, ...]
-    datasets: Mapping[str, str] | None = field(default=None, hash=False)  # None if the rows came from arrays
+    datasets: Mapping[str, str] | None = None  # None if the rows came from arrays
     matlab: bool = False
 
     def check(self) -> None:

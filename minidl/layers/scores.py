@@ -97,8 +97,9 @@ def class_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = 
     """
     if scores.ndim < 2 or scores.shape[1] < 2:
         raise ShapeError(
-            f"it needs a score for each of two or more classes, and got {describe(scores.shape)}. For two classes, "
-            "give it two scores, or use md.BinaryCrossEntropyLoss and md.BinaryAccuracy, which take one."
+            f"it needs a score for each of two or more classes, and got {describe(scores.shape)}. The bottoms are "
+            "[scores, label], in that order. For two classes, give it two scores, or use md.BinaryCrossEntropyLoss "
+            "and md.BinaryAccuracy, which take one."
         )
     count, one_each = scores.shape[1], (ROWS, 1, *scores.shape[2:])
     if same_rows(label.shape, scores.shape):

@@ -76,7 +76,8 @@ class Sliding(Layer):
         elif raw:
             last_axes(scope, x, "kernel", per_axis(self.kernel, rank) if self.rank else self.kernel)
             self._refuse_channels_last(x.shape)
-        self._refuse_width_first(x.shape[2:], raw)
+        if raw and self._is_width_first(x.shape[2:]):
+            raise self._misfit(x.shape[2:])
         return x
 
     def _refuse_channels_last(self, shape: Shape) -> None:
@@ -88,13 +89,12 @@ class Sliding(Layer):
                 "md.Channels(name=…, axis=1)."
             )
 
-    def _refuse_width_first(self, size: Shape, raw: bool) -> None:
+    def _is_width_first(self, size: Shape) -> bool:
         def slides_on_nothing(kernel: Shape) -> bool:
             return any(n == 1 < k for n, k in zip(size, kernel, strict=True))
 
         kernel = per_axis(self.kernel, len(size))
-        if raw and slides_on_nothing(kernel) and not slides_on_nothing(kernel[::-1]):
-            raise self._misfit(size)
+        return slides_on_nothing(kernel) and not slides_on_nothing(kernel[::-1])
 
     def geometry(self, rank: int, dilation: Sizes) -> list[Shape]:
         return [per_axis(each, rank) for each in (self.kernel, self.stride or self.kernel, dilation)]
@@ -109,10 +109,12 @@ class Sliding(Layer):
                 pad = max(0, (out - 1) * s + span - n) // 2
             else:
                 pad = per_axis(self.pad, len(size))[axis]
-                if (room := n + 2 * pad - span) < 0:
-                    raise self._misfit(size, dilation)
+                room = n + 2 * pad - span
                 out = room // s + 1
                 out += round_up and room % s > 0 and out * s < n + pad  # unless that window would be empty
+                # Rounding up lets even the first window hang over, but by more than half it is a mistake.
+                if out < 1 or -room > span / 2 or (room < 0 and self._is_width_first(size)):
+                    raise self._misfit(size, dilation)
             outs.append(out)
             pads.append(pad)
         return Window(size, tuple(outs), kernel, stride, tuple(pads), dilation)

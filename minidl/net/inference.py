@@ -37,7 +37,7 @@ class _Prediction:
 class Inference:
     def __init__(self, train: Phase, test: Phase, classes: Classes, compile: Callable[[Step, int], Program]) -> None:
         self._test, self._classes, self._compile = test, classes, compile
-        self.readings = [phase.reading for phase in (train, test) if phase.reading]
+        self.readings = [*train.readings.values(), *test.readings.values()]
         self._label_sources = train.graph.label_sources | test.graph.label_sources
         self._plans: dict[Any, Any] = {}
 
@@ -81,9 +81,12 @@ class Inference:
 
     def _predict(self, x: Any, names: Sequence[str], key: Any) -> Any:
         inputs = self._inputs(names)
-        empty = isinstance(x, np.ndarray) and x.shape[:1] == (0,) and len(inputs) == 1
-        dataset = None if empty else as_dataset(x, inputs, self.readings)
-        shapes = {inputs[0]: x.shape[1:]} if dataset is None else dataset.shapes
+        given: dict[str, Any] = {top: x.get(top) if isinstance(x, Mapping) else x for top in inputs}
+        if all(map(_is_empty, given.values())):
+            dataset, shapes = None, {top: np.shape(each)[1:] or self._test.shapes[top] for top, each in given.items()}
+        else:
+            dataset = as_dataset(x, inputs, self.readings)
+            shapes = dataset.shapes
         plan = self._planned((key, *shapes.values()), lambda: self._prediction(names, shapes))
         if dataset is None:
             return plan.result(
@@ -179,3 +182,7 @@ class Inference:
         test = self._test
         key = ("scores", "of", *{**test.shapes, **shapes}.values())
         return self._planned(key, lambda: Scorer(test.rewired(test.layers, shapes), self._compile))
+
+
+def _is_empty(rows: Any) -> bool:
+    return not rows if isinstance(rows, list) else isinstance(rows, np.ndarray) and rows.shape[:1] == (0,)

@@ -13,7 +13,7 @@ from minidl.data import Dataset
 from minidl.errors import ConfigError, MinidlError, SnapshotError, did_you_mean
 from minidl.export import encoder
 from minidl.graph import Shape, Step
-from minidl.layers import Layer, Neuron
+from minidl.layers import Layer, Neuron, SoftmaxLoss
 from minidl.layers.data import BatchedData, DataLayer
 from minidl.layers.scores import Loss, Metric
 from minidl.net.gradients import loss_gradients
@@ -146,6 +146,7 @@ class Net:
         """Take the parameters of a model, snapshot or run folder by layer name, except for the layers in `skip`."""
         skipped = self._layer_names(skip, "skip")
         known = {name: each for name, each in self.parameters.known.items() if skipped.isdisjoint(each.layers)}
+        known = {name: each for name, each in known.items() if name not in self.class_shares}
         values = snapshots.load_values(path)
         if misfits := _misfits({name: each.shape for name, each in known.items()}, values):
             layers = list(dict.fromkeys([*sorted(skipped), *(known[name].layers[0] for name in misfits)]))
@@ -193,6 +194,14 @@ class Net:
         losses = [top for layer in layers if isinstance(layer, Loss) for top in layer.tops]
         return needed_for(losses, layers) if losses else layers
 
+    @property
+    def class_shares(self) -> set[str]:
+        """The parameters behind "balanced" class weights, which must follow the net's own training labels."""
+        balanced = (
+            each for each in self._train.layers if isinstance(each, SoftmaxLoss) and each.class_weights == "balanced"
+        )
+        return {f"{layer.name}/share" for layer in balanced} if self._train.data else set()
+
     def training_graph(self, freeze: str | Iterable[str] = ()) -> Graph:
         batch_size = self._train.data.batch_size if self._train.data else None
         return self._train.wire(frozen=self._layer_names(freeze, "freeze"), batch_size=batch_size)
@@ -221,7 +230,8 @@ class Net:
         return snapshots.Model(layers, self.seed, self.classes, dict(self.parameters))
 
     def _layer_names(self, given: str | Iterable[str], argument: str) -> set[str]:
-        names, known = [given] if isinstance(given, str) else list(given), [layer.name for layer in self.layers]
+        names = [given] if isinstance(given, str) else [] if given is None else list(given)
+        known = [layer.name for layer in self.layers]
         for name in names:
             if name not in known:
                 raise ConfigError(

@@ -57,7 +57,11 @@ class Parameters(MutableMapping[str, np.ndarray]):
         return self._values[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        shape, array = self._find(name).shape, np.asarray(value)
+        shape = self._find(name).shape
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ConfigError(f"{name!r} needs an array of real numbers: {error}") from None
         if array.dtype.kind not in "biuf":
             raise ConfigError(f"{name!r} needs an array of real numbers, not of {array.dtype}.")
         if array.shape != shape:

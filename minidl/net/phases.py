@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from minidl.data import Dataset, Labels, Reading
+from minidl.data import Dataset, Labels, Reading, selection
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Shape, gradients
 from minidl.graph.primitives import describe
@@ -24,31 +25,37 @@ class Phase:
 
     def __init__(self, name: str, layers: list[Layer], opened: dict[int, Dataset], seed: int) -> None:
         self.name, self.layers, self.seed = name, layers, seed
-        self.sources = [layer for layer in layers if isinstance(layer, DataLayer)]
         self.data: Dataset | None = None
         self.shapes: dict[str, Shape] = {}
-        self.reading: Reading | None = None
-        for source in self.sources:
+        self.readings: dict[str, Reading] = {}  # by data layer
+        sources = [layer for layer in layers if isinstance(layer, DataLayer)]
+        for source in sources:
             if isinstance(source, BatchedData):
-                self._open(source, opened)
+                if id(source) not in opened:
+                    opened[id(source)] = source.dataset()
+                self.shapes |= opened[id(source)].shapes
+                if reading := opened[id(source)].reading:
+                    self.readings[source.name] = reading
             elif isinstance(source, SavedData):
                 self.shapes |= zip(source.tops, source.shapes, strict=True)
-                self.reading = None if source.datasets is None else Reading(source.datasets, source.matlab)
+                if source.datasets is not None:
+                    self.readings[source.name] = Reading(source.datasets, source.matlab)
             elif isinstance(source, Input):
                 self.shapes[source.tops[0]] = tuple(source.shape)
+        if any(id(source) in opened and source.phase in (name, None) for source in sources):
+            self.data = self._joined(sources, opened)
         self.graph = self.wire()
 
-    def _open(self, source: BatchedData, opened: dict[int, Dataset]) -> None:
-        if len(self.sources) > 1:
+    def _joined(self, sources: list[DataLayer], opened: dict[int, Dataset]) -> Dataset:
+        """Several data layers are read as one, so that their rows stay together when shuffled."""
+        datasets = [opened[id(source)] for source in sources if id(source) in opened]
+        reason = "one has no rows" if len(datasets) < len(sources) else _why_apart(datasets)
+        if len(sources) > 1 and reason:
             raise WiringError(
-                f"The {self.name} phase has the data layers {', '.join(map(str, self.sources))}, whose rows would "
-                'not stay together. Use one with several tops; or, if one is the test data, give it phase="test".'
+                f"The {self.name} phase has the data layers {', '.join(map(str, sources))}, whose rows would not stay "
+                f'together: {reason}. Use one with several tops; or, if one is the test data, give it phase="test".'
             )
-        if id(source) not in opened:
-            opened[id(source)] = source.dataset()
-        dataset = opened[id(source)]
-        self.shapes, self.reading = dataset.shapes, dataset.reading
-        self.data = dataset if source.phase in (self.name, None) else None
+        return reduce(Dataset.joined, datasets)
 
     def wire(self, **options: Any) -> Graph:
         return wire(self.layers, self.shapes, self.seed, **{"training": self.name == "train", **options})
@@ -63,7 +70,8 @@ class Phase:
     def saved(self, source: DataLayer) -> DataLayer:
         if not isinstance(source, BatchedData):
             return source
-        reading = {"datasets": dict(self.reading.datasets), "matlab": self.reading.matlab} if self.reading else {}
+        how = self.readings.get(source.name)
+        reading = {"datasets": dict(how.datasets), "matlab": how.matlab} if how else {}
         shapes = tuple(self.shapes[top] for top in source.tops)
         return SavedData(name=source.name, tops=source.tops, phase=source.phase, shapes=shapes, **reading)  # type: ignore[arg-type]
 
@@ -94,6 +102,20 @@ class Phase:
         if len(given) < len(built) and same_rows(given, built[1:]):
             return f"{message} If this is a single row, give x[None]."
         return message
+
+
+def _why_apart(datasets: Sequence[Dataset]) -> str | None:
+    settings: dict[str, list[Any]] = {
+        "row count": [each.source_rows for each in datasets],
+        "rows": [selection.describe(each.selected) for each in datasets],
+        "batch_size": [each.batch_size for each in datasets],
+        "shuffle": [each.shuffle for each in datasets],
+        "on_bad_row": ["skip" if each.skip_bad_rows else "raise" for each in datasets],
+    }
+    for name, values in settings.items():
+        if any(value != values[0] for value in values):
+            return f"they differ in {name} ({' against '.join(map(str, values))})"
+    return "one has a transform" if any(each.transform for each in datasets) else None
 
 
 def _refuse_inner_products(layers: Sequence[Layer], resized: set[str]) -> None:

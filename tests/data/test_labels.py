@@ -122,3 +122,15 @@ def test_classes_that_cannot_be_right(classes, message):
 def test_a_label_outside_the_given_classes():
     with pytest.raises(DataError, match=r"row 0 has the label 'dog', but .* classes=\['cat', 'émeu'\]"):
         encode(NAMES[INDICES], Labels(2, classes=["cat", "émeu"]))
+
+
+def test_classes_that_float32_would_merge_are_refused():
+    days = np.array([20240103, 20240104, 20240105])
+    assert encode(days, Labels(3, classes=days)).class_counts["label"].tolist() == [1, 1, 1]
+    with pytest.raises(DataError, match="not distinct as float32"):
+        encode(days.astype(float), Labels(3, classes=days))
+
+
+def test_classes_are_not_names_for_other_values():
+    with pytest.raises(DataError, match="no other names"):
+        encode(INDICES, Labels(3, classes=NAMES))

@@ -150,3 +150,8 @@ def test_rows_split_among_processes_count_once():
     together, alone = [built.evaluate_together(rank, 3, gather) for rank in range(3)][-1], built.evaluate()
     assert dict(together) == pytest.approx(dict(alone))
     assert together.rows == 130 and together.confusion.tolist() == alone.confusion.tolist()
+
+
+def test_data_may_be_a_list_of_arrays_as_in_memory_data():
+    built = net(rows(X, Y, phase="test"), *head())
+    assert built.evaluate([X, Y]) == built.evaluate()

@@ -167,3 +167,21 @@ def test_a_dropped_net_is_freed_at_once():
     parameters = weakref.ref(built.parameters)
     del built
     assert parameters() is None
+
+
+@pytest.mark.parametrize("saved_with", [None, "balanced"])
+def test_balanced_class_weights_follow_the_labels_of_the_net_that_loads_the_weights(tmp_path, saved_with):
+    def build(labels, weights):
+        return net(
+            rows(X, labels), head()[0], md.SoftmaxLoss(name="loss", bottoms=["ip", "label"], class_weights=weights)
+        )
+
+    build(Y, saved_with).save(tmp_path / "model.h5")
+    tuned = build(np.repeat([0, 1, 2], [32, 4, 4]), "balanced")
+    tuned.load_weights(tmp_path / "model.h5", skip=None)
+    np.testing.assert_allclose(tuned.parameters["loss/share"], [0.8, 0.1, 0.1])
+
+
+def test_a_value_that_is_no_array_names_its_parameter():
+    with pytest.raises(md.ConfigError, match="'ip/bias' needs an array"):
+        net(rows(X, Y), *head()).parameters["ip/bias"] = [[1], [2, 3]]

@@ -165,3 +165,8 @@ def test_a_net_can_be_copied_and_pickled():
     built.parameters["ip/bias"] = [0, 0, 0]
     for each in copies:
         np.testing.assert_array_equal(each.predict(X), expected)
+
+
+@pytest.mark.parametrize("nothing", [[], X[:0], {"data": X[:0]}])
+def test_no_rows_in_any_form_give_no_results(nothing):
+    assert net(md.Input(name="data", shape=np.array([2, 6])), head()[0]).predict(nothing).shape == (0, 3)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.testing import check_layer
+from tests.backends_under_test import on_each_backend
 from tests.net.small import net, noise, rows, through
 
 
@@ -49,7 +51,7 @@ def test_readings_of_raw_data(shape, kernel, weight):
         ((48, 12), (5,), ["md.Channels"]),
         ((1, 1, 360), (5, 1), ["(1, 5)", "Mocha"]),
         ((1, 1, 360), 5, ["(1, 5)"]),
-        ((1, 4), (5,), ["does not fit", "(4,)"]),
+        ((1, 2), (5,), ["does not fit", "(2,)"]),
         ((360,), (5, 5), ["2 spatial axes"]),
     ],
 )
@@ -122,3 +124,27 @@ def test_standardize_takes_the_channels_of_the_convolution_after_it(shape, after
 def test_shapes_that_do_not_fit_name_the_layer_and_its_bottoms(layer, message):
     with pytest.raises(md.ShapeError, match=f"'l', reading.*{message}"):
         net(rows(noise(4, 3, 6), np.zeros(4)), layer)
+
+
+@on_each_backend
+@pytest.mark.parametrize("mode", ["max", "mean"])
+def test_rounding_up_lets_a_kernel_be_larger_than_its_input(backend, mode):
+    torch = pytest.importorskip("torch")
+    x = noise(3, 2, 2, 7)
+    layer = md.Pooling(name="pool", kernel=(3, 3), stride=2, mode=mode)
+    expected = getattr(torch.nn.functional, "max_pool2d" if mode == "max" else "avg_pool2d")
+    np.testing.assert_allclose(
+        through(x, layer, backend=backend), expected(torch.tensor(x), 3, 2, ceil_mode=True), atol=1e-6
+    )
+    check_layer(layer, x, backends=[backend])
+
+
+@pytest.mark.parametrize("options", [{"kernel": 5, "rounding": "floor"}, {"kernel": 5, "stride": 1}, {"kernel": 9}])
+def test_a_pooling_kernel_that_leaves_no_window_or_is_mostly_overhang_is_refused(options):
+    with pytest.raises(md.ShapeError, match="does not fit"):
+        through(noise(2, 4), md.Pooling(name="pool", **options))
+
+
+def test_standardize_sees_the_channel_that_pooling_adds():
+    built = net(rows(noise(4, 8, 8)), md.Standardize(name="std"), pool((2, 2)), conv(3))
+    assert built.parameters.shapes["std/mean"] == (1,)

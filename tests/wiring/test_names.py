@@ -1,3 +1,4 @@
+import h5py
 import numpy as np
 import pytest
 
@@ -52,7 +53,11 @@ def test_a_long_chain_needs_no_recursion():
         ([TRAIN, TEST, double("a"), double("a", phase="test", tops="b")], "test phase are named 'a'"),
         ([TRAIN, double("a", tops="data")], "both make the blob 'data'.*in place"),
         ([TRAIN, rows(X, Y, name="test")], 'give it phase="test"'),
-        ([TRAIN, rows(X, name="more", tops=["z"])], "rows would not stay together"),
+        ([TRAIN, rows(X[1:], name="more", tops=["z"])], "not stay together: they differ in row count"),
+        ([TRAIN, rows(X, name="more", tops=["z"], shuffle=False)], "differ in shuffle"),
+        ([TRAIN, rows(X, name="more", tops=["z"], rows=slice(None, None, -1))], "differ in rows"),
+        ([TRAIN, rows(X, name="more", tops=["z"], transform=lambda batch, rng: batch)], "one has a transform"),
+        ([TRAIN, md.Input(name="z", shape=3)], "one has no rows"),
         ([TRAIN, double("a", bottoms="b"), double("b", bottoms="a")], "cycle: 'a' → 'b' → 'a'"),
         ([TRAIN, double("a", phase="train"), double("b", bottoms="a")], "test phase lacks.*phase='train'"),
         ([TRAIN, *head()[:2], double("a")], "SoftmaxLoss 'loss' before it"),
@@ -134,3 +139,24 @@ def test_names_from_mocha_and_caffe_get_ours():
         md.EuclideanLoss  # noqa: B018
     with pytest.raises(AttributeError, match="Did you mean 'BatchNorm'"):
         md.Batchnorm  # noqa: B018
+
+
+def test_two_data_layers_train_as_one_with_two_tops(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["signals"] = X
+    signals = md.HDF5Data(name="x", source=tmp_path / "x.h5", batch_size=4, tops="data", datasets={"data": "signals"})
+    two, one = net(rows(Y, tops="label"), signals, *head()), net(TRAIN, *head())
+    losses = [md.Solver(each, md.SGD(0.1), progress=False).solve(7).loss for each in (one, two)]
+    np.testing.assert_array_equal(*losses)
+    two.save(tmp_path / "model.h5")
+    np.testing.assert_array_equal(
+        md.load(tmp_path / "model.h5", "reference").predict(tmp_path / "x.h5"), one.predict(X)
+    )
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: md.Rescale(name="a", scale=x), lambda x: rows(x), lambda x: rows(X, Y, rows=x[:, 0] > 0)]
+)
+def test_layers_that_hold_arrays_compare_and_hash_by_value(make):
+    assert make(X) == make(X.copy()) != make(-X)
+    assert len({make(X), make(X.copy()), make(-X), TEST}) == 3
