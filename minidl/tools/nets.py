@@ -9,8 +9,6 @@ from typing import Any
 import h5py
 
 from minidl import caffe, datasets, layers
-from minidl.caffe.data import sources
-from minidl.caffe.definition import Definition, definition, parse
 from minidl.data.files import shown
 from minidl.errors import ConfigError
 from minidl.layers import HDF5Data
@@ -39,17 +37,10 @@ class Rows:
     def sources(self) -> dict[Any, str]:
         return {phase: source for phase, source in (("train", self.train), ("test", self.test)) if source}
 
-    def in_place_of(self, definition: Definition) -> list[HDF5Data] | None:
-        """Layers with the tops and batch size of a Caffe net's own data."""
-        own = list(sources(definition).values())
-        stated = [
-            each.batch_size
-            for layer in own
-            for each in (layer.data_param, layer.hdf5_data_param, layer.image_data_param, layer.memory_data_param)
-        ]
-        size = max(stated, default=0) or BATCH_SIZE if self.batch_size is None else self.batch_size
-        options: dict[str, Any] = {"batch_size": size, "datasets": self.datasets, "matlab": self.matlab}
-        options["tops"] = [top for layer in own for top in layer.top] or ["data"]
+    def in_place_of(self, tops: list[str], batch_size: int) -> list[HDF5Data] | None:
+        """Layers to replace a Caffe net's own data."""
+        size = batch_size if self.batch_size is None else self.batch_size
+        options: dict[str, Any] = {"tops": tops, "batch_size": size, "datasets": self.datasets, "matlab": self.matlab}
         given = self.sources.items()
         return [HDF5Data(name=f"{phase} rows", source=each, phase=phase, **options) for phase, each in given] or None
 
@@ -80,7 +71,7 @@ def open_net(path: Path, rows: Rows, weights: Path | None, backend: str | None, 
         return load(path, backend)
     if trained and weights is None:
         raise ConfigError(f"{shown(path)} describes a net, but holds no weights. Give --weights.")
-    data = rows.in_place_of(definition(parse(path, "Net"), path, "train" if rows.train else "test", [], None))
+    data = rows.in_place_of(*caffe.own_data(path, "train" if rows.train else "test"))
     return caffe.from_caffe(path, weights, data, backend=backend)
 
 
@@ -107,8 +98,7 @@ def open_solver(
         plan = caffe.read_caffe_solver(path)
         if not rows.train and (rows.test or rows.batch_size or rows.datasets or rows.matlab):
             raise ConfigError("--test-data, --batch-size, --dataset and --matlab need --data, to replace the file's.")
-        own = plan._phase("train", plan._file.train_state, ["train_net_param", "train_net", "net_param", "net"])
-        net = plan.net(weights, rows.in_place_of(own), backend)
+        net = plan.net(weights, rows.in_place_of(*plan.own_data()), backend)
         options = plan.options | options | {"snapshots": snapshots or plan.snapshot_prefix}
         method, total = method or plan.method, plan.max_iter or None
     else:
