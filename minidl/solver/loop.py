@@ -121,4 +121,6 @@ class Loop:
                 f"The last good snapshot is {good}. To go on from it with other settings, give it to the Solver "
                 "as resume_from, with another snapshots folder."
             )
+        if self._run and (newest := self._run.newest_path()):
+            return f"The last snapshot, {newest}, is finite, but the loss had soared by then. Start in another folder."
         return "There is no good snapshot to go back to."

@@ -19,6 +19,7 @@ from minidl.solver.history import History
 from minidl.solver.step import Recipe
 
 _MOST_LISTED = 40
+_SOARED = 1000  # an early loss this many times the very first is no measure for later ones
 
 
 @dataclass
@@ -84,11 +85,17 @@ class Run:
             found = self._continuation(resume_from, newest)
         elif newest is not None:
             self._refuse(newest, self._differences(newest) or self._other_start(newest.lineage))
-            self._refuse(newest, list(experiment.measured_differences(self._net, self._recipe, newest.values)))
+            if not newest.state.changed_at:  # a continuation keeps the figures of the data that it began on
+                self._refuse(newest, list(experiment.measured_differences(self._net, self._recipe, newest.values)))
         if found is not None:
             self._lineage, self._continues = found.lineage, found.continues
         self._listing, self._saved = listing, None if newest is None else _extent(newest.state.history)
         return found
+
+    def begin(self) -> None:
+        """A fresh run starts from the present weights, which the user may have set since `find`."""
+        if self._saved is None and not self._continues:
+            self._lineage = [experiment.weights_key(self._net, self._recipe, self._net.parameters)]
 
     def locked(self) -> AbstractContextManager[None]:
         assert self.folder is not None
@@ -152,9 +159,13 @@ class Run:
     def last_good(self, history: History, soaring: float) -> Path | None:
         return next(iter(self._sound(history, soaring)), None)
 
+    def newest_path(self) -> Path | None:
+        return next((path for _, path in self._list()), None)
+
     def _sound(self, history: History, soaring: float) -> list[Path]:
         loss = history.loss
-        ceiling = soaring * np.abs(loss[:5]).max(initial=0)
+        first = np.abs(loss[:5])
+        ceiling = soaring * first[first <= _SOARED * first[:1]].max(initial=0)
         listed = [(iteration, path) for iteration, path in self._list() if iteration <= len(loss)]
         return [path for n, path in listed if n == 0 or loss[min(n, len(loss) - 1)] <= ceiling]
 

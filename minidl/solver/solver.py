@@ -15,7 +15,7 @@ from minidl.net import Net
 from minidl.snapshots.folder import PathLike, as_path
 from minidl.solver import experiment, signals
 from minidl.solver.arguments import above_zero, is_number, require, whole
-from minidl.solver.callbacks import Callback
+from minidl.solver.callbacks import Callback, KeepBest
 from minidl.solver.history import History
 from minidl.solver.loop import Loop
 from minidl.solver.methods import Method
@@ -25,6 +25,9 @@ from minidl.solver.run import Run, State
 from minidl.solver.schedules import Schedule, as_schedule
 from minidl.solver.step import Recipe, TrainingStep, training_data
 from minidl.solver.trainer import Trainer
+
+# The compiled step and the record of the experiment are made from these.
+_FIXED = {"net", "method", "clip_norm", "freeze", "accumulate", "snapshots", "resume_from"}
 
 
 class Solver:
@@ -74,6 +77,14 @@ class Solver:
             self._set_aside: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # last weights, and those left instead
             self._check()
             self._join_ranks()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and name in vars(self):
+            raise ConfigError(
+                f"A solver's {name} cannot be changed. Make a new Solver, with resume_from= to continue this run; "
+                "or, for a rate that changes, use one of md.schedules."
+            )
+        super().__setattr__(name, value)
 
     def _check(self) -> None:
         if self.clip_norm is not None:
@@ -191,6 +202,8 @@ class Solver:
             with self._ranks.together(), signals.held_back() as caught, self._ranks.together(), lock:
                 self._catch_up()
                 self._refuse_passed(total, epochs)
+                if self._writes:
+                    self._begin_in_folder()
                 with self._callbacks_started():
                     run = self._run if self._writes else None
                     finished = Loop(self, self._trainer or self._compile(), run, self._state, total).train(caught)
@@ -258,6 +271,13 @@ class Solver:
             self._catch_up()
         return self._state.history if self._trainer is None else self._trainer.history
 
+    def _begin_in_folder(self) -> None:
+        if not self.iteration:
+            self._run.begin()
+        best = self._run.folder and self._run.folder.best
+        if best and best.exists() and not any(isinstance(each, KeepBest) for each in self.callbacks):
+            self.say(f"Without KeepBest, {best} stays as it is, and md.load of its folder still prefers it.")
+
     def _catch_up(self) -> None:
         """Load the snapshot to go on from: at first, and whenever another run has written to the folder."""
         if not (self.snapshots or self.resume_from):
@@ -267,7 +287,8 @@ class Solver:
             snapshot = self._ranks.first(self._run.find(self.resume_from) if looks else None)
         self._begun = True
         if snapshot is not None:
-            self.net.parameters.update(self.fitting(snapshot.values))
+            stale = self.net.class_shares if snapshot.state.changed_at == snapshot.iteration else ()
+            self.net.parameters.update({k: v for k, v in self.fitting(snapshot.values).items() if k not in stale})
             self._state, self._trainer = snapshot.state, None
             self.say(f"Resuming from {snapshot.path} at iteration {snapshot.iteration}.")
             for callback in self.callbacks:

@@ -112,3 +112,9 @@ def test_a_bad_run_writes_nothing_infinite_and_prunes_nothing_good(tmp_path, kee
 
 def test_clipping_prevents_it():
     assert solver(regression(), md.SGD(3.0), clip_norm=0.1).solve(max_iter=200).loss.max() < 5
+
+
+def test_a_run_that_soars_from_the_start_has_no_good_snapshot(tmp_path):
+    unscaled = regression(data=table(scale=1000), neuron=None)
+    message = str(diverged(solver(unscaled, md.SGD(0.1), snapshots=tmp_path, snapshot_every=1)))
+    assert "last good snapshot" not in message and "had soared" in message

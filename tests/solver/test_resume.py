@@ -304,3 +304,46 @@ def test_skipped_rows_are_reported_and_resume_exactly(tmp_path, capsys):
     for total in (7, 15):
         history = solver(md.Net(layers, backend="reference"), snapshots=tmp_path / "run").solve(max_iter=total)
     assert np.array_equal(history.loss, expected)
+
+
+def test_weights_set_after_asking_for_the_iteration_are_the_starting_weights(tmp_path):
+    first = solver(classifier(), snapshots=tmp_path)
+    assert first.iteration == 0
+    first.net.parameters["ip1/bias"] = [1, -1]
+    first.solve(max_iter=2)
+    with pytest.raises(md.SnapshotError, match="starting weights"):
+        solver(classifier(), snapshots=tmp_path).solve(max_iter=3)
+    again = classifier()
+    again.parameters["ip1/bias"] = [1, -1]
+    assert solver(again, snapshots=tmp_path).iteration == 2
+
+
+def test_a_continuation_on_other_data_balances_its_own_classes_and_resumes_plainly(tmp_path):
+    def build(labels, shift):
+        layers = [
+            md.MemoryData(name="train", data=[signals()[0] + shift, labels], batch_size=8),
+            md.Standardize(name="standard"),
+            md.InnerProduct(name="ip", output_dim=2),
+            md.SoftmaxLoss(name="loss", bottoms=["ip", "label"], class_weights="balanced"),
+        ]
+        return md.Net(layers, "reference")
+
+    old, rare = build(np.arange(40) % 2, 0), np.arange(40) < 4
+    solver(old, snapshots=tmp_path / "old").solve(max_iter=2)
+    solver(build(rare, 1), snapshots=tmp_path / "new", resume_from=tmp_path / "old").solve(max_iter=4)
+    plain = solver(build(rare, 1), snapshots=tmp_path / "new")
+    assert plain.iteration == 4
+    np.testing.assert_allclose(plain.net.parameters["loss/share"], [0.9, 0.1])
+    np.testing.assert_array_equal(plain.net.parameters["standard/mean"], old.parameters["standard/mean"])
+
+
+def test_a_setting_cannot_be_assigned_since_training_would_ignore_it():
+    with pytest.raises(md.ConfigError, match=r"method cannot be changed.*resume_from"):
+        solver(classifier()).method = md.SGD(0.001)
+
+
+def test_going_on_without_keep_best_says_that_the_old_best_stays(tmp_path, capsys):
+    solver(classifier(), snapshots=tmp_path, validate_every=2, callbacks=[md.KeepBest("loss")]).solve(max_iter=2)
+    assert "best.h5 stays" not in capsys.readouterr().err
+    solver(classifier(), snapshots=tmp_path).solve(max_iter=4)
+    assert "best.h5 stays" in capsys.readouterr().err
