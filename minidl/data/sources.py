@@ -55,8 +55,8 @@ def from_hdf5(
 def as_dataset(x: Any, tops: Sequence[str], readings: Sequence[Reading] = (), scoring: bool = False) -> Dataset:
     """The `x` of `predict`, or with `scoring` the `data` of `evaluate`, as a dataset with just `tops`.
 
-    `x` is an array-like, a dict or list of them, a data layer, or a source, which is read as `readings` (the
-    `reading` of the net's own datasets) say. Without `scoring`, a bad row is always an error.
+    `x` is an array-like, a dict or tuple of them, a data layer, or a source, which is read as `readings` (the
+    `reading` of the net's own datasets) say. Without `scoring`, a bad row is always an error, and a list holds rows.
     Row shapes are left for the net to check.
     """
     if isinstance(x, Dataset) or callable(getattr(x, "dataset", None)):
@@ -64,7 +64,7 @@ def as_dataset(x: Any, tops: Sequence[str], readings: Sequence[Reading] = (), sc
         return dataset if scoring else dataset.strict()
     if is_source(x):
         return _bare_source(x, tops, readings, scoring)
-    if isinstance(x, list | tuple) and len(x) == len(tops) > 1:
+    if (isinstance(x, tuple) or (scoring and isinstance(x, list))) and len(x) == len(tops) > 1:
         x = dict(zip(tops, x, strict=True))
     if not isinstance(x, Mapping):
         refuse_generator(x)

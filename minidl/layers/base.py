@@ -25,6 +25,11 @@ class _KeywordsChecked(type):
         if positional:
             raise ConfigError(f"{layer} takes keyword arguments only, as in {cls.__name__}(name=…).")
         for argument in given:
+            if argument not in known and "__dataclass_fields__" not in vars(cls):
+                raise ConfigError(
+                    f"{layer} has no argument {argument!r}. Declare it as a field, `{argument}: …`, and put "
+                    "@dataclass(frozen=True, kw_only=True) above the class."
+                )
             if argument not in known:
                 raise ConfigError(f"{layer} has no argument {argument!r}. {did_you_mean(argument, known)}")
         for name, field in known.items():

@@ -41,7 +41,8 @@ class Standardize(Layer):
     """`(x - mean) / deviation` for each channel, both measured once on the training rows.
 
     The channel axis is the one that the next convolution reads, or with no convolution axis 1: a table's columns.
-    A constant channel gets deviation 1.
+    A constant channel gets deviation 1. The rows are read when the figures are first needed, and not at all if
+    they have been loaded or assigned by then.
     """
 
     def forward(self, scope: Scope, x: Blob) -> Blob:

@@ -20,7 +20,7 @@ from minidl.net.gradients import loss_gradients
 from minidl.net.inference import Inference
 from minidl.net.measuring import measure
 from minidl.net.parameters import Parameters
-from minidl.net.phases import Phase, checked_classes, refuse_idle_layers, refuse_other_parameters
+from minidl.net.phases import Phase, checked_classes, doubts, refuse_idle_layers, refuse_other_parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.scoring import Share
@@ -58,12 +58,8 @@ class Net:
         self.classes = checked_classes(classes, [train.graph, test.graph])
         train.check_labels(self.classes)
         test.check_labels(self.classes)
-        if train.data and test.data and (shared := train.data.shared_rows(test.data)):
-            warnings.warn(
-                f"{shared:,} of the {len(test.data):,} test rows in {test.data.name} are training rows too, so the "
-                "scores will flatter the net. Split the rows with rows=, or test on other data.",
-                stacklevel=2,
-            )
+        for doubt in doubts(train, test):
+            warnings.warn(doubt, stacklevel=2)
 
         known = train.graph.parameters | {
             name: each for name, each in test.graph.parameters.items() if name not in train.graph.parameters

@@ -1,6 +1,6 @@
 """One phase of a net with its data, and the checks that need both."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -11,8 +11,9 @@ from minidl.data import Dataset, Labels, Reading, selection
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Shape, gradients
 from minidl.graph.primitives import describe
-from minidl.layers import Crop, GlobalPooling, InnerProduct, Layer
+from minidl.layers import BinaryCrossEntropyLoss, Crop, GlobalPooling, InnerProduct, Layer, Softmax, SoftmaxLoss
 from minidl.layers.data import BatchedData, DataLayer, Input
+from minidl.layers.neurons import Sigmoid
 from minidl.layers.saved import SavedData
 from minidl.layers.scores import same_rows
 from minidl.wiring import Graph, wire
@@ -147,6 +148,26 @@ def refuse_idle_layers(graph: Graph) -> None:
             f"The parameters of {', '.join(idle)} reach no loss, so they would never learn. Check the bottoms of "
             f"{', '.join(map(repr, graph.losses))} and of the layers before, or remove what is not used."
         )
+
+
+def doubts(train: Phase, test: Phase) -> Iterator[str]:
+    """What runs without complaint, and is most likely a mistake."""
+    if train.data and test.data and (shared := train.data.shared_rows(test.data)):
+        yield (
+            f"{shared:,} of the {len(test.data):,} test rows in {test.data.name} are training rows too, so the "
+            "scores will flatter the net. Split the rows with rows=, or test on other data."
+        )
+    if not (train.data and train.graph.losses):
+        return
+    unknown = (each for each in test.graph.learnt if each.lr_mult and each.name not in train.graph.parameters)
+    for name in dict.fromkeys(each.layers[0] for each in unknown):
+        yield f"The layer {name!r} is in the test phase only, so it never learns. Leave out phase, or give a param_key."
+    makers = {top: layer for layer in train.layers for top in layer.tops}
+    for loss in (layer for layer in train.layers if type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss)):
+        maker, softmax = makers[loss.bottoms[0]], isinstance(loss, SoftmaxLoss)
+        if isinstance(maker, Softmax) if softmax else isinstance(getattr(maker, "neuron", None), Sigmoid):
+            function = "softmax" if softmax else "sigmoid"
+            yield f"{loss} applies a {function} itself, after that of {maker}. Give it the scores without one."
 
 
 def checked_shapes(shapes: Any, inputs: Collection[str]) -> dict[str, Shape]:

@@ -160,3 +160,29 @@ def test_two_data_layers_train_as_one_with_two_tops(tmp_path):
 def test_layers_that_hold_arrays_compare_and_hash_by_value(make):
     assert make(X) == make(X.copy()) != make(-X)
     assert len({make(X), make(X.copy()), make(-X), TEST}) == 3
+
+
+def test_a_layer_with_weights_in_the_test_phase_only_gets_a_warning():
+    twins = [md.InnerProduct(name=phase, output_dim=3, tops="h", phase=phase) for phase in ("train", "test")]
+    with pytest.warns(UserWarning, match="'test' is in the test phase only"):
+        net(TRAIN, *twins, *head())
+
+
+@pytest.mark.parametrize(
+    ("squash", "loss", "labels"),
+    [
+        (md.Softmax(name="p"), md.SoftmaxLoss, Y),
+        (md.InnerProduct(name="p", output_dim=1, neuron="sigmoid"), md.BinaryCrossEntropyLoss, Y % 2),
+    ],
+)
+def test_probabilities_given_to_a_loss_of_scores_get_a_warning(squash, loss, labels):
+    with pytest.warns(UserWarning, match="'loss' applies a .* itself, after that of .* 'p'"):
+        net(rows(X, labels), squash, loss(name="loss", bottoms=["p", "label"]))
+
+
+def test_a_layer_that_is_no_dataclass_is_told_so():
+    class Gain(md.Layer):
+        gain: float = 2.0
+
+    with pytest.raises(md.ConfigError, match="@dataclass"):
+        Gain(name="gain", gain=3.0)
