@@ -17,6 +17,9 @@ from minidl.tools.output import HDF5_SUFFIXES, bar, free_path
 
 Model = Annotated[Path, argument("A model, a snapshot, a run's folder, or a Caffe net (.prototxt).")]
 Weights = Annotated[Path | None, option("For a Caffe net: its .caffemodel or .caffemodel.h5.", metavar="FILE")]
+Classes = Annotated[
+    list[str] | None, option("For a Caffe net: each label in order, if not 0, 1, ….", "--class", metavar="NAME")
+]
 Shapes = Annotated[str | None, option("For a Caffe net that reads LMDB: HDF5 rows in its place.", metavar="SOURCE")]
 Backend = Annotated[str | None, option("cpu, gpu or reference. By default MINIDL_BACKEND, else cpu.", metavar="NAME")]
 Matlab = Annotated[bool, option("Reverse the axes of the data, giving the shape that MATLAB shows.", "--matlab")]
@@ -58,6 +61,7 @@ def train(
     batch_size: Annotated[int | None, option("By default the file's or the run's, else 64.", metavar="ROWS")] = None,
     validate_every: Annotated[int | None, option("By default the solver file's, else 500.", metavar="N")] = None,
     weights: Weights = None,
+    classes: Classes = None,
     log: Annotated[Path | None, option("Log to a .csv file, or else to a folder for TensorBoard.")] = None,
     dataset: Datasets = None,
     matlab: Matlab = False,
@@ -70,7 +74,7 @@ def train(
     """
     if (method is None) != (lr is None):
         raise ConfigError("--method and --lr go together, as in --method adam --lr 0.001.")
-    rows = nets.Rows(data, test_data, pairs(dataset), matlab, batch_size)
+    rows = nets.Rows(data, test_data, pairs(dataset), matlab, batch_size, _labels(classes))
     logs = [] if log is None else [(CSVLog if log.suffix.lower() == ".csv" else TensorBoard)(log)]
     chosen = None if method is None else METHODS[method](lr)
     solver, total = nets.open_solver(start, rows, weights, backend, chosen, snapshots, validate_every, logs)
@@ -85,6 +89,7 @@ def test(
     model: Model,
     data: Annotated[str | None, argument(f"{SOURCE} A Caffe net may name its own.")] = None,
     weights: Weights = None,
+    classes: Classes = None,
     plot: Annotated[Path | None, option("Draw the confusion matrix: .png, .svg or .pdf.", metavar="FILE")] = None,
     dataset: Datasets = None,
     matlab: Matlab = False,
@@ -93,7 +98,10 @@ def test(
     json: Json = False,
 ) -> None:
     """Score a net on labelled rows."""
-    path, rows = plot and free_path(plot, PICTURES, force), nets.Rows(None, data, pairs(dataset), matlab)
+    path, rows = (
+        plot and free_path(plot, PICTURES, force),
+        nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes)),
+    )
     net = nets.open_net(model, rows, weights, backend)
     if data is None and net.test_data is None:
         raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
@@ -111,6 +119,7 @@ def predict(
     output: Annotated[Path, argument("A .csv, .npy or .h5 file, with one row for each row of the data.")],
     top: Annotated[str | None, option("Write this blob, or what this loss predicts.", metavar="NAME")] = None,
     weights: Weights = None,
+    classes: Classes = None,
     dataset: Datasets = None,
     matlab: Matlab = False,
     backend: Backend = None,
@@ -119,7 +128,9 @@ def predict(
 ) -> None:
     """Write a net's predictions to a file."""
     free_path(output, predicting.FORMATS, force, [model, weights or model])
-    net = nets.open_net(model, nets.Rows(None, data, pairs(dataset), matlab), weights, backend)
+    net = nets.open_net(
+        model, nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes)), weights, backend
+    )
     layer = predicting.data_layer(net, data, pairs(dataset), matlab)
     count = tools.write_predictions(net, layer, output, top, force=force)
     show(f"Wrote {count:,} rows to {shown(output)}.", {"output": str(output), "rows": count}, json)
@@ -169,15 +180,23 @@ def convert(
     model: Model,
     output: Annotated[Path, argument("A model (.h5), ONNX (.onnx), or the weights alone (.npz or .mat).")],
     weights: Weights = None,
+    classes: Classes = None,
     data: Shapes = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Write a net in another format."""
     path = free_path(output, [*HDF5_SUFFIXES, *FORMATS], force, [model, weights or model, data or model])
-    net = nets.open_net(model, nets.Rows(None, data), weights, "cpu")
+    net = nets.open_net(model, nets.Rows(None, data, classes=_labels(classes)), weights, "cpu")
     net.save(path) if path.suffix.lower() in HDF5_SUFFIXES else net.export(path)
     show(f"Wrote {shown(output)}.", {"output": str(output)}, json)
+
+
+def _labels(names: list[str] | None) -> list[Any] | None:
+    try:
+        return [int(name) for name in names or ()] or None
+    except ValueError:
+        return names
 
 
 def _trained(solver: Solver, max_iter: int | None, epochs: float | None) -> tuple[str, dict[str, Any]]:

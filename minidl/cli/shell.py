@@ -24,6 +24,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_IN_PLACE_OF = {  # the library's messages offer fixes in Python
+    "data=[": "give an HDF5 file as --data, or to test and predict as DATA",
+    "datasets=": "that is --dataset TOP=PATH",
+    "matlab=": "that is --matlab",
+    "classes=[": "a Caffe net takes each class in order as --class NAME, and a model keeps its own",
+    "resume_from": "to go on with changes, give train the run, and another folder as --snapshots",
+}
+
 
 def option(help: str, *names: str, metavar: str | None = None, **settings: Any) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False, **settings)
@@ -78,7 +86,9 @@ def main(arguments: list[str] | None = None) -> None:
             warnings.showwarning = lambda message, *where, **more: say(f"Warning: {message}")
             app(arguments, prog_name="minidl")
     except (MinidlError, OSError, MemoryError) as error:
-        say(f"Error: {str(error) or 'there is not enough memory.'}")
+        message = str(error) or "there is not enough memory."
+        hints = [f"\nOn the command line, {hint}." for python, hint in _IN_PLACE_OF.items() if python in message]
+        say(f"Error: {message}{''.join(hints)}")
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, previous)

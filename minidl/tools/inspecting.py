@@ -22,6 +22,7 @@ from minidl.net.text import printable, table
 from minidl.snapshots import file
 from minidl.snapshots.folder import Folder, PathLike, as_path
 from minidl.solver import History
+from minidl.tools.nets import Rows, open_net
 from minidl.tools.output import Advance, bar
 from minidl.tools.packing import pack
 from minidl.tools.tables import UnknownLabel
@@ -51,8 +52,11 @@ def inspect(path: PathLike, progress: bool = True) -> Facts:
     path = as_path(path)
     if path.is_dir():
         return _run(path)
-    if is_model(path):
+    if _is_model(path):
         return _model(path)
+    if path.suffix == ".prototxt" or ".caffemodel" in path.suffixes:
+        net = open_net(path, Rows(), None, "reference", trained=False)
+        return Facts({"kind": "caffe", "path": str(path), **_net_facts(net)}, [net.summary()])
     if not path.is_file() or (path.suffix.lower() not in _PACKABLE and "ubyte" not in path.name):
         return describe_data(path, [], progress)
     with tempfile.TemporaryDirectory() as folder:
@@ -68,7 +72,7 @@ def _bad_rows_kept(path: Path) -> dict[str, Any]:
     return {"on_bad_row": "keep"} if {".csv", ".tsv", ".tab"} & {each.lower() for each in path.suffixes} else {}
 
 
-def is_model(path: Path) -> bool:
+def _is_model(path: Path) -> bool:
     if not path.is_file() or not h5py.is_hdf5(path):
         return False
     with opened(path) as hdf5:
@@ -160,7 +164,7 @@ def _model(path: Path) -> Facts:
     facts["parameters"] = shapes
     try:
         net = load(path, backend="reference")
-        facts |= net_facts(net)
+        facts |= _net_facts(net)
         lines = [net.summary()] + ([f"The classes are {net.classes}."] if net.classes else [])
     except SnapshotError as error:  # such as for a layer class of the user's own
         facts["problems"] = [str(error)]
@@ -175,7 +179,7 @@ def _model(path: Path) -> Facts:
     return Facts(facts, [f"{shown(path)}: a {facts['kind']}", *lines])
 
 
-def net_facts(net: Net) -> dict[str, Any]:
+def _net_facts(net: Net) -> dict[str, Any]:
     return {
         "parameters": {name: list(shape) for name, shape in net.parameters.shapes.items()},
         "layers": [{"name": each.name, "type": type(each).__name__, "phase": each.phase} for each in net.layers],

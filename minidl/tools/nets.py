@@ -32,6 +32,7 @@ class Rows:
     datasets: Mapping[str, str] = field(default_factory=dict)
     matlab: bool = False
     batch_size: int | None = None
+    classes: list[Any] | None = None
 
     @property
     def sources(self) -> dict[Any, str]:
@@ -67,12 +68,12 @@ def demo_solver(backend: str | None = None) -> Solver:
 
 def open_net(path: Path, rows: Rows, weights: Path | None, backend: str | None, trained: bool = True) -> Net:
     """`rows` and `weights` are for a Caffe net. Unless it need not be `trained`, it must have weights."""
-    if not _is_caffe(path, weights):
+    if not _is_caffe(path, weights or rows.classes):
         return load(path, backend)
     if trained and weights is None:
         raise ConfigError(f"{shown(path)} describes a net, but holds no weights. Give --weights.")
     data = rows.in_place_of(*caffe.own_data(path, "train" if rows.train else "test"))
-    return caffe.from_caffe(path, weights, data, backend=backend)
+    return caffe.from_caffe(path, weights, data, backend=backend, classes=rows.classes)
 
 
 def open_history(path: Path) -> History:
@@ -94,11 +95,11 @@ def open_solver(
 ) -> tuple[Solver, int | None]:
     """A solver, and the total if the file gives one. What is None comes from the file."""
     options: dict[str, Any] = {"snapshots": snapshots, "callbacks": list(callbacks)}
-    if _is_caffe(path, weights):
+    if _is_caffe(path, weights or rows.classes):
         plan = caffe.read_caffe_solver(path)
         if not rows.train and (rows.test or rows.batch_size or rows.datasets or rows.matlab):
             raise ConfigError("--test-data, --batch-size, --dataset and --matlab need --data, to replace the file's.")
-        net = plan.net(weights, rows.in_place_of(*plan.own_data()), backend)
+        net = plan.net(weights, rows.in_place_of(*plan.own_data()), backend, classes=rows.classes)
         options = plan.options | options | {"snapshots": snapshots or plan.snapshot_prefix}
         method, total = method or plan.method, plan.max_iter or None
     else:
@@ -150,12 +151,12 @@ def _saved_start(path: Path, rows: Rows, backend: str | None, options: dict[str,
     return net, own_method
 
 
-def _is_caffe(path: Path, weights: Path | None) -> bool:
+def _is_caffe(path: Path, has_options: object) -> bool:
     if ".caffemodel" in path.suffixes:
         raise ConfigError(f"{shown(path)} holds Caffe's weights alone. Give the .prototxt, and this file as --weights.")
     found = path.suffix.lower() in (".prototxt", ".pbtxt") or (
         path.suffix.lower() not in (".h5", ".hdf5") and path.is_file() and not h5py.is_hdf5(path)
     )
-    if weights and not found:
-        raise ConfigError(f"--weights is for Caffe's files, and {shown(path)} is not one.")
+    if has_options and not found:
+        raise ConfigError(f"--weights and --class are for Caffe's files, and {shown(path)} is not one.")
     return found

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -111,9 +112,11 @@ def test_train_takes_method_batch_size_and_tops_from_caffes_files(minidl):
     )
     y = (X[:, 0] > 0).astype(int)
     with h5py.File("numbers.h5", "w") as file:
-        file["x"], file["kind"] = X[:12], y[:12]
-    assert "LMDB" in minidl("train solver.prototxt", code=1)
-    assert minidl("train solver.prototxt --data numbers.h5 --dataset y=kind --json")["loss"] == pytest.approx(np.log(2))
+        file["x"], file["kind"] = X[:12], 2 * y[:12] - 1
+    assert "--data" in minidl("train solver.prototxt", code=1)
+    line = "train solver.prototxt --data numbers.h5 --dataset y=kind"
+    assert "--class" in minidl(line, code=1)
+    assert minidl(f"{line} --class -1 --class 1 --json")["loss"] == pytest.approx(np.log(2))
     step = (np.eye(2)[y[:12]] - 0.5).T @ X[:12] / 12  # from zero weights, at the rate 1
     np.testing.assert_allclose(md.load("out").parameters["ip/weight"], step, rtol=1e-5)
 
@@ -179,6 +182,7 @@ def test_caffes_lenet_from_the_files_that_it_was_published_in(minidl, public_dat
     minidl("pack public/mnist/t10k-images-idx3-ubyte.gz public/mnist/t10k-labels-idx1-ubyte.gz mnist.h5")
     with h5py.File("mnist.h5") as whole, h5py.File("half.h5", "w") as half:
         half["data"], half["label"] = whole["data"][:5000], whole["label"][:5000]
+    assert "431,080" in minidl("inspect public/caffe/lenet/lenet.prototxt")
     net = "public/caffe/lenet/lenet_train_test.prototxt --weights public/caffe/lenet/lenet_iter_10000.caffemodel"
     minidl(f"convert {net} lenet.h5 --data half.h5")
     for model in (net, "lenet.h5"):
@@ -251,3 +255,12 @@ def test_a_command_that_is_stopped_leaves_no_file(tmp_path, number):
         assert child.wait(30) == 128 + number
         assert "Traceback" not in child.stderr.read()
     assert [each.name for each in tmp_path.iterdir()] == ["rows.csv"]
+
+
+def test_the_commands_in_the_manual_run(minidl):
+    page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    script, commands = re.findall(r"^```\w+\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    exec(script, {})
+    for line in commands.splitlines():
+        minidl(line.removeprefix("minidl "))
+    assert md.load("fruit-model.h5").evaluate("fruit.h5")["accuracy"] > 0.95
