@@ -35,8 +35,9 @@ _ORDER = _record(
 # In memory, an order follows its two counters, and its bases follow it. Each counter has a cache line of its own.
 _CLAIMED, _FINISHED, _FIELDS = 0, 128, 256
 _BASES = _FIELDS + _ORDER.itemsize
-# A team's board has the present order's address, how many orders it has had, and how many helpers may be reading one.
-_POSTED, _SERIAL, _READERS = 0, 8, 128
+# A team's board has the present order's address, how many orders it has had, how many threads the present one wants,
+# and how many helpers may be reading an order.
+_POSTED, _SERIAL, _WANTED, _READERS = 0, 8, 16, 128
 
 _LINGER = 300_000  # nanoseconds for which a helper looks out for another order: waking it would take a fifth of that
 
@@ -153,6 +154,7 @@ class _Team:
         if not self._board[_READERS // 8]:
             self._in_use.clear()
         self._in_use += order, plan
+        self._board[_WANTED // 8] = threads
         for thread in range(1, threads):
             if thread > len(self._bells):
                 self._bells.append(queue.SimpleQueue())
@@ -160,7 +162,10 @@ class _Team:
                 threading.Thread(target=_help, args=arguments, name="minidl-cpu", daemon=True).start()
             if thread not in self._awake:
                 self._bells[thread - 1].put(True)
-        _join(self._address, 0, order.ctypes.data)
+        try:
+            _join(self._address, 0, order.ctypes.data)
+        finally:
+            self._board[_WANTED // 8] = 0
 
     def __del__(self) -> None:
         for bell in self._bells:
@@ -174,3 +179,5 @@ def _help(thread: int, bell: "queue.SimpleQueue[bool]", awake: set[int], board: 
             awake.add(thread)
             _join(board.ctypes.data, thread, 0)
             awake.discard(thread)
+            if thread < board[_WANTED // 8]:  # an order came while this thread waited for the GIL, seemingly awake
+                bell.put(True)

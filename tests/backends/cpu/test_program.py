@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.backends.cpu import compiler, processor, winograd
+from minidl.backends.cpu import compiler, processor, team, winograd
 from minidl.backends.cpu.schedule import work
 from minidl.graph import Step, ops
 from tests.backends.graphs import CASES, check, convolved, dense, feed, normalised, trained, window
@@ -56,6 +56,29 @@ def test_results_repeat_exactly_whichever_thread_runs_a_task():
             program.write(name, value)
         results.add(program.run(feeds, 20, 37)["y"].tobytes())
     assert len(results) == 1
+
+
+def test_a_helper_that_was_waiting_for_the_gil_joins_the_next_order(monkeypatch):
+    """It seems awake then, so nobody rings for it."""
+    left, ordered, rejoined = threading.Event(), threading.Event(), threading.Event()
+
+    def join(board, thread, address):
+        if thread == 0 and left.is_set():
+            ordered.set()
+            assert rejoined.wait(30)
+        elif thread and left.is_set():
+            rejoined.set()
+        elif thread:
+            first_done.wait(30)
+            left.set()
+            ordered.wait(30)
+
+    monkeypatch.setattr(team, "_join", join)
+    helpers, first_done = team._Team(), threading.Event()
+    helpers.run(np.zeros(1), None, threads=2)
+    first_done.set()
+    assert left.wait(30)
+    helpers.run(np.zeros(1), None, threads=2)
 
 
 def test_each_large_stage_has_work_for_many_threads_at_a_small_batch():
