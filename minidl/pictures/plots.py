@@ -1,9 +1,7 @@
 """Plots, as matplotlib figures. They use no pyplot, so they need no display and leave nothing open."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,20 +27,11 @@ def plain(name: object) -> str:
     return text if len(text) <= 48 else f"{text[:23]}…{text[-24:]}"
 
 
-@cache
-def _figure_type() -> Any:
-    class Figure(import_extra("matplotlib.figure", "plots").Figure):  # type: ignore[misc]
-        def _repr_png_(self) -> bytes:
-            """A notebook shows plain figures only once pyplot has drawn one."""
-            image = io.BytesIO()
-            self.savefig(image, format="png")
-            return image.getvalue()
+def new_figure(width: float, height: float, layout: Any = "constrained") -> Any:
+    import_extra("matplotlib", "plots")
+    from minidl.pictures.figure import Figure
 
-    return Figure
-
-
-def new_figure(width: float, height: float, layout: str | None = "constrained") -> Any:
-    return _figure_type()(figsize=(width, height), layout=layout)
+    return Figure(figsize=(width, height), layout=layout)
 
 
 def save_figure(figure: Any, path: Path, dpi: float = 120) -> None:
@@ -143,6 +132,7 @@ def _filters(weight: np.ndarray, layer: str) -> Any:
     columns = next((each for each in (columns, columns + 1, columns - 1) if each and len(cut) % each == 0), columns)
     rows, width = math.ceil(len(cut) / columns), min(8.0, max(5.5, 0.9 * aspect * columns))
     figure = new_figure(width, min(12, 0.4 + rows * (0.15 + min(1.5, width / columns / aspect))))
+    figure.get_layout_engine().set(w_pad=0.12 if "side" in note else 0.04)  # wider than the gaps within a filter
     for number, values in enumerate(cut, 1):
         axes = figure.add_subplot(rows, columns, number, xticks=[], yticks=[])
         axes.set_title(str(number - 1), fontsize=7, pad=2, color="#4a5568")

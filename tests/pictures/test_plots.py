@@ -60,7 +60,6 @@ def test_mistakes_are_named(monkeypatch):
         net.plot_filters("dens")
     with pytest.raises(md.ConfigError, match="empty"):
         md.History().plot()
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    md.pictures.plots._figure_type.cache_clear()
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(md.ConfigError, match=r"minidl\[plots\]"):
         net.plot_filters()
