@@ -1,7 +1,7 @@
 """What every layer is: an immutable description with one method, `forward`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -107,7 +107,7 @@ class Layer(metaclass=_KeywordsChecked):
 
     def require_one_of(self, argument: str, *choices: object) -> None:
         value = getattr(self, argument)
-        self.require(argument, np.ndim(value) == 0 and value in choices, " or ".join(map(repr, choices)))
+        self.require(argument, isinstance(value, Hashable) and value in choices, " or ".join(map(repr, choices)))
 
     def require_number(self, *arguments: str, least: float = -math.inf, most: float = math.inf) -> None:
         for argument in arguments:

@@ -57,7 +57,7 @@ class BatchedData(DataLayer):
         self.require("batch_size", _is_count(self.batch_size), "a whole number, at least 1")
         self.require("shuffle", isinstance(self.shuffle, bool | np.bool_), "True or False")
         self.require("transform", self.transform is None or callable(self.transform), "a function f(batch, rng)")
-        self.require("on_bad_row", self.on_bad_row in ("raise", "skip"), '"raise" or "skip"')
+        self.require_one_of("on_bad_row", "raise", "skip")
         self.settle("batch_size", int(self.batch_size))
         self.settle("shuffle", bool(self.shuffle))
         if isinstance(self.rows, list | np.ndarray):

@@ -30,6 +30,7 @@ class Normalization(WithNeuron):
         super().check()
         self.require_number("eps", least=1e-30)
         self.require_one_of("affine", True, False)
+        self.require("param_key", isinstance(self.param_key, str | None), "a string or None")
 
     def scale_and_bias(self, scope: Scope, shape: tuple[int, ...]) -> list[Blob]:
         """Shaped to broadcast as `shape` does; nothing without `affine`."""

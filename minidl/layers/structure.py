@@ -59,6 +59,7 @@ class ElementWise(WithNeuron):
     def check(self) -> None:
         super().check()
         self.require_one_of("operation", *_OPERATIONS)
+        self.require_one_of("broadcast", True, False)
         if self.coefficients is not None:
             self.require_numbers("coefficients")
             self.require("coefficients", np.shape(self.coefficients) == (len(self.bottoms),), "one for each bottom")
@@ -164,7 +165,7 @@ class Permute(Layer):
 
     def check(self) -> None:
         self.require_sizes("axes", least=0)
-        axes = per_axis(self.axes, 1)
+        self.settle("axes", axes := per_axis(self.axes, 1))
         valid = axes[:1] == (0,) and sorted(axes) == list(range(len(axes)))
         self.require("axes", valid, "each axis once, with 0 first, such as (0, 2, 1)")
 
@@ -197,6 +198,7 @@ class Reduction(Layer):
 
     def check(self) -> None:
         self.require_one_of("operation", *_REDUCTIONS)
+        self.require_one_of("keepdims", True, False)
         if self.axes is not None:
             self.require_sizes("axes", least=-np.inf)
 

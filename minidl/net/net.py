@@ -226,7 +226,7 @@ class Net:
         return snapshots.Model(layers, self.seed, self.classes, dict(self.parameters))
 
     def _layer_names(self, given: str | Iterable[str], argument: str) -> set[str]:
-        names = [given] if isinstance(given, str) else [] if given is None else list(given)
+        names = [] if given is None else [given] if isinstance(given, str) or not np.iterable(given) else list(given)
         known = [layer.name for layer in self.layers]
         for name in names:
             if name not in known:

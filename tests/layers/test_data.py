@@ -30,7 +30,7 @@ def solve(net, iterations, **options):
         (md.MemoryData, {"data": [X, Y], "batch_size": 0}, "batch_size=0"),
         (md.MemoryData, {"data": [X, Y], "batch_size": 2.5}, "whole number"),
         (md.MemoryData, {"data": [X, Y], "shuffle": "no"}, "True or False"),
-        (md.MemoryData, {"data": [X, Y], "on_bad_row": "ignore"}, '"raise" or "skip"'),
+        (md.MemoryData, {"data": [X, Y], "on_bad_row": "ignore"}, "'raise' or 'skip'"),
         (md.MemoryData, {"data": [X, Y], "transform": 3}, "a function"),
         (md.MemoryData, {"data": [X, Y], "tops": ["a", "a"]}, "all differ"),
         (md.MemoryData, {"data": [X, Y], "bottoms": "a"}, "no bottoms"),

@@ -186,3 +186,18 @@ def test_a_layer_that_is_no_dataclass_is_told_so():
 
     with pytest.raises(md.ConfigError, match="@dataclass"):
         Gain(name="gain", gain=3.0)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: md.ElementWise(name="a", broadcast="no"),
+        lambda: md.Reduction(name="a", keepdims="no"),
+        lambda: md.BatchNorm(name="a", param_key=1),
+        lambda: md.Accuracy(name="a", balanced=[[1], [1, 2]]),
+        lambda: net(TRAIN, *head()).load_weights("model.h5", skip=head()[0]),
+    ],
+)
+def test_arguments_of_the_wrong_type_are_refused(mistake):
+    with pytest.raises(md.ConfigError):
+        mistake()
