@@ -22,7 +22,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     script = tmp_path / "page.py"
     script.write_text(code_of(page), encoding="utf-8")
     try:
-        runpy.run_path(script, run_name="__main__")
+        runpy.run_path(str(script), run_name="__main__")
     except (ImportError, md.MinidlError) as error:
         if isinstance(error, ImportError) or "pip install" in str(error):
             pytest.skip(f"needs an extra: {error}")
