@@ -22,8 +22,8 @@ class Kernel:
     """Computes `results`, all of one shape, element by element and in this order, and stores those in `writes`.
 
     To find a value, follow `inputs` until a blob in `reads` or an earlier result. Only the first result can be
-    an anchor. The inputs of an anchor are in `reads`, except that a Reduce computes its own. So is the input of
-    a Reshape, and the first input of a Winner.
+    an anchor. `reads` has the input of a Reshape, the first input of a Winner, and the inputs of an anchor, except
+    that a Reduce may compute its own.
     """
 
     results: list[Blob]

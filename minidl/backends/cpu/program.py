@@ -36,7 +36,7 @@ class CPUProgram(Program):
         self, step: Step, rows: int, exchange: Exchange | None, threads: int | None, without: frozenset[str]
     ) -> None:
         self._exchange = exchange
-        self._unread = {name: np.zeros(shape, np.float32) for name, shape in step.variables().items()}
+        variables = step.variables()
         step, processor = shared(step) if exchange else simplified(step), host()
         sharing = Sharing(rows, threads or default_threads() if _work(step, rows) >= _WORTH_THREADS else 1)
         self._sharing = sharing
@@ -49,7 +49,8 @@ class CPUProgram(Program):
         )
         self._storage = Storage(fused, stages, layouts, sharing, "reuse" not in without)
         self._outputs = fused.outputs
-        self._unread = {name: value for name, value in self._unread.items() if name not in self._storage.variables}
+        unread = variables.keys() - self._storage.variables.keys()  # simplified away
+        self._unread = {name: np.zeros(variables[name], np.float32) for name in unread}
 
         updates = set(fused.updates.values())
         self._routines = {

@@ -31,4 +31,4 @@ class Sharing:
     def by_rows(self) -> bool:
         """Whether blocks of rows alone keep the threads evenly busy. If not, kernels are split within rows too."""
         longest = -(-self.blocks // self.threads) * self.block
-        return longest * self.threads <= 1.13 * self.rows and (self.threads <= 4 or self.blocks >= 4 * self.threads)
+        return longest * self.threads <= 1.13 * self.rows and (self.threads <= 4 or self.blocks >= 2 * self.threads)

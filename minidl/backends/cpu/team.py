@@ -154,15 +154,15 @@ class _Team:
         if not self._board[_READERS // 8]:
             self._in_use.clear()
         self._in_use += order, plan
-        self._board[_WANTED // 8] = threads
-        for thread in range(1, threads):
-            if thread > len(self._bells):
-                self._bells.append(queue.SimpleQueue())
-                arguments = thread, self._bells[-1], self._awake, self._board, self._in_use
-                threading.Thread(target=_help, args=arguments, name="minidl-cpu", daemon=True).start()
-            if thread not in self._awake:
-                self._bells[thread - 1].put(True)
+        while len(self._bells) < threads - 1:
+            self._bells.append(queue.SimpleQueue())
+            arguments = len(self._bells), self._bells[-1], self._awake, self._board, self._in_use
+            threading.Thread(target=_help, args=arguments, name="minidl-cpu", daemon=True).start()
         try:
+            self._board[_WANTED // 8] = threads
+            for thread in range(1, threads):
+                if thread not in self._awake:
+                    self._bells[thread - 1].put(True)
             _join(self._address, 0, order.ctypes.data)
         finally:
             self._board[_WANTED // 8] = 0

@@ -38,6 +38,11 @@ def test_a_net_too_large_for_memory_is_refused_with_its_size():
         md.CPU().compile(step, 100_000)
 
 
+def test_weights_too_large_for_memory_are_refused_before_any_is_allocated():
+    with pytest.raises(md.BackendError, match="GB of memory"):
+        md.CPU().compile(trained(dense(feed("x", 10**6), "w", 10**6)), 4)
+
+
 def _deep():
     x = ops.relu(normalised(convolved(feed("x", 3, 32, 32), "first", 32, 3, pad=1)))
     x = ops.max_pool(ops.relu(convolved(x, "second", 64, 3, pad=1)), window((32, 32), 2, stride=2))
