@@ -1,6 +1,6 @@
 """minidl: declare layers, wire them by name, and train them on a CPU or a GPU."""
 
-from minidl import datasets as datasets
+from minidl import datasets as datasets, testing as testing
 from minidl.backends import *
 from minidl.caffe import *
 from minidl.errors import (

@@ -59,4 +59,4 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ConfigError(f'This needs {module} ({error}). Install it: pip install "minidl[{extra}]"') from error
+        raise ConfigError(f'This needs an extra ({error}). Install it: pip install "minidl[{extra}]"') from error

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from minidl.arguments import PathLike, as_path, listed
 from minidl.backends import Backend, choose
 from minidl.caffe import weights as stored_weights
 from minidl.caffe.builder import Builder, Owners
@@ -17,7 +18,6 @@ from minidl.layers import Layer
 from minidl.layers.data import BatchedData
 from minidl.net import Net
 from minidl.snapshots.description import describe
-from minidl.snapshots.folder import PathLike, as_path
 
 
 def from_caffe(
@@ -51,15 +51,11 @@ def from_caffe(
     return build(train, test, files, data, backend, skip=skip, shapes=shapes, seed=seed, classes=classes)
 
 
-def own_data(prototxt: PathLike, phase: str = "test", stages: Iterable[str] = ()) -> tuple[list[str], int]:
+def own_data(prototxt: PathLike, phase: str = "test") -> tuple[list[str], int]:
     """The tops and the batch size of the file's own data, for data layers that are to replace it."""
     path = as_path(prototxt, "prototxt")
     net, order = parse(path, "Net"), (phase, "train" if phase == "test" else "test")
-    return tops_and_batch_size(*(definition(net, path, each, listed(stages), None) for each in order))
-
-
-def listed(names: Iterable[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
+    return tops_and_batch_size(*(definition(net, path, each, (), None) for each in order))
 
 
 def build(
@@ -94,10 +90,7 @@ def build(
                     translate(builder)
     net = Net([*(given or ()), *_merged(*phases)], backend, seed, classes)
 
-    skip, names = listed(skip), [layer.name for layer in net.layers]
-    for name in skip:
-        if name not in names:
-            raise ConfigError(f"skip names {name!r}, which is no layer of the net. {did_you_mean(name, names)}")
+    skip = sorted(net.named_layers(skip, "skip"))
     paths = [as_path(each, "weights") for each in weights]
     found = _inline_weights(train) | _inline_weights(test)
     for path in paths:

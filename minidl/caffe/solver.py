@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arguments import PathLike, as_path
 from minidl.backends import Backend
 from minidl.caffe.data import tops_and_batch_size
 from minidl.caffe.definition import Definition, definition, located, parse
@@ -16,7 +17,6 @@ from minidl.errors import ConfigError, MinidlError, did_you_mean
 from minidl.graph import Blob, ops
 from minidl.layers import Layer
 from minidl.net import Net
-from minidl.snapshots.folder import PathLike, as_path
 from minidl.solver import Solver, methods, schedules
 
 
@@ -77,9 +77,9 @@ class CaffeSolver:
         own = {name: value for name, value in self.options.items() if not unusable.get(name)}
         return Solver(net, self.method, **own | options)
 
-    def own_data(self, phase: str = "train") -> tuple[list[str], int]:
+    def own_data(self) -> tuple[list[str], int]:
         """The tops and the batch size of the net's own data, for data layers that are to replace it."""
-        return tops_and_batch_size(self._phase(phase), self._phase("train" if phase == "test" else "test"))
+        return tops_and_batch_size(self._phase("train"), self._phase("test"))
 
     def _phase(self, phase: str) -> Definition:
         state = self._file.train_state if phase == "train" else (self._file.test_state or [new("State")])[0]

@@ -13,7 +13,7 @@ from minidl.caffe.schema import Message, new, protobuf
 from minidl.errors import DataError, SnapshotError
 from minidl.graph import Shape
 from minidl.net import Net
-from minidl.net.text import printable
+from minidl.text import printable
 
 Weights = dict[tuple[str, int], dict[int, np.ndarray]]
 """Each layer's blobs by index, under its name and how many layers with blobs had that name before it."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from minidl import tools
 from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show, sizes
 from minidl.errors import ConfigError
-from minidl.net.text import table
+from minidl.text import table
 from minidl.tools.devices import devices as find_devices
 from minidl.tools.inspecting import describe_data
 

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from minidl.errors import ConfigError, MinidlError
-from minidl.solver.progress import say
+from minidl.text import say
 
 app = typer.Typer(
     help="Pack data, and train, test, draw and convert nets.",

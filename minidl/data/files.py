@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 
 from minidl.errors import DataError, did_you_mean
+from minidl.text import shown
 
 LIST_BYTES = 2**26  # room for half a million long paths
 
@@ -47,13 +48,6 @@ def source_name(source: Any) -> str:
     if not isinstance(source, list | tuple):
         return shown(source)
     return shown(source[0]) + (f" and {len(source) - 1:,} more" if len(source) > 1 else "")
-
-
-def shown(path: Any) -> str:
-    """A path for a message, with nothing in it that a terminal would act on."""
-    text = os.fspath(path)
-    text = text if len(text) <= 400 else f"{text[:200]}…{text[-200:]}"
-    return text if text.isprintable() and text else repr(text)
 
 
 def what_it_is(path: Path) -> str | None:

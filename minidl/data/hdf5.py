@@ -12,10 +12,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data.files import shown, what_it_is
+from minidl.data.files import what_it_is
 from minidl.data.holes import unwritten_rows, virtual_files
 from minidl.data.parts import ArrayPart, Part, Read, read_raw
 from minidl.errors import DataError, did_you_mean
+from minidl.text import shown
 
 HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)  # h5py maps the library's faults to all of these
 MOST_LISTED = 20

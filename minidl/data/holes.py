@@ -8,9 +8,9 @@ from pathlib import Path
 
 import h5py
 
-from minidl.data.files import shown
 from minidl.data.sampler import ceil_div
 from minidl.errors import DataError
+from minidl.text import shown
 
 DEEPEST_NESTING = 8
 

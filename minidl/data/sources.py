@@ -11,10 +11,11 @@ import numpy as np
 
 from minidl.data.column import Column
 from minidl.data.dataset import Dataset
-from minidl.data.files import find_files, shown, source_name
+from minidl.data.files import find_files, source_name
 from minidl.data.hdf5 import OpenDatasetPart, open_parts
 from minidl.data.parts import ArrayPart, Part
 from minidl.errors import ConfigError, DataError, did_you_mean
+from minidl.text import shown
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import MISSING, dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from minidl.arguments import is_whole
 from minidl.errors import ConfigError, did_you_mean
 from minidl.graph import Blob, Shape
 
@@ -119,7 +120,7 @@ class Layer(metaclass=_KeywordsChecked):
     def require_whole(self, *arguments: str, least: float = 1) -> None:
         for argument in arguments:
             value = getattr(self, argument)
-            self.require(argument, _is_whole(value, least), f"a whole number{_bounds(least)}")
+            self.require(argument, is_whole(value, least), f"a whole number{_bounds(least)}")
             self.settle(argument, int(value))
 
     def require_sizes(self, *arguments: str, least: float = 1) -> None:
@@ -127,7 +128,7 @@ class Layer(metaclass=_KeywordsChecked):
         for argument in arguments:
             value = getattr(self, argument)
             several = isinstance(value, list | tuple) or np.ndim(value) == 1
-            valid = all(_is_whole(size, least) for size in value) if several else _is_whole(value, least)
+            valid = all(is_whole(size, least) for size in value) if several else is_whole(value, least)
             self.require(argument, valid, f"a whole number{_bounds(least)}, or a tuple of such")
             self.settle(argument, tuple(map(int, value)) if several else int(value))
 
@@ -155,10 +156,6 @@ def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
     return a is b or bool(np.array_equal(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else a == b)
-
-
-def _is_whole(value: object, least: float) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _bounds(least: float, most: float = math.inf) -> str:

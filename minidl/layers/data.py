@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minidl.arguments import is_whole
 from minidl.data import Dataset, Transform, from_arrays, from_hdf5
 from minidl.data.sources import is_source, refuse_generator
 from minidl.errors import ConfigError, did_you_mean
@@ -34,7 +35,7 @@ class Input(DataLayer):
     def check(self) -> None:
         super().check()
         shape: Any = (self.shape,) if isinstance(self.shape, Integral) else self.shape
-        valid = (isinstance(shape, list | tuple) or np.ndim(shape) == 1) and all(map(_is_count, shape))
+        valid = (isinstance(shape, list | tuple) or np.ndim(shape) == 1) and all(map(is_whole, shape))
         self.require("shape", valid, "the shape of one row, without the row axis, such as (1, 28, 28)")
         self.settle("shape", tuple(map(int, shape)))
         self.require("tops", len(self.tops) == 1, "one name; use an Input for each blob")
@@ -54,7 +55,7 @@ class BatchedData(DataLayer):
 
     def check(self) -> None:
         super().check()
-        self.require("batch_size", _is_count(self.batch_size), "a whole number, at least 1")
+        self.require("batch_size", is_whole(self.batch_size), "a whole number, at least 1")
         self.require("shuffle", isinstance(self.shuffle, bool | np.bool_), "True or False")
         self.require("transform", self.transform is None or callable(self.transform), "a function f(batch, rng)")
         self.require_one_of("on_bad_row", "raise", "skip")
@@ -151,7 +152,3 @@ class MemoryData(BatchedData):
     def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
         arrays = dict(zip(self.tops, self.data, strict=True))
         return from_arrays({top: arrays[top] for top in tops}, str(self), **options)
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from minidl.graph import Shape
+from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 
 
@@ -21,3 +22,8 @@ class SavedData(DataLayer):
             isinstance(size, int) and size > 0 for shape in self.shapes for size in shape
         )
         self.require("shapes", valid, "one shape for each top")
+
+
+def type_name(layer: Layer) -> str:
+    """For people, who never wrote `SavedData`."""
+    return "Data" if isinstance(layer, SavedData) else type(layer).__name__

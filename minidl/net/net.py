@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arguments import PathLike, as_path, listed
 from minidl.backends import Backend, Program, choose
 from minidl.backends.base import Exchange
 from minidl.data import Dataset
@@ -25,11 +26,10 @@ from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.scoring import Share
 from minidl.net.summary import summary
-from minidl.net.text import printable
 from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import model as snapshots
 from minidl.snapshots.file import write_whole
-from minidl.snapshots.folder import PathLike, as_path
+from minidl.text import printable
 from minidl.wiring import Graph, arrange, needed_for
 
 
@@ -140,7 +140,7 @@ class Net:
 
     def load_weights(self, path: PathLike, skip: str | Iterable[str] = ()) -> None:
         """Take the parameters of a model, snapshot or run folder by layer name, except for the layers in `skip`."""
-        skipped = self._layer_names(skip, "skip")
+        skipped = self.named_layers(skip, "skip")
         known = {name: each for name, each in self.parameters.known.items() if skipped.isdisjoint(each.layers)}
         known = {name: each for name, each in known.items() if name not in self.class_shares}
         values = snapshots.load_values(path)
@@ -200,7 +200,7 @@ class Net:
 
     def training_graph(self, freeze: str | Iterable[str] = ()) -> Graph:
         batch_size = self._train.data.batch_size if self._train.data else None
-        return self._train.wire(frozen=self._layer_names(freeze, "freeze"), batch_size=batch_size)
+        return self._train.wire(frozen=self.named_layers(freeze, "freeze"), batch_size=batch_size)
 
     def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
         """A program that always runs with this net's present parameters, and whose updates become the net's."""
@@ -225,8 +225,9 @@ class Net:
         ]
         return snapshots.Model(layers, self.seed, self.classes, dict(self.parameters))
 
-    def _layer_names(self, given: str | Iterable[str], argument: str) -> set[str]:
-        names = [] if given is None else [given] if isinstance(given, str) or not np.iterable(given) else list(given)
+    def named_layers(self, given: str | Iterable[str], argument: str) -> set[str]:
+        """The names `given` as `argument`, each of which must be that of a layer."""
+        names = listed(given)
         known = [layer.name for layer in self.layers]
         for name in names:
             if name not in known:
@@ -256,8 +257,8 @@ def load(path: PathLike, backend: Backend | str | None = None) -> Net:
 def _checked_layers(layers: Iterable[Layer]) -> Sequence[Layer]:
     if not isinstance(layers, Iterable):
         raise ConfigError(f"A net takes a list of layers, not {layers}.")
-    listed = list(layers)
-    for index, layer in enumerate(listed):
+    layers = list(layers)
+    for index, layer in enumerate(layers):
         if not isinstance(layer, Layer):
             fix = ""
             if isinstance(layer, list | tuple):
@@ -265,7 +266,7 @@ def _checked_layers(layers: Iterable[Layer]) -> Sequence[Layer]:
             elif isinstance(layer, Neuron):
                 fix = " Give it to a layer as neuron=, or to md.Activation."
             raise ConfigError(f"Item {index} of the layers is a {type(layer).__name__}, not a layer.{fix}")
-    return listed
+    return layers
 
 
 def _misfits(shapes: Mapping[str, Shape], values: Mapping[str, np.ndarray]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from minidl.errors import ConfigError
 from minidl.graph import ROWS, Origin, Step, gradients
 from minidl.graph.primitives import Convolution
 from minidl.graph.rewrites import simplified
-from minidl.net.text import table
+from minidl.text import table
 from minidl.wiring import Graph
 
 _SECONDS = 0.5

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from minidl.errors import ConfigError, did_you_mean
-from minidl.net.text import printable, table
 from minidl.pictures import plot_confusion
+from minidl.text import printable, table
 
 MOST_CLASSES_SHOWN = 30
 

@@ -7,8 +7,9 @@ from math import prod
 from minidl.graph import ordered
 from minidl.graph.primitives import Convolution, describe, row_size
 from minidl.layers.base import Layer
+from minidl.layers.saved import type_name
 from minidl.layers.scores import Score
-from minidl.net.text import table
+from minidl.text import table
 from minidl.wiring import Graph
 
 VALUE_BYTES = 4
@@ -31,7 +32,7 @@ def summary(layers: Sequence[Layer], graph: Graph, batch_size: int) -> str:
         size = VALUE_BYTES * (batch_size * sum(map(row_size, shapes)) + learnt[name] + kept[name])
         memory += size
         output = ", ".join(map(describe, shapes))
-        rows.append([name, type(layer).__name__, output, _count(learnt[name]), _count(work[name]), _bytes(size)])
+        rows.append([name, type_name(layer), output, _count(learnt[name]), _count(work[name]), _bytes(size)])
     heading = ["layer", "type", "output shape", "parameters", "work", "memory"]
     total = ["total", "", "", f"{learnt.total():,}", f"{work.total():,}", _bytes(memory)]
     key = f"Work is multiply-adds for one row. Memory is parameters, and outputs for a batch of {batch_size:,}."

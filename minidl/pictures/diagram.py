@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from minidl.arguments import PathLike, as_path
 from minidl.atomic import replacing
 from minidl.errors import ConfigError
 from minidl.graph import ROWS
 from minidl.layers import Layer
 from minidl.layers.data import DataLayer
+from minidl.layers.saved import type_name
 from minidl.layers.scores import Loss, Score
 from minidl.pictures.placing import Node, place
 from minidl.pictures.plots import FORMATS, new_figure, plain, save_figure
-from minidl.snapshots.folder import PathLike, as_path
 from minidl.wiring import Graph
 
 FONT, LINE, PADDING, NARROWEST, ROW_GAP, MARGIN = 12, 15, 6, 150, 24, 10
@@ -162,7 +163,7 @@ class Diagram:
 
 
 def _lines(layer: Layer, graph: Graph) -> list[str]:
-    kind = "Data" if type(layer).__name__ == "SavedData" else type(layer).__name__
+    kind = type_name(layer)
     kernel, neuron = getattr(layer, "kernel", None), getattr(layer, "neuron", None)
     mode = getattr(layer, "mode", getattr(layer, "operation", ""))
     neuron = neuron if isinstance(neuron, str | None) else type(neuron).__name__

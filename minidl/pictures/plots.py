@@ -10,6 +10,7 @@ import numpy as np
 from minidl.atomic import replacing
 from minidl.errors import ConfigError, did_you_mean, import_extra
 from minidl.layers import InnerProduct, Layer
+from minidl.text import escaped, shortened
 from minidl.wiring import Graph
 
 FORMATS = (".svg", ".png", ".pdf")
@@ -23,8 +24,7 @@ BLUE, ORANGE = "#2b6cb0", "#dd6b20"
 
 def plain(name: object) -> str:
     """A user's name, short enough for a picture and with its control characters spelled out."""
-    text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(name))
-    return text if len(text) <= 48 else f"{text[:23]}…{text[-24:]}"
+    return shortened(escaped(str(name)), 48)
 
 
 def new_figure(width: float, height: float, layout: Any = "constrained") -> Any:

@@ -1,7 +1,6 @@
 """A run's folder: which files are its snapshots, the lock, and pruning."""
 
 import itertools
-import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -9,17 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from minidl.atomic import PARTIAL
-from minidl.errors import ConfigError, SnapshotError
+from minidl.errors import SnapshotError
 from minidl.snapshots import file
 from minidl.snapshots.file import Contents, DamagedError
-
-PathLike = str | os.PathLike[str]
-
-
-def as_path(path: PathLike, argument: str = "path") -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
-        raise ConfigError(f"{argument}={path!r} must be the path of a file or folder.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser fails on a name such as "~run"
 
 
 def read_snapshot(path: Path) -> Contents:

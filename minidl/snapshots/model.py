@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arguments import PathLike, as_path
 from minidl.errors import MinidlError, SnapshotError
 from minidl.layers.base import Layer
 from minidl.layers.initializers import Initializer
@@ -15,7 +16,7 @@ from minidl.layers.neurons import Neuron
 from minidl.snapshots import file
 from minidl.snapshots.description import describe, rebuild
 from minidl.snapshots.file import Contents
-from minidl.snapshots.folder import Folder, PathLike, as_path
+from minidl.snapshots.folder import Folder
 
 
 @dataclass(frozen=True)

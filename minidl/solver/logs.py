@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 
+from minidl.arguments import PathLike, as_path
 from minidl.atomic import replacing
 from minidl.errors import ConfigError, import_extra
-from minidl.snapshots.folder import PathLike, as_path
 from minidl.solver.callbacks import Callback
 
 if TYPE_CHECKING:

@@ -8,15 +8,10 @@ from typing import Any, Self
 
 from minidl.solver.history import History
 from minidl.solver.schedules import Schedule
+from minidl.text import say
 
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 10.0
-
-
-def say(message: str) -> None:
-    """Control characters in a user's names and paths are shown, not obeyed."""
-    text = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in message)
-    print(text, file=sys.stderr, flush=True)
 
 
 class Progress:

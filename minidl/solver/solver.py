@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arguments import PathLike, as_path, listed
 from minidl.errors import ConfigError
 from minidl.net import Net
-from minidl.snapshots.folder import PathLike, as_path
 from minidl.solver import experiment, signals
 from minidl.solver.arguments import above_zero, is_number, require, whole
 from minidl.solver.callbacks import Callback, KeepBest
 from minidl.solver.history import History
 from minidl.solver.loop import Loop
 from minidl.solver.methods import Method
-from minidl.solver.progress import say
 from minidl.solver.ranks import Ranks
 from minidl.solver.run import Run, State
 from minidl.solver.schedules import Schedule, as_schedule
 from minidl.solver.step import Recipe, TrainingStep, training_data
 from minidl.solver.trainer import Trainer
+from minidl.text import say
 
 # The compiled step and the record of the experiment are made from these.
 _FIXED = {"net", "method", "clip_norm", "freeze", "accumulate", "snapshots", "resume_from"}
@@ -67,8 +67,8 @@ class Solver:
             self.snapshot_every = None if snapshot_every is None else whole(self, "snapshot_every", snapshot_every)
             self.validate_every = None if validate_every is None else whole(self, "validate_every", validate_every)
             self.keep, self.accumulate = whole(self, "keep", keep), whole(self, "accumulate", accumulate)
-            self.freeze = tuple(dict.fromkeys(_listed(freeze)))
-            self.callbacks: tuple[Callback, ...] = _listed(callbacks)
+            self.freeze = tuple(dict.fromkeys(listed(freeze)))
+            self.callbacks: tuple[Callback, ...] = tuple(listed(callbacks))
             self.rank, self.stopped = self._ranks.rank, False
             self._recipe = Recipe(net.training_graph(self.freeze), method, clip_norm, self.accumulate, self.freeze)
             self._state = State()
@@ -334,10 +334,3 @@ class Solver:
             return history.stalls(metric, self.higher_is_better(metric, schedule), start, min_delta)
 
         return schedule.given(stalls)
-
-
-def _listed(given: Any) -> tuple[Any, ...]:
-    """One item stands for a list of one."""
-    if given is None:
-        return ()
-    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from minidl.data.files import shown
 from minidl.errors import DataError
+from minidl.text import shown
 
 BLOCK_BYTES = 2**23
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}

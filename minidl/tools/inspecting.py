@@ -10,18 +10,20 @@ from typing import Any
 import h5py
 import numpy as np
 
+from minidl.arguments import PathLike, as_path
 from minidl.data import from_hdf5
 from minidl.data.column import READ_VALUES, Column
-from minidl.data.files import find_files, shown
+from minidl.data.files import find_files
 from minidl.data.hdf5 import opened
 from minidl.data.labels import count_values
 from minidl.data.parts import TEXT, rows_within
 from minidl.errors import DataError, SnapshotError
+from minidl.layers.saved import type_name
 from minidl.net import Net, load
-from minidl.net.text import printable, table
 from minidl.snapshots import file
-from minidl.snapshots.folder import Folder, PathLike, as_path
+from minidl.snapshots.folder import Folder
 from minidl.solver import History
+from minidl.text import printable, shown, table
 from minidl.tools.nets import Rows, open_net
 from minidl.tools.output import Advance, bar
 from minidl.tools.packing import pack
@@ -182,7 +184,7 @@ def _model(path: Path) -> Facts:
 def _net_facts(net: Net) -> dict[str, Any]:
     return {
         "parameters": {name: list(shape) for name, shape in net.parameters.shapes.items()},
-        "layers": [{"name": each.name, "type": type(each).__name__, "phase": each.phase} for each in net.layers],
+        "layers": [{"name": each.name, "type": type_name(each), "phase": each.phase} for each in net.layers],
         "inputs": {top: list(shape) for top, shape in net.input_shapes.items()},
         "classes": net.classes,
     }

@@ -9,15 +9,16 @@ from typing import Any
 import h5py
 
 from minidl import caffe, datasets, layers
-from minidl.data.files import shown
+from minidl.arguments import as_path
 from minidl.errors import ConfigError
 from minidl.layers import HDF5Data
 from minidl.layers.data import DataLayer
 from minidl.net import Net, load
 from minidl.snapshots import file
 from minidl.snapshots.description import rebuild
-from minidl.snapshots.folder import Folder, as_path, read_snapshot
+from minidl.snapshots.folder import Folder, read_snapshot
 from minidl.solver import SGD, Callback, History, KeepBest, Method, Solver, schedules
+from minidl.text import shown
 from minidl.tools.predicting import data_layer
 
 BATCH_SIZE, VALIDATE_EVERY = 64, 500

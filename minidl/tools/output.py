@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from minidl.data.files import shown
+from minidl.arguments import PathLike, as_path
 from minidl.errors import ConfigError
-from minidl.snapshots.folder import PathLike, as_path
+from minidl.text import shown
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _LINE_SECONDS = 10.0

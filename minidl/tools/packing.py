@@ -1,7 +1,6 @@
 """Tables and arrays into an HDF5 file that `HDF5Data` reads."""
 
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,10 +12,10 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
+from minidl.arguments import PathLike, as_path, listed
 from minidl.atomic import replacing
-from minidl.data.files import shown
 from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.snapshots.folder import PathLike, as_path
+from minidl.text import shown
 from minidl.tools.arrays import Array, arrays_in, opened
 from minidl.tools.output import HDF5_SUFFIXES, Advance, bar, free_path
 from minidl.tools.tables import Options, Table
@@ -42,7 +41,7 @@ def pack(
     from the file unless they are given. `text_labels` keeps labels as text even if they look like numbers. A row with
     a missing value is an error, or with `on_bad_row="skip"` is left out, or with `"keep"` holds NaN.
     """
-    sources = [as_path(each, "source") for each in ([source] if isinstance(source, str | os.PathLike) else source)]
+    sources = [as_path(each, "source") for each in listed(source)]
     path = free_path(output, HDF5_SUFFIXES, force, sources)
     for name in table.keys() - Options.__annotations__:
         raise ConfigError(f"pack has no option {name!r}. {did_you_mean(name, Options.__annotations__)}")

@@ -11,6 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from minidl.arguments import PathLike
 from minidl.atomic import replacing
 from minidl.data import from_hdf5
 from minidl.data.files import find_files
@@ -20,7 +21,6 @@ from minidl.errors import ConfigError, DataError
 from minidl.layers import HDF5Data, Loss, Softmax
 from minidl.layers.data import DataLayer
 from minidl.net import Net
-from minidl.snapshots.folder import PathLike
 from minidl.tools.output import HDF5_SUFFIXES, Advance, bar, free_path
 
 FORMATS = (".csv", ".npy", *HDF5_SUFFIXES)

@@ -13,6 +13,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 
+from minidl.arguments import listed
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import ConfigError, DataError
 from minidl.tools.arrays import Array, reading, stored
@@ -69,7 +70,7 @@ class Table:
             size += len(line)
             if len(head) >= (HEAD_LINES if size < HEAD_CHARACTERS else HEAD_LINES // 10):
                 break
-        label, drop = _listed(options.label), _listed(options.drop)
+        label, drop = listed(options.label), listed(options.drop)
         self._layout = layout = find_layout(
             head, origin, options.skip, options.delimiter, options.header, [*label, *drop]
         )
@@ -272,7 +273,3 @@ def _is_index(layout: Layout) -> bool:
 
 def _column(rows: list[Record], column: int) -> Iterator[str]:
     return (cells[column] for _, cells in rows if column < len(cells))
-
-
-def _listed(columns: Columns | None) -> list[str | int]:
-    return [columns] if isinstance(columns, str | int) else list(columns or ())
