@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,11 +18,15 @@ def replacing(path: Path, error_type: type[MinidlError]) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         target = path.resolve()
+        if target.exists() and not target.is_file():  # a rename would replace a device or a pipe too
+            raise error_type(f"cannot write {path}: it exists and is not a plain file. Choose another name.")
         partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}{PARTIAL}")
         partial.touch(exist_ok=False)
         try:
             yield partial
             _sync(partial)
+            with suppress(OSError):  # the file is new, or its disk has no permissions
+                shutil.copymode(target, partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
