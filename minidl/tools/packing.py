@@ -3,6 +3,7 @@
 import math
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -96,7 +97,9 @@ def _read(
 def _chosen(
     arrays: dict[str, Array], datasets: Mapping[str, str] | None, shape: Sequence[int] | None, notes: list[str]
 ) -> dict[str, Array]:
-    for key in (datasets or {}).values():
+    for key, uses in Counter((datasets or {}).values()).items():
+        if uses > 1:
+            raise ConfigError(f"The array {key!r} is picked twice. Pack it once: two tops can read one dataset.")
         if key not in arrays:
             raise ConfigError(f"The source has no array {key!r}. {did_you_mean(key, arrays)}")
     if datasets:

@@ -139,3 +139,9 @@ def test_mnist(public_data, monkeypatch):
     images, labels = md.datasets.mnist_sample()[1]
     assert np.array_equal(found["data"][:2000], images[:, 0])
     assert np.array_equal(found["label"][:2000], labels)
+
+
+def test_an_array_picked_twice_is_not_left_as_zeros():
+    np.savez("x.npz", x=X)
+    with pytest.raises(md.ConfigError, match="'x' is picked twice"):
+        packed("x.npz", datasets={"data": "x", "label": "x"})
