@@ -12,7 +12,7 @@ from minidl.net import Report
 from minidl.pictures.plots import FORMATS as PICTURES, save_figure
 from minidl.solver import CSVLog, Solver, TensorBoard
 from minidl.text import shown
-from minidl.tools import nets, predicting
+from minidl.tools import nets, predicting, solvers
 from minidl.tools.output import HDF5_SUFFIXES, bar, free_path
 
 Model = Annotated[Path, argument("A model, a snapshot, a run's folder, or a Caffe net (.prototxt).")]
@@ -37,7 +37,7 @@ def demo(
 ) -> None:
     """Train LeNet on the sample of MNIST that ships with minidl."""
     path = save and free_path(save, HDF5_SUFFIXES, force)
-    solver = nets.demo_solver(backend)
+    solver = solvers.demo_solver(backend)
     if not json:
         print(solver.net.summary(), flush=True)
     text, facts = _trained(solver, max_iter, None)
@@ -59,8 +59,11 @@ def train(
     method: Annotated[Literal["sgd", "adam"] | None, option("With --lr. sgd has momentum 0.9.")] = None,
     lr: Annotated[float | None, option("The method's learning rate.", metavar="RATE")] = None,
     batch_size: Annotated[int | None, option("By default the file's or the run's, else 64.", metavar="ROWS")] = None,
-    validate_every: Annotated[int | None, option("By default the solver file's, else 500.", metavar="N")] = None,
+    validate_every: Annotated[int | None, option("By default the file's or the run's, else 500.", metavar="N")] = None,
     weights: Weights = None,
+    skip: Annotated[
+        list[str] | None, option("Start this layer afresh, not from --weights. Can be repeated.", metavar="LAYER")
+    ] = None,
     classes: Classes = None,
     log: Annotated[Path | None, option("Log to a .csv file, or else to a folder for TensorBoard.")] = None,
     dataset: Datasets = None,
@@ -77,7 +80,9 @@ def train(
     rows = nets.Rows(data, test_data, pairs(dataset), matlab, batch_size, _labels(classes))
     logs = [] if log is None else [(CSVLog if log.suffix.lower() == ".csv" else TensorBoard)(log)]
     chosen = None if method is None else METHODS[method](lr)
-    solver, total = nets.open_solver(start, rows, weights, backend, chosen, snapshots, validate_every, logs)
+    solver, total = solvers.open_solver(
+        start, rows, weights, skip or (), backend, chosen, snapshots, validate_every, logs
+    )
     if max_iter is None and epochs is None and (max_iter := total) is None:
         raise ConfigError(f"Say how far to train with --max-iter or --epochs, a total. It is at {solver.iteration}.")
     text, facts = _trained(solver, max_iter, epochs)
@@ -98,15 +103,13 @@ def test(
     json: Json = False,
 ) -> None:
     """Score a net on labelled rows."""
-    path, rows = (
-        plot and free_path(plot, PICTURES, force),
-        nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes)),
-    )
+    path = plot and free_path(plot, PICTURES, force)
+    rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
     net = nets.open_net(model, rows, weights, backend)
     if data is None and net.test_data is None:
         raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
     with bar("Testing", measured=False):
-        report = net.evaluate(data and predicting.data_layer(net, data, rows.datasets, matlab))
+        report = net.evaluate(data and nets.data_layer(net, data, rows.datasets, matlab))
     if path:
         save_figure(report.plot(), path)
     show(report, _report_facts(report), json)
@@ -128,10 +131,9 @@ def predict(
 ) -> None:
     """Write a net's predictions to a file."""
     free_path(output, predicting.FORMATS, force, [model, weights or model])
-    net = nets.open_net(
-        model, nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes)), weights, backend
-    )
-    layer = predicting.data_layer(net, data, pairs(dataset), matlab)
+    rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
+    net = nets.open_net(model, rows, weights, backend)
+    layer = nets.data_layer(net, data, rows.datasets, matlab)
     count = tools.write_predictions(net, layer, output, top, force=force)
     show(f"Wrote {count:,} rows to {shown(output)}.", {"output": str(output), "rows": count}, json)
 

@@ -1,5 +1,6 @@
 """What all commands share: options, output, and how they end."""
 
+import importlib
 import io
 import json
 import math
@@ -7,13 +8,14 @@ import signal
 import sys
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from minidl.errors import ConfigError, MinidlError
-from minidl.text import say
+from minidl.text import say, shown
 
 app = typer.Typer(
     help="Pack data, and train, test, draw and convert nets.",
@@ -29,6 +31,8 @@ _IN_PLACE_OF = {  # the library's messages offer fixes in Python
     "datasets=": "that is --dataset TOP=PATH",
     "matlab=": "that is --matlab",
     "classes=[": "a Caffe net takes each class in order as --class NAME, and a model keeps its own",
+    "fillers, give skip=": "give train each of those layers as --skip LAYER",
+    "import the class": "put --import FILE.py before the command",
     "resume_from": "to go on with changes, give train the run, and another folder as --snapshots",
 }
 
@@ -44,6 +48,28 @@ def argument(help: str, metavar: str | None = None) -> Any:
 Json = Annotated[bool, option("Print the result as one JSON object.", "--json")]
 Force = Annotated[bool, option("Replace the output if it exists.", "--force")]
 Datasets = Annotated[list[str] | None, option("Read NAME from the array KEY. Can be repeated.", metavar="NAME=KEY")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version  # slow to import
+
+        print(f"minidl {version('minidl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def before_the_command(
+    files: Annotated[
+        list[Path] | None, option("Run this file first, for your own layers.", "--import", metavar="FILE.py")
+    ] = None,
+    version: Annotated[bool, option("Print the version.", "--version", callback=_print_version)] = False,
+) -> None:
+    for path in files or ():
+        if path.suffixes != [".py"] or not path.is_file():
+            raise ConfigError(f"--import takes a file such as layers.py, and {shown(path)} is not one.")
+        sys.path.insert(0, str(path.absolute().parent))  # as for a script, so that it finds its neighbours
+        importlib.import_module(path.stem)
 
 
 def pairs(given: list[str] | None) -> dict[str, str]:

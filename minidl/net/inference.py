@@ -1,6 +1,6 @@
 """Finds what `predict` and `evaluate` must run for the rows given, and keeps it for the next call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from minidl.backends import Program
 from minidl.data import Labels, as_dataset
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape, Step
-from minidl.layers import Layer
+from minidl.layers import Layer, Softmax
 from minidl.layers.scores import Loss, Metric, Score
 from minidl.net.phases import Classes, Phase, checked_shapes, classes_of, expected_labels
 from minidl.net.report import Report
@@ -57,17 +57,37 @@ class Inference:
         }
         # Caffe may overwrite an input. The input keeps its name for feeding, and as a top it means the last value.
         self._tops |= {top: f"{top}:last" for top in test.shapes if f"{top}:last" in self._tops}
-        last = [layer for layer in test.layers if not isinstance(layer, Score)][-1].tops[0]
-        self._default = list(test.graph.losses) or list(self._losses) or [last]
+        last = [layer for layer in test.layers if not isinstance(layer, Score)][-1]
+        self._default = list(test.graph.losses) or list(self._losses) or [last.tops[0]]
+        if self._losses:
+            self._classifying = [k for k in self._default if type(self._losses[k]).classify is not Loss.classify]
+        else:
+            y = test.graph.blobs[last.tops[0]]
+            over_classes = isinstance(last, Softmax) and last.axis % y.ndim == 1 and y.shape[1] > 1
+            self._classifying = self._default if over_classes else []
 
     def predict(self, x: Any, top: Top) -> Any:
-        if top is not None and not isinstance(top, str):
-            raise ConfigError(f"top={top!r} must be the name of one blob or loss.")
+        names = self._names(top)
         if type(x) is np.ndarray and (plan := self._plans.get((top, x.shape[1:]))) and x.ndim:
             outputs = self._in_memory(plan, x)
             if outputs is not None:
                 return plan.result(outputs)
-        return self._predict(x, self._default if top is None else [top], key=top)
+        return self._predict(x, names, key=top)
+
+    def in_chunks(self, x: Any, top: Top) -> tuple[int, Iterator[tuple[Arrays, Arrays]]]:
+        names = self._names(top)
+        dataset = as_dataset(x, self._inputs(names), self.readings)
+        plan = self._planned((top, *dataset.shapes.values()), lambda: self._prediction(names, dataset.shapes))
+        classifying = self._classifying if top is None else []
+        return len(dataset), (
+            (outputs, {name: self._classified(name, outputs[name]) for name in classifying})
+            for _, outputs in plan.runner.over(dataset.with_labels(plan.labels), self._test.seed)
+        )
+
+    def _names(self, top: Top) -> list[str]:
+        if top is not None and not isinstance(top, str):
+            raise ConfigError(f"top={top!r} must be the name of one blob or loss.")
+        return self._default if top is None else [top]
 
     def _in_memory(self, plan: _Prediction, x: np.ndarray) -> Arrays | None:
         """The short way for one plain array. None if the rows need a dataset's checks or its constant memory."""
@@ -105,7 +125,7 @@ class Inference:
     def prediction_step(self, top: Top = None, shapes: Mapping[str, Shape] | None = None) -> Step:
         """The step that `predict` runs, by default on rows of the shapes that the net was built for."""
         shapes = checked_shapes(shapes, self._test.shapes)
-        return self._prediction(self._default if top is None else [top], shapes).runner.step
+        return self._prediction(self._names(top), shapes).runner.step
 
     def _needed(self, names: Sequence[str]) -> list[Layer]:
         for name in names:
@@ -139,22 +159,20 @@ class Inference:
         return plan
 
     def classify(self, x: Any) -> Any:
-        if not self._losses:
-            scores = self.predict(x, None)
-            if scores.ndim < 2 or scores.shape[1] < 2:
-                raise ShapeError(
-                    f"classify needs a score for each class, and the last blob has the shape {scores.shape}."
-                )
-            return self._as_labels(scores.argmax(1), None, scores.shape[1])
-        names = [name for name in self._default if type(self._losses[name]).classify is not Loss.classify]
+        names = self._classifying if self._losses else self._default
         if not names:
             raise ConfigError(f"classify needs a loss for classes, and the net has {self._default}. Use predict.")
         found = self.predict(x, None) if names == self._default else self._predict(x, names, key=tuple(names))
-        labels = {}
-        for name, predictions in found.items() if len(names) > 1 else [(names[0], found)]:
-            loss = self._losses[name]
-            labels[name] = self._as_labels(loss.classify(predictions), self._label_sources.get(loss.bottoms[-1]))
-        return labels if len(names) > 1 else labels[names[0]]
+        if len(names) == 1:
+            return self._classified(names[0], found)
+        return {name: self._classified(name, predictions) for name, predictions in found.items()}
+
+    def _classified(self, name: str, y: np.ndarray) -> np.ndarray:
+        if loss := self._losses.get(name):
+            return self._as_labels(loss.classify(y), self._label_sources.get(loss.bottoms[-1]))
+        if y.ndim < 2 or y.shape[1] < 2:
+            raise ShapeError(f"classify needs a score for each class, and the last blob has the shape {y.shape}.")
+        return self._as_labels(y.argmax(1), None, y.shape[1])
 
     def _as_labels(self, indices: Any, top: Top, count: int | None = None) -> np.ndarray:
         classes = classes_of(top, self._classes) if top or count else None

@@ -1,7 +1,7 @@
 """The net as users see it."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from minidl.net.parameters import Parameters
 from minidl.net.phases import Phase, checked_classes, doubts, refuse_idle_layers, refuse_other_parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
+from minidl.net.runner import Arrays
 from minidl.net.scoring import Share
 from minidl.net.summary import summary
 from minidl.pictures import Diagram, plot_filters
@@ -205,6 +206,10 @@ class Net:
     def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
         """A program that always runs with this net's present parameters, and whose updates become the net's."""
         return self.parameters.compile(step, rows, exchange)
+
+    def predict_in_chunks(self, x: Any, top: str | None = None) -> tuple[int, Iterator[tuple[Arrays, Arrays]]]:
+        """The number of rows, and for each chunk of them the predictions and a classifier's classes, by name."""
+        return self._inference.in_chunks(x, top)
 
     def evaluate_together(self, rank: int, ranks: int, gather: Callable[[Any], Sequence[Any]]) -> Report:
         """`evaluate`, with the rows split among processes. `gather` gives each what all of them gave it, by rank."""

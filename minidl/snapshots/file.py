@@ -130,7 +130,7 @@ def _opened(path: Path) -> Iterator[h5py.File]:
         raise SnapshotError(f"cannot read {path}: {error.strerror}.") from error
     with stream, understood(path), h5py.File(stream, "r") as file:
         if file.attrs.get("format") != b"minidl":
-            raise ValueError("it is an HDF5 file without minidl's mark")
+            raise ValueError("it is some other HDF5 file, such as one of data")
         yield file
 
 

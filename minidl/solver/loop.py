@@ -102,7 +102,8 @@ class Loop:
             checkpoint = self._trainer.checkpoint(fresh=bool(self._solver.callbacks))  # they may have set weights
             self._state.method, self._state.history = checkpoint.state, self._trainer.history
             if self._run and not self._run.has_saved(self._trainer.history):
-                self._run.write(self._state)
+                options = {name: getattr(self._solver, name) for name in ("keep", "snapshot_every", "validate_every")}
+                self._run.write(self._state, options)
                 self._unpruned = True
             self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
 

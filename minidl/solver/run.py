@@ -108,7 +108,8 @@ class Run:
         """Whether no other run has written to the folder meanwhile."""
         return self._list() == self._listing
 
-    def write(self, state: State) -> None:
+    def write(self, state: State, options: dict[str, int | None]) -> None:
+        """`options` are for `minidl train`, which continues the run without its script."""
         assert self.folder is not None
         model = self._net.as_model()
         if (key := experiment.weights_key(self._net, self._recipe, model.values)) != self._lineage[-1]:
@@ -120,6 +121,7 @@ class Run:
             "callbacks": list(state.memories),
             "changed_at": state.changed_at,
             "continues": self._continues,
+            "options": options,
         }
         arrays = {**contents.arrays, "lineage": np.array(self._lineage, np.int64)}
         arrays |= grouped("history", state.history.arrays()) | grouped("method", state.method)

@@ -59,6 +59,8 @@ def inspect(path: PathLike, progress: bool = True) -> Facts:
     if path.suffix == ".prototxt" or ".caffemodel" in path.suffixes:
         net = open_net(path, Rows(), None, "reference", trained=False)
         return Facts({"kind": "caffe", "path": str(path), **_net_facts(net)}, [net.summary()])
+    if path.suffix.lower() == ".onnx":
+        raise DataError(f"minidl writes ONNX files, but does not read them. Inspect the model behind {shown(path)}.")
     if not path.is_file() or (path.suffix.lower() not in _PACKABLE and "ubyte" not in path.name):
         return describe_data(path, [], progress)
     with tempfile.TemporaryDirectory() as folder:
@@ -199,4 +201,5 @@ def _run(path: Path) -> Facts:
     inner = _model(newest[0] if newest else folder.best)
     facts = {"kind": "run", "path": str(path), "snapshots": snapshots, "best": has_best}
     held = ", ".join(["best.h5"] * has_best + snapshots[:MOST_SHOWN] + ["…"] * (len(snapshots) > MOST_SHOWN))
-    return Facts(inner | facts, [f"{shown(path)}: a run, with {held}", str(inner)])
+    used = ["md.load, test, predict and convert use best.h5, and not this snapshot."] if has_best and newest else []
+    return Facts(inner | facts, [f"{shown(path)}: a run, with {held}", str(inner), *used])

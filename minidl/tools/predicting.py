@@ -1,10 +1,9 @@
 """A net's predictions for a whole source, written as they are made."""
 
 import csv
-import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,39 +12,17 @@ import numpy as np
 
 from minidl.arguments import PathLike
 from minidl.atomic import replacing
-from minidl.data import from_hdf5
 from minidl.data.files import find_files
-from minidl.data.parts import rows_within
-from minidl.data.selection import spelled_out
+from minidl.data.sources import is_source
 from minidl.errors import ConfigError, DataError
-from minidl.layers import HDF5Data, Loss, Softmax
-from minidl.layers.data import DataLayer
+from minidl.layers import HDF5Data
 from minidl.net import Net
 from minidl.tools.output import HDF5_SUFFIXES, Advance, bar, free_path
 
 FORMATS = (".csv", ".npy", *HDF5_SUFFIXES)
-BLOCK_VALUES = 2**22
 MOST_COLUMNS = 2**14  # as many as spreadsheets show
 
 Block = dict[str, np.ndarray]
-
-
-def data_layer(
-    net: Net,
-    source: Any,
-    datasets: Mapping[str, str] | None = None,
-    matlab: bool = False,
-    phase: Any = "test",
-    **options: Any,
-) -> HDF5Data:
-    """A layer that reads `source` as the net reads its own data, but for what `datasets` and `matlab` say."""
-    layers = [layer for layer in net.layers if isinstance(layer, DataLayer)]
-    own = [layer for layer in layers if layer.phase in (phase, None)] or layers
-    tops = [top for layer in own for top in layer.tops]
-    paths = {top: path for layer in own for top, path in (getattr(layer, "datasets", None) or {}).items()}
-    matlab = matlab or getattr(own[0], "matlab", False)
-    options = {"batch_size": 100, "datasets": paths | dict(datasets or {}), "matlab": matlab, **options}
-    return HDF5Data(name=f"{phase} rows", source=source, tops=tops, phase=phase, **options)
 
 
 def write_predictions(
@@ -53,42 +30,29 @@ def write_predictions(
 ) -> int:
     """Write `net.predict(data, top)` as .csv, .npy or .h5, in constant memory, and give the number of rows.
 
-    `data` is an `HDF5Data` layer or its source. For a classifier, .csv and .h5 also get `class`, from `net.classify`.
+    For a classifier, .csv and .h5 also get `class`, as `net.classify` gives it.
     """
-    layer = data if isinstance(data, HDF5Data) else data_layer(net, data)
-    path = free_path(output, FORMATS, force, find_files(layer.source))
-    suffix, first = path.suffix.lower(), layer.tops[0]
-    whole = from_hdf5(layer.source, [first], layer.datasets, layer.matlab, rows=layer.rows)
-    with_class = top is None and suffix != ".npy" and _classifies(net)
+    source = data.source if isinstance(data, HDF5Data) else data
+    path = free_path(output, FORMATS, force, find_files(source) if is_source(source) else ())
+    suffix, (rows, chunks) = path.suffix.lower(), net.predict_in_chunks(data, top)
 
     def blocks(advance: Advance) -> Iterator[Block]:
-        start, height = 0, 64  # until the size of a result is known
-        while start < len(whole):
-            part = dataclasses.replace(layer, rows=spelled_out(whole.selected[start : start + height]))
-            block = _named(net.classify(part), "class") if with_class else {}
-            block |= _named(net.predict(part, top), top or "prediction")
-            yield block
-            start += height
-            height = rows_within(BLOCK_VALUES, (whole.row_values + sum(y[0].size for y in block.values()),))
-            advance(start / len(whole))
+        done = 0
+        for predictions, classes in chunks:
+            yield _named({} if suffix == ".npy" else classes, "class") | _named(predictions, top or "prediction")
+            done += len(next(iter(predictions.values())))
+            advance(done / rows)
 
     with replacing(path, DataError) as partial, bar("Predicting", progress) as advance:
         if suffix == ".csv":
-            _write_csv(partial, blocks(advance), net.classes if with_class else None)
+            _write_csv(partial, blocks(advance), net.classes)
         else:
-            (_write_npy if suffix == ".npy" else _write_hdf5)(partial, blocks(advance), len(whole))
-    return len(whole)
+            (_write_npy if suffix == ".npy" else _write_hdf5)(partial, blocks(advance), rows)
+    return rows
 
 
-def _classifies(net: Net) -> bool:
-    losses = [layer for layer in net.layers if isinstance(layer, Loss)]
-    return any(type(each).classify is not Loss.classify for each in losses) or (
-        not losses and isinstance(net.layers[-1], Softmax)
-    )
-
-
-def _named(result: Any, kind: str) -> Block:
-    return {f"{name} {kind}": y for name, y in result.items()} if isinstance(result, dict) else {kind: result}
+def _named(results: Block, kind: str) -> Block:
+    return {f"{name} {kind}" if len(results) > 1 else kind: y for name, y in results.items()}
 
 
 def _write_csv(path: Path, blocks: Iterator[Block], classes: Any) -> None:
@@ -96,7 +60,7 @@ def _write_csv(path: Path, blocks: Iterator[Block], classes: Any) -> None:
     if (width := sum(y[0].size for y in first.values())) > MOST_COLUMNS:
         raise ConfigError(f"Each result has {width:,} values, too many for a CSV file. Write .h5 or .npy.")
     for name, y in first.items():
-        by_class = isinstance(classes, list) and y.shape[1:] == (len(classes),)
+        by_class = "class" in first and isinstance(classes, list) and y.shape[1:] == (len(classes),)
         header += [name] if y[0].size == 1 else [f"{name} {k}" for k in (classes if by_class else range(y[0].size))]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)

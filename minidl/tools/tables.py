@@ -229,9 +229,11 @@ def _decoded(stream: Any, encoding: str | None) -> IO[str]:
 def _lines(text: IO[str], origin: str) -> Iterator[str]:
     with reading(origin):
         line = text.readline(LONGEST_LINE).removeprefix("\ufeff")
-        if "\0" in line.rstrip("\0\n") or "\0\0" in line or line.startswith(("\udc89HDF", "MATLAB ")):
+        if line.startswith(("\udc89HDF", "MATLAB 7.3")):
+            raise DataError(f"{origin} is not a table but HDF5, which needs no packing.")
+        if "\0" in line.rstrip("\0\n") or "\0\0" in line or line.startswith("MATLAB "):
             raise DataError(
-                f"{origin} is not a table of text, an .npy, an .npz or an IDX file. HDF5 needs no packing. "
+                f"{origin} is not a table of text, an .npy, an .npz or an IDX file. "
                 "For UTF-16 without a byte-order mark, give --encoding utf-16-le."
             )
         while line:

@@ -121,6 +121,59 @@ def test_train_takes_method_batch_size_and_tops_from_caffes_files(minidl):
     np.testing.assert_allclose(md.load("out").parameters["ip/weight"], step, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*training rows too")
+def test_train_prunes_and_validates_as_the_run_did(minidl):
+    solver("all", keep=100, snapshot_every=2, validate_every=3).solve(10)
+    minidl("train all --data rows.h5 --test-data rows.h5 --max-iter 14")
+    assert minidl("inspect all --json")["snapshots"] == [f"iter_{n:06}.h5" for n in range(14, 0, -2)]
+    with h5py.File("all/iter_000014.h5") as file:
+        assert file["history/validation_iterations"][()].tolist() == [0, 3, 6, 9, 10, 12, 14]
+
+
+def test_train_balances_a_model_by_the_new_labels(minidl):
+    layers = [
+        md.MemoryData(data=[X, np.arange(60) < 6], batch_size=60),
+        md.InnerProduct(name="ip", output_dim=2, weight_init=0),
+        md.SoftmaxLoss(name="loss", bottoms=["ip", "label"], class_weights="balanced"),
+    ]
+    md.Net(layers).save("balanced.h5")
+    with h5py.File("other.h5", "w") as file:
+        file["data"], file["label"] = X, np.arange(60) < 45
+    line = "train balanced.h5 --data other.h5 --method sgd --lr 1 --batch-size 60 --snapshots b --max-iter"
+    minidl(f"{line} 1")
+    np.testing.assert_allclose(md.load("b").parameters["ip/bias"], 0, atol=1e-7)  # equal classes pull equally
+    assert "from iteration 1 to 2" in minidl(f"{line} 2")
+    assert "from iteration 2 to 3" in minidl("train b --data other.h5 --max-iter 3")
+
+
+def test_train_fine_tunes_a_caffe_net_with_a_new_last_layer(minidl):
+    pytest.importorskip("google.protobuf")
+    head = 'layer { name: "new" type: "InnerProduct" bottom: "ip" top: "ip" inner_product_param { num_output: 2 } }\n'
+    Path("net.prototxt").write_text(NET.replace('layer { name: "loss"', head + 'layer { name: "loss"'))
+    Path("solver.prototxt").write_text('net: "net.prototxt" base_lr: 1 lr_policy: "fixed" max_iter: 1')
+    with h5py.File("old.caffemodel.h5", "w") as old, h5py.File("numbers.h5", "w") as rows:
+        old["data/ip/0"], old["data/ip/1"], rows["x"], rows["y"] = X[:2], X[2, :2], X, X[:, 0] > 0
+    line = "train solver.prototxt --data numbers.h5 --weights old.caffemodel.h5 --snapshots out"
+    assert "--skip" in minidl(line, code=1)
+    minidl(f"{line} --skip new")
+    parameters = md.load("out").parameters
+    assert np.array_equal(parameters["ip/weight"], X[:2])  # no gradient passes the new layer's zeros
+    assert parameters["new/weight"].any()
+    assert "--skip" in minidl("train run --data rows.h5 --max-iter 20 --skip ip", code=1)
+
+
+def test_a_layer_of_ones_own_is_found_by_import(minidl):
+    Path("mine.py").write_text(
+        "import minidl as md\nclass Doubled(md.Layer):\n    def forward(self, scope, x):\n        return 2 * x\n"
+    )
+    save = "import minidl as md, mine; md.Net([md.Input(shape=3), mine.Doubled(name='d')]).save('mine.h5')"
+    subprocess.run([sys.executable, "-c", save], check=True)
+    assert "--import" in minidl("predict mine.h5 rows.h5 out.npy", code=1)
+    assert "mien.py" in minidl("--import mien.py predict mine.h5 rows.h5 out.npy", code=1)
+    minidl("--import mine.py predict mine.h5 rows.h5 out.npy")
+    assert np.array_equal(np.load("out.npy"), 2 * X)
+
+
 def test_test_and_predict(minidl):
     guesses = np.array(["=low", "high"])[scores().argmax(1)]
     facts = minidl("test model.h5 rows.h5 --json")

@@ -112,7 +112,12 @@ def test_a_description_nested_too_deeply(path, depth):
 def test_files_of_other_kinds(tmp_path):
     (tmp_path / "text.h5").write_text("weights")
     h5py.File(tmp_path / "data.h5", "w").close()
-    for name, message in [("text.h5", "not a minidl"), ("data.h5", "mark"), ("none.h5", "no file"), ("", "no best")]:
+    for name, message in [
+        ("text.h5", "not a minidl"),
+        ("data.h5", "other HDF5 file"),
+        ("none.h5", "no file"),
+        ("", "no best"),
+    ]:
         with pytest.raises(md.SnapshotError, match=message):
             load(tmp_path / name)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.tools import predicting
+from minidl.net import runner
 
 X = np.random.default_rng(0).normal(size=(150, 3)).astype(np.float32)
 
@@ -13,7 +13,7 @@ X = np.random.default_rng(0).normal(size=(150, 3)).astype(np.float32)
 @pytest.fixture(autouse=True)
 def rows_in_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(predicting, "BLOCK_VALUES", 300)
+    monkeypatch.setattr(runner, "CHUNK_VALUES", 300)
     with h5py.File("x.h5", "w") as file:
         file["data"] = X
 
@@ -66,3 +66,24 @@ def test_a_bad_row_late_in_the_file_leaves_no_output(tmp_path):
     with pytest.raises(md.DataError, match="row 140"):
         md.write_predictions(classifier([0, 1, 2]), "x.h5", "out.csv")
     assert [each.name for each in tmp_path.iterdir()] == ["x.h5"]
+
+
+def test_each_row_is_read_and_computed_once():
+    seen = []
+
+    def note(batch, rng):
+        seen.extend(batch["data"][:, 0])
+        return batch
+
+    rows = md.HDF5Data(source="x.h5", tops=["data"], batch_size=1, transform=note)
+    net = classifier([0, 1, 2])
+    net.predict(rows)
+    once, seen[:] = len(seen), []
+    md.write_predictions(net, rows, "out.csv")
+    assert len(seen) == once
+
+
+def test_a_net_that_ends_in_softmax_gives_classes_for_arrays_too():
+    net = md.Net([md.Input(shape=3), md.Softmax(name="p")], "reference", classes=["a", "b", "c"])
+    md.write_predictions(net, X, "out.csv")
+    assert [row[0] for row in read("out.csv")[1:]] == ["abc"[k] for k in X.argmax(1)]

@@ -1,0 +1,112 @@
+"""Solvers for the command line: from a Caffe solver file, a model or a run, and the demo's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minidl import caffe, datasets, layers
+from minidl.arguments import as_path
+from minidl.errors import ConfigError
+from minidl.layers.data import DataLayer
+from minidl.net import Net, load
+from minidl.snapshots import file
+from minidl.snapshots.description import rebuild
+from minidl.snapshots.folder import Folder
+from minidl.solver import SGD, Callback, KeepBest, Method, Solver, schedules
+from minidl.text import shown
+from minidl.tools.nets import Rows, data_layer, is_caffe
+
+BATCH_SIZE, VALIDATE_EVERY = 64, 500
+
+
+def demo_solver(backend: str | None = None) -> Solver:
+    """LeNet on the MNIST sample."""
+    train, test = datasets.mnist_sample()
+    lenet = [
+        layers.MemoryData(name="train", data=train, batch_size=64),
+        layers.MemoryData(name="test", data=test, batch_size=100, phase="test"),
+        layers.Rescale(name="pixels", scale=1 / 256, bottoms=["data"]),
+        layers.Convolution(name="conv1", n_filter=20, kernel=(5, 5)),
+        layers.Pooling(name="pool1", kernel=(2, 2)),
+        layers.Convolution(name="conv2", n_filter=50, kernel=(5, 5)),
+        layers.Pooling(name="pool2", kernel=(2, 2)),
+        layers.InnerProduct(name="ip1", output_dim=500, neuron="relu"),
+        layers.InnerProduct(name="ip2", output_dim=10),
+        layers.SoftmaxLoss(name="loss", bottoms=["ip2", "label"]),
+        layers.Accuracy(name="accuracy", bottoms=["ip2", "label"]),
+    ]
+    method = SGD(lr=schedules.Inv(0.01, gamma=1e-4, power=0.75), momentum=0.9, weight_decay=5e-4)
+    return Solver(Net(lenet, backend), method, validate_every=VALIDATE_EVERY)
+
+
+def open_solver(
+    path: Path,
+    rows: Rows,
+    weights: Path | None,
+    skip: Sequence[str],
+    backend: str | None,
+    method: Method | None,
+    snapshots: Path | None,
+    validate_every: int | None,
+    callbacks: Sequence[Callback],
+) -> tuple[Solver, int | None]:
+    """A solver, and the total if the file gives one. What is None comes from the file."""
+    options: dict[str, Any] = {"snapshots": snapshots, "callbacks": list(callbacks)}
+    if is_caffe(path, weights or skip or rows.classes):
+        plan = caffe.read_caffe_solver(path)
+        if not rows.train and (rows.test or rows.batch_size or rows.datasets or rows.matlab):
+            raise ConfigError("--test-data, --batch-size, --dataset and --matlab need --data, to replace the file's.")
+        net = plan.net(weights, rows.in_place_of(*plan.own_data()), backend, skip=skip, classes=rows.classes)
+        options = plan.options | options | {"snapshots": snapshots or plan.snapshot_prefix}
+        method, total = method or plan.method, plan.max_iter or None
+    else:
+        (net, method), total = _saved_start(as_path(path), rows, backend, method, options), None
+    if options["snapshots"] is None:
+        raise ConfigError("The trained weights need a place. Give --snapshots FOLDER.")
+    usual = (options.get("validate_every") or VALIDATE_EVERY) if net.test_data else None
+    options["validate_every"] = usual if validate_every is None else validate_every
+    return Solver(net, method, **options), total
+
+
+def _saved_start(
+    path: Path, rows: Rows, backend: str | None, method: Method | None, options: dict[str, Any]
+) -> tuple[Net, Method]:
+    """The net with its rows, and `method` or else the run's. A run's own settings go into `options`."""
+    newest = Folder(path).newest(lambda message: None) if path.is_dir() else None  # the solver reports any damage
+    start = newest[0] if newest else path
+    saved, settings = load(start, backend), {"batch_size": BATCH_SIZE, "shuffle": True}
+    header = (newest[1] if newest else file.read(Folder(path).best if path.is_dir() else path)).header
+    if not rows.train:
+        raise ConfigError(f"{shown(path)} names no data, as no model or snapshot does. Give --data.")
+    if "solver" in header:
+        with file.understood(start):
+            settings = header["experiment"]["settings"]
+            options |= {name: settings[name] for name in ("clip_norm", "freeze", "accumulate")}
+            options |= header["solver"].get("options", {})
+            method = method or rebuild(settings["method"], {}, [Method, schedules.Schedule])
+            keys = [key.rpartition(" ")[0] for key in header["solver"]["callbacks"]]
+        if path.is_dir() and options["snapshots"] is None:
+            options["snapshots"] = path
+        else:
+            options["resume_from"] = path
+        # `load` prefers best.h5, so it must not fall behind.
+        best = [KeepBest(key.partition(" ")[2]) for key in keys if key.startswith("KeepBest ")]
+        if best and not rows.test:
+            raise ConfigError(f"{shown(path)} keeps its best weights, which takes test data. Give --test-data.")
+        options["callbacks"] += best
+    if method is None:
+        raise ConfigError(
+            f"{shown(path)} is a model, and holds no method. Give one, with a folder and a total: "
+            "--method adam --lr 0.001 --snapshots FOLDER --epochs 10."
+        )
+
+    size = settings["batch_size"] if rows.batch_size is None else rows.batch_size
+    data = [
+        data_layer(saved, source, rows.datasets, rows.matlab, phase, batch_size=size, shuffle=settings["shuffle"])
+        for phase, source in rows.sources.items()
+    ]
+    rest = [layer for layer in saved.layers if not isinstance(layer, DataLayer)]
+    net = Net([*data, *rest], saved.backend, saved.seed, saved.classes)
+    stale = () if "solver" in header else net.class_shares  # "balanced" weights follow the new labels
+    net.parameters.update({name: value for name, value in saved.parameters.items() if name not in stale})
+    return net, method
