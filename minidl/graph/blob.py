@@ -141,7 +141,7 @@ def apply(function: str, *operands: Operand) -> Blob:
 
 def with_rank(blob: Blob, rank: int) -> Blob:
     missing = rank - blob.ndim
-    if not missing:
+    if missing <= 0:
         return blob
     return Blob(Rearrange((1,) * missing + blob.shape, (None,) * missing + tuple(range(blob.ndim))), blob)
 

@@ -15,6 +15,7 @@ from minidl.graph.step import Step
 _CHEAP = {"copy", "relu", "abs", "add", "subtract", "multiply", "maximum", "less", "less_equal", "equal", "where"}
 _RECOMPUTE_UP_TO = 4  # cheap maps: fewer cycles than a trip to memory
 _INLINE_UP_TO = 64  # bounds the depth to which a code generator recurses
+_RESULTS_UP_TO = 16  # bounds a kernel's code and arguments, however long a layer's unrolled loop is
 
 
 @dataclass(eq=False)
@@ -85,6 +86,7 @@ def fuse(step: Step, enabled: bool = True, keep: Collection[Blob] = ()) -> Fused
         joins = len(latest) == 1 and enabled and not is_anchor(blob) and blob not in keep
         if (
             joins
+            and len(latest[0].results) < _RESULTS_UP_TO
             and elsewhere.isdisjoint(latest[0].results)
             and not isinstance(latest[0].results[0].primitive, p.Share)
         ):

@@ -16,6 +16,8 @@ from minidl.graph.window import Window
 
 Axes = int | Sequence[int] | None
 
+_JOINED_AT_ONCE = 16  # each element of a concatenation looks at every piece
+
 
 def full(shape: Shape, value: float) -> Blob:
     return Blob(primitives.Constant(tuple(shape), float(value)))
@@ -124,11 +126,13 @@ def rearrange(x: Blob, axes: Sequence[int | None]) -> Blob:
 
 
 def broadcast(x: Operand, shape: Shape) -> Blob:
-    x = with_rank(as_blob(x), len(shape))
-    if x.shape == primitives.broadcast_shape([x.shape, shape]) == shape:
+    x, shape = as_blob(x), tuple(shape)
+    if x.ndim > len(shape) or any(size not in (1, new) for size, new in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ShapeError(f"{describe(x.shape)} cannot be broadcast to {describe(shape)}: only axes of size 1 repeat.")
+    if (x := with_rank(x, len(shape))).shape == shape:
         return x
     axes = tuple(axis if size == shape[axis] else None for axis, size in enumerate(x.shape))
-    return Blob(primitives.Rearrange(tuple(shape), axes), x)
+    return Blob(primitives.Rearrange(shape, axes), x)
 
 
 def reshape(x: Blob, shape: Sequence[int]) -> Blob:
@@ -163,6 +167,8 @@ def concatenate(blobs: Sequence[Blob], axis: int) -> Blob:
     if any(x.ndim != blobs[0].ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after) for x in blobs):
         shapes = " and ".join(describe(x.shape) for x in blobs)
         raise ShapeError(f"{shapes} cannot be joined along axis {axis}: their other axes differ.")
+    while len(blobs) > _JOINED_AT_ONCE:
+        blobs = [concatenate(blobs[at : at + _JOINED_AT_ONCE], axis) for at in range(0, len(blobs), _JOINED_AT_ONCE)]
     shape = (*before, builtins.sum(x.shape[axis] for x in blobs), *after)
     start, padded = [0] * len(shape), []
     for x in blobs:

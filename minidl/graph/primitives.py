@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.graph.window import Window
+from minidl.graph.window import Geometry, Window
 
 Shape = tuple[int, ...]
 
@@ -30,7 +30,7 @@ def row_size(shape: Shape) -> int:
 
 
 @dataclass(frozen=True)
-class Primitive:
+class Primitive(Geometry):
     def result(self, *shapes: Shape) -> Shape:
         """The shape of the result, given those of the inputs."""
         raise NotImplementedError
@@ -126,6 +126,8 @@ class View(Primitive):
     def result(self, *shapes: Shape) -> Shape:
         if ROWS in self.shape[1:] or (ROWS in shapes[0] and not self.keeps_rows(shapes[0])):
             raise ShapeError(f"{describe(shapes[0])} cannot become {describe(self.shape)}: rows stay whole and first.")
+        if any(size < 1 and size != ROWS for size in self.shape):
+            raise ShapeError(f"{describe(shapes[0])} cannot become {describe(self.shape)}: each size is at least 1.")
         return self.shape
 
     def keeps_rows(self, before: Shape) -> bool:
@@ -176,6 +178,11 @@ class Shift(View):
     start: tuple[int, ...]
     step: tuple[int, ...]
 
+    def result(self, *shapes: Shape) -> Shape:
+        if not len(shapes[0]) == len(self.shape) == len(self.start):
+            raise ShapeError(f"a box in {describe(shapes[0])} needs a start and a size for each axis.")
+        return super().result(*shapes)
+
     def keeps_rows(self, before: Shape) -> bool:
         return (self.shape[0], self.start[0], self.step[0]) == (ROWS, 0, 1)
 
@@ -188,6 +195,8 @@ class Gather(Primitive):
 
     def result(self, *shapes: Shape) -> Shape:
         x, index = shapes
+        if len(index) != len(x):
+            raise ShapeError(f"gather cannot pick from {describe(x)} by an index of more axes, {describe(index)}.")
         if x[self.axis] == ROWS:
             raise ShapeError("gather cannot pick among rows: only a sum or a maximum mixes them.")
         return broadcast_shape([(*x[: self.axis], 1, *x[self.axis + 1 :]), index])
@@ -225,6 +234,8 @@ class Convolution(Primitive):
         return prod(self.w_shape) * prod(self.window.out)
 
     def _checked(self, found: Sequence[Shape], expected: Sequence[Shape], result: Shape) -> Shape:
+        if self.channels % self.groups or self.filters % self.groups:
+            raise ShapeError(f"{self.groups} groups do not divide {self.channels} channels and {self.filters} filters.")
         if list(found) != list(expected):
             raise ShapeError(
                 f"the convolution needs {' and '.join(map(describe, expected))}, "
@@ -268,7 +279,7 @@ class Pool(Primitive):
     window: Window
 
     def result(self, *shapes: Shape) -> Shape:
-        return (*shapes[0][:2], *self.window.out)
+        return _pooled(shapes[0], self.window, self.window.size, self.window.out)
 
 
 @dataclass(frozen=True)
@@ -288,7 +299,15 @@ class Unpool(Primitive):
     window: Window
 
     def result(self, *shapes: Shape) -> Shape:
-        return (*shapes[0][:2], *self.window.size)
+        return _pooled(shapes[0], self.window, self.window.out, self.window.size)
+
+
+def _pooled(shape: Shape, window: Window, before: Shape, after: Shape) -> Shape:
+    if shape[2:] != before:
+        raise ShapeError(f"the window is for positions {describe(before)}, and the blob is {describe(shape)}.")
+    if set(window.dilation) - {1}:
+        raise ShapeError(f"a window for pooling has a dilation of 1, not {window.dilation}.")
+    return (*shape[:2], *after)
 
 
 @dataclass(frozen=True)

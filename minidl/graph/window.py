@@ -4,9 +4,23 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True)
-class Window:
+class Geometry:
+    """Holds sizes as Python's integers, in tuples. NumPy's would overflow, and print otherwise in generated code."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.integer):
+                vars(self)[name] = int(value)
+            elif isinstance(value, tuple | list):
+                vars(self)[name] = tuple(int(each) if isinstance(each, np.integer) else each for each in value)
+
+
+@dataclass(frozen=True)
+class Window(Geometry):
     """Along each spatial axis, tap `t` of output `o` lies at input `o * stride + t * dilation - pad`.
 
     A tap that falls outside `size`, at either end, is padding. So `out` alone says how far the padding

@@ -9,7 +9,7 @@ from minidl.graph import ROWS, Step, ops, primitives as p
 from minidl.graph.fusion import fuse
 from minidl.graph.memory import Lifetime, place
 from minidl.graph.rewrites import simplified
-from tests.backends.graphs import check, convolved, dense, feed, trained, variable
+from tests.backends.graphs import check, convolved, dense, feed, trained, variable, window
 
 
 def test_bias_and_neuron_join_their_convolution():
@@ -65,3 +65,38 @@ def test_room_is_used_again():
 def test_only_a_reduction_may_mix_rows(mix):
     with pytest.raises(md.ShapeError):
         mix(feed("x", 4))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda x: ops.max_pool(x, window((90,), 3)), r"positions \(90,\)"),
+        (lambda x: ops.spread(x, window((9,), 3)), r"positions \(7,\)"),
+        (lambda x: ops.sum_pool(x, window((9,), 3, dilation=2)), "dilation of 1"),
+        (lambda x: convolved(x, "w", 5, 3, groups=2), "2 groups do not divide"),
+        (lambda x: ops.broadcast(x, (ROWS, 1, 9)), "only axes of size 1"),
+        (lambda x: ops.broadcast(x, (4, 9)), "only axes of size 1"),
+        (lambda x: ops.crop(x, (0, 0), (ROWS, 4, 5)), "for each axis"),
+        (lambda x: ops.crop(x, (0, 0, 0), (ROWS, 4, 0)), "at least 1"),
+        (lambda x: ops.gather(x, feed("index", 4, 9, 2), 1), "more axes"),
+    ],
+)
+def test_shapes_that_would_lead_a_kernel_astray_are_refused(mistake, words):
+    with pytest.raises(md.ShapeError, match=words):
+        mistake(feed("x", 4, 9))
+
+
+def test_kernels_do_not_grow_with_the_length_of_an_unrolled_loop():
+    y = dense(feed("x", 8), "w", 64)
+    for _ in range(1500):
+        y = ops.tanh(y)
+    buffers = max(len(kernel.reads + kernel.writes) for kernel in fuse(simplified(trained(y))).kernels)
+    assert buffers < 512  # the pointers that fit in a CUDA kernel's 4 kB of arguments
+
+
+def test_a_long_concatenation_keeps_its_order_and_is_not_quadratic():
+    x = feed("x", 300)
+    y = ops.concatenate([ops.crop(x, (0, at), (ROWS, 1)) for at in range(300)], 1)
+    step, values = Step({"y": y}), np.arange(300.0).reshape(1, 1, 300)
+    np.testing.assert_array_equal(md.Reference().compile(step, 1).run({"x": values}, 1, 1)["y"], values)
+    assert sum(p.row_size(blob.shape) for blob in step.blobs()) < 300**2 / 4
