@@ -152,6 +152,7 @@ RESULTS = {
     "convolution 3-D": lambda: convolved(feed("x", 2, 5, 6, 4), "w", 3, 3, stride=(1, 2, 3), pad=1),
     "stride past the kernel": lambda: convolved(feed("x", 4, 11), "w", 9, 2, stride=4, dilation=2),
     "wide 3 taps": lambda: convolved(feed("x", 24, 10, 7), "w", 40, 3, pad=1),
+    "long strides": lambda: convolved(feed("x", 3, 23, 20), "w", 5, (9, 3), stride=(6, 7), pad=(2, 0)),
     "wide 5 taps": lambda: convolved(feed("x", 40, 30), "w", 33, 5),
     "wide 7 taps": lambda: convolved(feed("x", 64, 41), "w", 32, 7, pad=3),
     "one channel, many taps": lambda: convolved(feed("x", 1, 12, 6, 5), "w", 16, 5, pad=2),
@@ -175,6 +176,9 @@ RESULTS = {
     "batch norm and a residual": _residual,
     "maximum over rows": lambda: ops.max(feed("x", 3, 19), [0, 2]),
     "join and mirror": _joined,
+    "sizes from NumPy": lambda: ops.crop(
+        convolved(feed("x", 4, 9), "w", np.int64(6), 3, np.int64(2)), np.array([0, 1, 1]), np.array([ROWS, 2, 5])
+    ),
     "reshape and permute": lambda: ops.reshape(
         ops.rearrange(convolved(feed("x", 2, 5, 4), "w", 10, 1), [0, 3, 1, 2]), (ROWS, 8, 25)
     ),

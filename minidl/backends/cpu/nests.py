@@ -1,7 +1,8 @@
 """A convolution's three products as nests of loops, in any rank.
 
 Variables: "r" rows; "n" the lanes; "k" summed channels; "m" channels that are neither; "g" groups; "s" slices
-of a sum; and on each spatial axis "o" output positions, "t" taps, and "p" the points of a Winograd tile.
+of a sum; and on each spatial axis "o" output positions, "t" taps, "q" phases of a stride, and "p" the points of a
+Winograd tile.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from minidl.backends.cpu.primitives import Nest
 from minidl.graph import ROWS, Window, primitives as p
 
 _R, _N, _G, _S = map(Index.of, "rngs")
+_PHASES_WRITTEN_OUT = 4  # each mix of phases is more code, so those of a longer stride are a loop
 _CHANNEL_AND_FILTER = {p.Convolve: ("k", "n"), p.ConvolveBack: ("n", "k"), p.ConvolveWeight: ("m", "n")}
 
 
@@ -39,16 +41,24 @@ def sliding(window: Window, axis: int) -> Axis:
 def sliding_back(window: Window, axis: int) -> Iterator[Axis]:
     """The same, running over inputs. Those a stride apart meet the same taps, and no other tap is visited."""
     stride, dilation, pad = window.stride[axis], window.dilation[axis], window.pad[axis]
-    o, t, common = Index.of(f"o{axis}"), Index.of(f"t{axis}"), gcd(stride, dilation)
-    for phase in range(min(stride, window.size[axis])):
+    (o, t, q), common = (Index.of(f"{letter}{axis}") for letter in "otq"), gcd(stride, dilation)
+
+    def form(phase: int) -> tuple[int, int, int, int]:
+        """How many inputs and taps it has, its last tap less the phase, and the output that this tap meets first."""
         taps = [tap for tap in range(window.kernel[axis]) if (phase + pad - tap * dilation) % stride == 0]
-        last = taps[-1] if taps else 0
-        yield Axis(
-            {f"o{axis}": len(range(phase, window.size[axis], stride)), f"t{axis}": len(taps)},
-            x=o * stride + phase,
-            w=t * -(stride // common) + last,
-            y=o + t * (dilation // common) + (phase + pad - last * dilation) // stride,
-        )
+        last = taps[-1] if taps else phase
+        inputs = len(range(phase, window.size[axis], stride))
+        return inputs, len(taps), last - phase, (phase + pad - last * dilation) // stride
+
+    for (inputs, taps, ahead, first), run in itertools.groupby(range(min(stride, window.size[axis])), form):
+        alike = list(run)
+        for phases in [alike] if stride > _PHASES_WRITTEN_OUT else [[phase] for phase in alike]:
+            yield Axis(
+                {f"q{axis}": len(phases), f"o{axis}": inputs, f"t{axis}": taps},
+                x=o * stride + q + phases[0],
+                w=t * -(stride // common) + q + phases[0] + ahead,
+                y=o + t * (dilation // common) + first,
+            )
 
 
 def covering(window: Window, axis: int) -> Axis:

@@ -5,7 +5,7 @@ vectors of `b` and multiplies them by single values of `a`, read where they lie:
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from math import prod
 
@@ -20,6 +20,7 @@ from minidl.graph import ROWS, Blob, primitives as p
 Values = dict[str, Index]
 
 _DOT_COLUMNS = 4
+_STRETCHES_IN_A_TOTAL = 16  # if there are more, each starts from 0, or its terms would be lost in rounding
 
 
 class Tiling:
@@ -117,10 +118,15 @@ class Products:
         totals = [Accumulator(code, 0) for _ in cells]
 
         so_far = elements.buffers[elements.kernel.writes[0]]  # holds the unfinished sums between stretches
-        if self._partial or tiling.stretch:
+        last = tiling.stretch.blocks - 1 if tiling.stretch else 0
+
+        def resume(join: Callable[[Vector, Vector], Vector]) -> None:
             with code.when(code.test(stretch + 1 - (Index.of("%fresh") if self._partial else 1), "sgt", 0)):
                 for total, site in zip(totals, sites, strict=True):
-                    total.set(so_far.load(site, reuse=False))
+                    total.set(join(total.get(), so_far.load(site, reuse=False)))
+
+        if (self._partial or tiling.stretch) and last < _STRETCHES_IN_A_TOTAL:
+            resume(lambda _, earlier: earlier)
         for blob in elements.kernel.reads:
             if isinstance(blob.primitive, p.Variable) and blob.shape == self._anchor.shape:
                 for site in sites:
@@ -134,9 +140,10 @@ class Products:
             for total, (values, count) in zip(totals, cells, strict=True):
                 vector, factor = (x.load(Site(_at(at, values | summed), count)) for x, at in [(b, nest.b), (a, nest.a)])
                 total.set(factor.multiply_add(vector, total.get()))
+        if last >= _STRETCHES_IN_A_TOTAL:
+            resume(Vector.__add__)
 
         pauses = tiling.stretch and elements.kernel.results != [self._anchor]
-        last = tiling.stretch.blocks - 1 if tiling.stretch else 0
         with code.when(code.test(stretch, "eq", last) if pauses else None):
             for total, site in zip(totals, sites, strict=True):
                 elements.finish(site, total.get())

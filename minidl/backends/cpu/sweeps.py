@@ -21,6 +21,7 @@ _MODES: dict[str, tuple[Callable[[Vector, Vector], Vector], float]] = {
     "max": (maximum, -math.inf),
 }
 _ENOUGH_PARTS = 64
+_TERMS_IN_A_TOTAL = 1024  # added one by one, a million equal terms would be off by 1%
 
 
 class Sweep:
@@ -36,7 +37,8 @@ class Sweep:
         self._rank = len(shape)
 
         steps = _steps(primitive)
-        axes = [axis for axis in style.order if shape[axis] != 1]
+        trim = {primitive.axis: primitive.trim} if isinstance(primitive, Transform) else {}
+        axes = [axis for axis in style.order if shape[axis] != 1 or trim.get(axis)]
         self._lane_axis = next((axis for axis in reversed(axes) if shape[axis] > 1 and axis not in steps), None)
         if self._lane_axis is not None:
             axes.sort(key=lambda axis: axis == self._lane_axis)
@@ -44,7 +46,6 @@ class Sweep:
             several = 4 if isinstance(primitive, p.Reduce | Total) and self._lane_axis not in self._reduced else 1
             steps[self._lane_axis] = several * processor.lanes
 
-        trim = {primitive.axis: primitive.trim} if isinstance(primitive, Transform) else {}
         loops = {axis: Loop(str(axis), shape[axis] + trim.get(axis, 0), steps.get(axis, 1)) for axis in axes}
         self._inner = [loop for axis, loop in loops.items() if axis in self._reduced]
         outer = [loop for axis, loop in loops.items() if axis not in self._reduced and loop.size != ROWS]
@@ -117,14 +118,19 @@ class Sweep:
         across_lanes = self._lane_axis in self._reduced
 
         def over(loops: list[Loop], blocks: Blocks) -> list[Vector]:
-            """Each loop has totals of its own, which keeps rounding errors small."""
+            """Each loop, and each piece of a long one, has totals of its own, which keeps rounding errors small."""
             if not loops:
                 terms = [next(self._sites(code, blocks, site)) for site in sites]
                 values = [elements.value(result.inputs[0], term, {}) for term in terms]
                 return [code.select(code.first_lanes(terms[0].width), values[0], neutral)] if across_lanes else values
             totals = [Accumulator(code, neutral) for _ in sites]
-            for block in code.nest(loops[:1]):
-                for total, value in zip(totals, over(loops[1:], blocks | block), strict=True):
+            axis, step = loops[0].variable, loops[0].step
+            start, size = blocks.get(axis, (ZERO, loops[0].size))
+            while size > step * _TERMS_IN_A_TOTAL:
+                step *= _TERMS_IN_A_TOTAL
+            for block in code.nest([Loop(axis, size, step)]):
+                (at, length), inner = block[axis], loops[1:] if step == loops[0].step else loops
+                for total, value in zip(totals, over(inner, blocks | {axis: (start + at, length)}), strict=True):
                     total.set(join(total.get(), value))
             return [total.get() for total in totals]
 

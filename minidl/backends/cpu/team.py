@@ -10,6 +10,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -154,15 +155,17 @@ class _Team:
         if not self._board[_READERS // 8]:
             self._in_use.clear()
         self._in_use += order, plan
-        while len(self._bells) < threads - 1:
-            self._bells.append(queue.SimpleQueue())
-            arguments = len(self._bells), self._bells[-1], self._awake, self._board, self._in_use
-            threading.Thread(target=_help, args=arguments, name="minidl-cpu", daemon=True).start()
+        with suppress(RuntimeError):  # no thread starts past the system's limit, or once Python is ending
+            while len(self._bells) < threads - 1:
+                bell = queue.SimpleQueue[bool]()
+                arguments = len(self._bells) + 1, bell, self._awake, self._board, self._in_use
+                threading.Thread(target=_help, args=arguments, name="minidl-cpu", daemon=True).start()
+                self._bells.append(bell)
         try:
             self._board[_WANTED // 8] = threads
-            for thread in range(1, threads):
+            for thread, bell in enumerate(self._bells[: threads - 1], 1):
                 if thread not in self._awake:
-                    self._bells[thread - 1].put(True)
+                    bell.put(True)
             _join(self._address, 0, order.ctypes.data)
         finally:
             self._board[_WANTED // 8] = 0

@@ -10,8 +10,8 @@ import pytest
 from minidl.backends import CPU
 from minidl.backends.cpu import OPTIONAL_PASSES, compiler, program
 from minidl.backends.cpu.processor import Processor, host
-from minidl.graph import Step, ops
-from tests.backends.graphs import CASES, check, feed, random_expression, random_step, window
+from minidl.graph import Step, gradients, ops
+from tests.backends.graphs import CASES, check, feed, random_expression, random_step, variable, window
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -59,6 +59,19 @@ def test_functions_are_accurate_over_the_whole_range(function, expected):
 def test_cosine_is_accurate():
     x = np.float32(np.linspace(-1000, 1000, 20_001))
     np.testing.assert_allclose(computed(ops.cos(feed("x", len(x))), x), np.cos(np.float64(x)), atol=5e-7)
+
+
+@pytest.mark.parametrize("shape", [(2**21 + 5,), (10**6, 3), (3, 1500, 1100)])
+def test_a_long_sum_is_accurate(shape):
+    x = np.random.default_rng(0).choice(np.float32([0.1, 0.3]), shape)
+    axis = int(np.argmax(shape))
+    np.testing.assert_allclose(computed(ops.sum(feed("x", *shape), 1 + axis), x), x.sum(axis, float), rtol=2e-5)
+
+
+def test_the_weight_gradient_of_a_long_signal_is_accurate():
+    x, weight = np.full((1, 10**6), 0.1, np.float32), variable("w", 1, 1, 1)
+    (gradient,) = gradients(ops.sum(ops.convolve(feed("x", *x.shape), weight, window((10**6,), 1))), [weight])
+    np.testing.assert_allclose(computed(gradient, x), x.sum(dtype=float), rtol=5e-5)
 
 
 def test_nan_and_infinity_pass_through_max_pooling_and_relu():

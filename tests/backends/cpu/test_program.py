@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.backends.cpu import compiler, processor, team, winograd
+from minidl.backends.cpu import compiler, nests, processor, team, winograd
 from minidl.backends.cpu.schedule import work
 from minidl.graph import Step, ops
-from tests.backends.graphs import CASES, check, convolved, dense, feed, normalised, trained, window
+from tests.backends.graphs import CASES, check, convolved, dense, feed, normalised, trained, variable, window
 
 
 def test_equal_kernels_come_from_the_cache_and_a_damaged_one_is_built_again(tmp_path, monkeypatch):
@@ -86,6 +86,16 @@ def test_a_helper_that_was_waiting_for_the_gil_joins_the_next_order(monkeypatch)
     helpers.run(np.zeros(1), None, threads=2)
 
 
+@pytest.mark.usefixtures("guarded")
+def test_the_caller_does_the_work_of_helpers_that_cannot_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(team, "_teams", threading.local())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    check(md.CPU(threads=3), CASES["softmax"]())
+
+
 def test_each_large_stage_has_work_for_many_threads_at_a_small_batch():
     program = md.CPU(threads=32).compile(_deep(), 16)
     tasks, kernels = program._segments[0].plan.tasks, list(program._routines)
@@ -100,6 +110,18 @@ def test_winograd_stays_within_1e_5_of_the_scale(size, taps):
     y = convolved(feed("x", 128, *size), "w", 128, taps, pad=taps // 2)
     assert winograd.choose(y.inputs[0].primitive, processor.host(), 64)
     check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1, tolerance=1e-5)
+
+
+@pytest.mark.usefixtures("guarded")
+def test_winograd_along_an_axis_of_one_position():
+    y = convolved(feed("x", 128, 1, 30), "w", 128, (3, 1), pad=(4, 0))
+    assert winograd.choose(y.inputs[0].primitive, processor.host(), 64).axis == 0
+    check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1)
+
+
+def test_the_code_of_a_deconvolution_does_not_grow_with_its_stride():
+    frame = window((128, 128), 64, stride=32, pad=16)
+    assert len(nests.nests(ops.deconvolve(feed("x", 2, 4, 4), variable("w", 2, 2, 64, 64), frame).primitive)) <= 4
 
 
 @pytest.mark.parametrize("backend", [md.CPU(), md.Reference()])
