@@ -157,6 +157,11 @@ def doubts(train: Phase, test: Phase) -> Iterator[str]:
             f"{shared:,} of the {len(test.data):,} test rows in {test.data.name} are training rows too, so the "
             "scores will flatter the net. Split the rows with rows=, or test on other data."
         )
+    if test.data and test.data.transform and (first := next(iter(test.shapes))) in test.data.transform.changes:
+        yield (
+            f"The transform of the test data changes {first!r}, but predict, saved models and exports do not apply it. "
+            "Prepare rows with layers such as md.Rescale, md.Standardize or md.Crop, or transform their input yourself."
+        )
     if not (train.data and train.graph.losses):
         return
     unknown = (each for each in test.graph.learnt if each.lr_mult and each.name not in train.graph.parameters)

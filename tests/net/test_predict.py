@@ -170,3 +170,20 @@ def test_a_net_can_be_copied_and_pickled():
 @pytest.mark.parametrize("nothing", [[], X[:0], {"data": X[:0]}])
 def test_no_rows_in_any_form_give_no_results(nothing):
     assert net(md.Input(name="data", shape=np.array([2, 6])), head()[0]).predict(nothing).shape == (0, 3)
+
+
+def test_preprocessing_that_predict_would_leave_out_gets_a_warning(recwarn):
+    def halved(batch, rng):
+        return {"data": batch["data"] / 2}
+
+    def layers(phase):
+        return [
+            md.MemoryData(data=[np.ones((4, 3)), np.arange(4) % 2], batch_size=2, phase=phase, transform=halved),
+            md.InnerProduct(name="ip", output_dim=2),
+            md.SoftmaxLoss(name="loss", bottoms=["ip", "label"]),
+        ]
+
+    md.Net(layers("train"))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="predict, saved models and exports do not apply it"):
+        md.Net(layers("test"))
