@@ -32,6 +32,7 @@ _IN_PLACE_OF = {  # the library's messages offer fixes in Python
     "matlab=": "that is --matlab",
     "classes=[": "a Caffe net takes each class in order as --class NAME, and a model keeps its own",
     "fillers, give skip=": "give train each of those layers as --skip LAYER",
+    "Read such a file with": "train takes the solver file, and the other commands take the net's",
     "import the class": "put --import FILE.py before the command",
     "resume_from": "to go on with changes, give train the run, and another folder as --snapshots",
 }
@@ -52,9 +53,10 @@ Datasets = Annotated[list[str] | None, option("Read NAME from the array KEY. Can
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version  # slow to import
+        from importlib import metadata  # slow to import
 
-        print(f"minidl {version('minidl')}")
+        versions = [each.version for each in metadata.distributions(name="minidl")]
+        print("minidl", versions[0] if versions else "(from a checkout that is not installed)")
         raise typer.Exit
 
 

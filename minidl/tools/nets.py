@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 
 from minidl import caffe
+from minidl.data.files import what_it_is
 from minidl.errors import ConfigError
 from minidl.layers import HDF5Data
 from minidl.layers.data import DataLayer
@@ -81,7 +82,7 @@ def is_caffe(path: Path, has_options: object) -> bool:
     if ".caffemodel" in path.suffixes:
         raise ConfigError(f"{shown(path)} holds Caffe's weights alone. Give the .prototxt, and this file as --weights.")
     found = path.suffix.lower() in (".prototxt", ".pbtxt") or (
-        path.suffix.lower() not in (".h5", ".hdf5") and path.is_file() and not h5py.is_hdf5(path)
+        path.is_file() and path.suffix.lower() != ".onnx" and not h5py.is_hdf5(path) and not what_it_is(path)
     )
     if has_options and not found:
         raise ConfigError(f"--weights, --skip and --class are for Caffe's files, and {shown(path)} is not one.")

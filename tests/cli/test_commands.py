@@ -216,6 +216,15 @@ def test_convert(minidl):
     np.testing.assert_allclose(found, np.exp(scores()) / np.exp(scores()).sum(1)[:, None], rtol=1e-4)
 
 
+def test_data_in_place_of_a_model_is_not_taken_for_a_caffe_net(minidl):
+    assert "not a minidl model" in minidl("test rows.csv model.h5", code=1)
+    assert "such as one of data" in minidl("test rows.h5 model.h5", code=1)
+
+
+def test_version(minidl):
+    assert minidl("--version").startswith("minidl ")
+
+
 def test_devices(minidl, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     found = minidl("devices --json")
