@@ -1,8 +1,10 @@
-"""Kinds of argument that many functions take: paths, one item or several, and whole numbers."""
+"""Kinds of argument that many functions take: paths, one item or several, and numbers."""
 
+import math
 import os
 from collections.abc import Iterable
-from numbers import Integral
+from dataclasses import fields
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -26,3 +28,11 @@ def listed(given: Any) -> list[Any]:
 
 def is_whole(value: object, least: float = 1) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def require_finite_floats(owner: Any) -> None:
+    """For a dataclass: each field that is declared as a float."""
+    for field in fields(owner):
+        value = getattr(owner, field.name)
+        if field.type is float and not (isinstance(value, Real) and math.isfinite(value)):
+            raise ConfigError(f"{owner}: {field.name} must be a finite number.")

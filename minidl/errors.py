@@ -14,6 +14,12 @@ class ConfigError(MinidlError):
     """An argument that cannot be right."""
 
 
+class UnknownKey(ConfigError, KeyError):
+    """A name that a mapping, such as a report, lacks."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
 class WiringError(MinidlError):
     """An unknown blob, a duplicate name or a cycle."""
 

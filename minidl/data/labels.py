@@ -41,10 +41,10 @@ class Labels:
         classes = tuple(_plain(each) for each in self.classes)
         object.__setattr__(self, "classes", classes)
         if len(set(classes)) != len(classes) or len({isinstance(each, str) for each in classes}) > 1:
-            raise ConfigError(f"classes={listed(classes)} must name each class once, all by numbers or all by text.")
+            raise ConfigError(f"classes={_abridged(classes)} must name each class once, all by numbers or all by text.")
         if len(classes) != self.n_classes:
             raise ConfigError(
-                f"classes={listed(classes)} names {len(classes)} classes, but the net scores {self.n_classes}. "
+                f"classes={_abridged(classes)} names {len(classes)} classes, but the net scores {self.n_classes}. "
                 "Give the layer before the loss one output for each class."
             )
 
@@ -92,7 +92,9 @@ class Labels:
         else:
             known = known.astype(values.dtype) if values.dtype.kind in "fO" else known
             if len(set(known.tolist())) < len(known):
-                raise DataError(f"classes={listed(self.classes)} are not distinct as float32. Store them as integers.")
+                raise DataError(
+                    f"classes={_abridged(self.classes)} are not distinct as float32. Store them as integers."
+                )
             order = np.argsort(known)
             nearest = order.take(np.searchsorted(known[order], values), mode="clip")
             indices = np.where(known[nearest] == values, nearest, UNKNOWN).astype(np.float32)
@@ -109,7 +111,7 @@ class Labels:
         if (row := first_true(wrong)) is None:
             return shares
         found = shares[row].reshape(self.n_classes, -1)[:, np.argmax(wrong[row])]
-        message = f"{where(row)} holds the labels {listed(found)}, but a softmax needs shares that add up to 1."
+        message = f"{where(row)} holds the labels {_abridged(found)}, but a softmax needs shares that add up to 1."
         if (found == 1).sum() > 1:
             message += " If a row can be of several classes at once, use the binary loss, md.BinaryCrossEntropyLoss."
         raise DataError(message)
@@ -118,11 +120,11 @@ class Labels:
         """The error for a row with a label of no class, given all the values `found` in the data."""
         label = _plain(row[self.indices(row) == UNKNOWN][0])
         values = sorted(value for value in found if value == value and value != self.ignore)
-        expected = f"0 … {self.n_classes - 1}" if self.classes is None else f"one of classes={listed(self.classes)}"
-        message = f"{place} has the label {label!r}, but labels must be {expected}. Found {listed(values)}."
+        expected = f"0 … {self.n_classes - 1}" if self.classes is None else f"one of classes={_abridged(self.classes)}"
+        message = f"{place} has the label {label!r}, but labels must be {expected}. Found {_abridged(values)}."
         if isinstance(label, float) and not math.isfinite(label):
             return DataError(f'{message} Mend the row, or leave it out with rows= or on_bad_row="skip".')
-        fix = f"md.Net(layers, classes={listed(values, most=40)})"
+        fix = f"md.Net(layers, classes={_abridged(values, most=40)})"
         if len(values) <= self.n_classes and self.classes is None:
             rest = "" if len(values) == self.n_classes else f", listing all {self.n_classes} classes in order"
             return DataError(f"{message} If these are your classes, say so: {fix}{rest}.")
@@ -146,7 +148,7 @@ def first_true(flags: np.ndarray) -> int | None:
     return int(flags.reshape(len(flags), -1).any(axis=1).argmax()) if flags.any() else None
 
 
-def listed(values: Iterable[Any], most: int = 12) -> str:
+def _abridged(values: Iterable[Any], most: int = 12) -> str:
     shown = [repr(_plain(value)) for value in values]
     return f"[{', '.join(shown if len(shown) <= most else [*shown[: most - 2], '…', shown[-1]])}]"
 

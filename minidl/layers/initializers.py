@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Literal
 
 import numpy as np
 
+from minidl.arguments import require_finite_floats
 from minidl.errors import ConfigError
 from minidl.graph import Shape, hashing
 
@@ -36,11 +36,9 @@ class Initializer:
     """The base of the initializers. Where one is expected, a number or an array will also do."""
 
     def __post_init__(self) -> None:
+        require_finite_floats(self)
         for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is float and not (isinstance(value, Real) and math.isfinite(value)):
-                raise ConfigError(f"{self}: {field.name} must be a finite number.")
-            if field.type is Fan and value not in ("in", "out", "mean"):
+            if field.type is Fan and getattr(self, field.name) not in ("in", "out", "mean"):
                 raise ConfigError(f'{self}: {field.name} must be "in", "out" or "mean".')
 
     def values(self, shape: Shape, draws: Draws) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Activation functions, for a layer's `neuron` or for `Activation`."""
 
 import math
-from dataclasses import dataclass, fields
-from numbers import Real
+from dataclasses import dataclass
 
+from minidl.arguments import require_finite_floats
 from minidl.errors import ConfigError, did_you_mean
 from minidl.graph import Blob, ops
 from minidl.layers.base import Layer
@@ -17,10 +17,7 @@ class Neuron:
     """The base of the neurons: one function of each value."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is float and not (isinstance(value, Real) and math.isfinite(value)):
-                raise ConfigError(f"{self}: {field.name} must be a finite number.")
+        require_finite_floats(self)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         raise NotImplementedError

@@ -8,16 +8,12 @@ import numpy as np
 
 from minidl.backends import Backend, Program, Reference
 from minidl.backends.base import Exchange
-from minidl.errors import ConfigError, ShapeError, did_you_mean
+from minidl.errors import ConfigError, ShapeError, UnknownKey, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.graph.memory import too_large
 from minidl.layers.scope import Parameter
 
 STARTING_BYTES = 32  # for each value of a parameter, while its random start is drawn
-
-
-class UnknownParameter(ConfigError, KeyError):
-    __str__ = Exception.__str__  # KeyError would put the message in quotes
 
 
 class Parameters(MutableMapping[str, np.ndarray]):
@@ -88,7 +84,7 @@ class Parameters(MutableMapping[str, np.ndarray]):
 
     def _find(self, name: str) -> Parameter:
         if name not in self.known:
-            raise UnknownParameter(f"The net has no parameter {name!r}. {did_you_mean(name, self.known)}")
+            raise UnknownKey(f"The net has no parameter {name!r}. {did_you_mean(name, self.known)}")
         return self.known[name]
 
     def _check_room(self, name: str) -> None:

@@ -6,15 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.errors import ConfigError, did_you_mean
+from minidl.errors import UnknownKey, did_you_mean
 from minidl.pictures import plot_confusion
 from minidl.text import printable, table
 
 MOST_CLASSES_SHOWN = 30
-
-
-class UnknownScore(ConfigError, KeyError):
-    __str__ = Exception.__str__  # KeyError would put the message in quotes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +31,7 @@ class Report(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.scores:
-            raise UnknownScore(f"The report has no score {name!r}. {did_you_mean(name, self.scores)}")
+            raise UnknownKey(f"The report has no score {name!r}. {did_you_mean(name, self.scores)}")
         return self.scores[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -117,18 +117,18 @@ def _family(base: type[object]) -> Iterator[type]:
         yield from _family(kind)
 
 
-def shown(node: Json) -> str:
+def as_typed(node: Json) -> str:
     """A description as the user would have typed it, cut short if it is long."""
     match node:
         case list():
-            text = f"({', '.join(map(shown, node[:20]))}{',' if len(node) == 1 else ''})"
+            text = f"({', '.join(map(as_typed, node[:20]))}{',' if len(node) == 1 else ''})"
         case {"array": key, "shape": shape}:
-            text = f"an array of shape {shown(shape)} with digest {key[:8]}"
+            text = f"an array of shape {as_typed(shape)} with digest {key[:8]}"
         case {"class": name, "arguments": arguments, "defaults": defaults}:
-            given = (f"{key}={shown(each)}" for key, each in arguments.items() if key not in defaults)
+            given = (f"{key}={as_typed(each)}" for key, each in arguments.items() if key not in defaults)
             text = f"{name}({', '.join(given)})"
         case {"mapping": pairs}:
-            text = "{" + ", ".join(f"{shown(key)}: {shown(each)}" for key, each in pairs) + "}"
+            text = "{" + ", ".join(f"{as_typed(key)}: {as_typed(each)}" for key, each in pairs) + "}"
         case {"float": text} | {"opaque": text}:
             pass
         case _:
@@ -148,6 +148,6 @@ def differences(there: Json, here: Json, path: str = "") -> Iterator[str]:
             pass
         case list(), list() if len(there) == len(here):
             if any(any(differences(*pair)) for pair in zip(there, here, strict=True)):
-                yield f"{path} {shown(there)} there, {shown(here)} here".lstrip()
+                yield f"{path} {as_typed(there)} there, {as_typed(here)} here".lstrip()
         case _ if there != here:
-            yield f"{path} {shown(there)} there, {shown(here)} here".lstrip()
+            yield f"{path} {as_typed(there)} there, {as_typed(here)} here".lstrip()

@@ -14,7 +14,7 @@ from minidl.layers.initializers import Draws
 from minidl.layers.scope import Parameter
 from minidl.layers.scores import Loss
 from minidl.net import Net
-from minidl.snapshots.description import Json, describe, differences, has_own_code, shown
+from minidl.snapshots.description import Json, as_typed, describe, differences, has_own_code
 from minidl.snapshots.file import digest
 from minidl.solver.schedules import as_schedule
 from minidl.solver.step import Recipe, TrainingStep, training_data
@@ -71,7 +71,7 @@ def layer_differences(there: Json, here: Json) -> Iterator[Difference]:
             yield from ((name, each) for each in differences(old[name], new[name]))
     for name, shape in here["shapes"].items():
         if there["shapes"].get(name, shape) != shape:
-            yield name, f"shape {shown(there['shapes'][name])} there, {shown(shape)} here"
+            yield name, f"shape {as_typed(there['shapes'][name])} there, {as_typed(shape)} here"
         elif name not in there["shapes"] and name.rpartition("/")[0] in old:
             yield name, "a parameter here only"
 
