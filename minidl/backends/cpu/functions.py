@@ -76,6 +76,7 @@ def _cos(x: Vector) -> Vector:
     rounded = x.multiply_add(1 / math.pi, _ROUNDER)
     for piece in 201 / 64, 2029 / 2**21, math.pi - 201 / 64 - 2029 / 2**21:
         x = (rounded - _ROUNDER).multiply_add(-piece, x)
+    x = _clamp(x, -2, 2)  # past 10⁷ the steps above are inexact, and the series would run away
     result = _polynomial(x * x, [(-1) ** n / math.factorial(2 * n) for n in range(7)])
     return (result.words("bitcast") ^ rounded.words("bitcast").operate("shl", 31)).floats("bitcast")
 

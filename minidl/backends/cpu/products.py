@@ -5,7 +5,7 @@ vectors of `b` and multiplies them by single values of `a`, read where they lie:
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from math import prod
 
@@ -120,13 +120,14 @@ class Products:
         so_far = elements.buffers[elements.kernel.writes[0]]  # holds the unfinished sums between stretches
         last = tiling.stretch.blocks - 1 if tiling.stretch else 0
 
-        def resume(join: Callable[[Vector, Vector], Vector]) -> None:
+        def resume(adding: bool) -> None:
             with code.when(code.test(stretch + 1 - (Index.of("%fresh") if self._partial else 1), "sgt", 0)):
                 for total, site in zip(totals, sites, strict=True):
-                    total.set(join(total.get(), so_far.load(site, reuse=False)))
+                    earlier = so_far.load(site, reuse=False)
+                    total.set(total.get() + earlier if adding else earlier)
 
         if (self._partial or tiling.stretch) and last < _STRETCHES_IN_A_TOTAL:
-            resume(lambda _, earlier: earlier)
+            resume(adding=False)
         for blob in elements.kernel.reads:
             if isinstance(blob.primitive, p.Variable) and blob.shape == self._anchor.shape:
                 for site in sites:
@@ -141,7 +142,7 @@ class Products:
                 vector, factor = (x.load(Site(_at(at, values | summed), count)) for x, at in [(b, nest.b), (a, nest.a)])
                 total.set(factor.multiply_add(vector, total.get()))
         if last >= _STRETCHES_IN_A_TOTAL:
-            resume(Vector.__add__)
+            resume(adding=True)
 
         pauses = tiling.stretch and elements.kernel.results != [self._anchor]
         with code.when(code.test(stretch, "eq", last) if pauses else None):

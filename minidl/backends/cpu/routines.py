@@ -36,7 +36,7 @@ class Routine:
             partial, in_place = first in layouts.partial, kernel.writes[0] in updates
             self._loops = Products(first, processor, rows, partial, in_place)
         else:
-            self._loops = Sweep(kernel, layouts, processor)
+            self._loops = Sweep(kernel, layouts, processor, rows)
         self.parts = self._loops.parts
         description = processor, self._layouts, self._loops.describe(), self._arithmetic()
         self.name = "kernel_" + hashlib.sha256(repr(description).encode()).hexdigest()[:32]

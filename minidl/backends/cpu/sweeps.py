@@ -27,7 +27,7 @@ _TERMS_IN_A_TOTAL = 1024  # added one by one, a million equal terms would be off
 class Sweep:
     """Loops over the result in the order in which it, or a reduction's input, lies in memory."""
 
-    def __init__(self, kernel: Kernel, layouts: Layouts, processor: Processor) -> None:
+    def __init__(self, kernel: Kernel, layouts: Layouts, processor: Processor, rows: int) -> None:
         self._anchor = kernel.anchor
         primitive = kernel.results[0].primitive
         self._partial = self._anchor in layouts.partial
@@ -55,9 +55,10 @@ class Sweep:
             self._split += 1
         self._outer = outer
         self._has_rows = kernel.results[0].has_rows
+        self._many_rows = rows > _TERMS_IN_A_TOTAL and any(loop.size == ROWS for loop in self._inner)
 
     def describe(self) -> object:
-        return self._outer, self._inner, self._split, self._lane_axis, self._partial
+        return self._outer, self._inner, self._split, self._lane_axis, self._partial, self._many_rows
 
     def write(self, elements: Elements) -> None:
         code = elements.code
@@ -126,6 +127,8 @@ class Sweep:
             totals = [Accumulator(code, neutral) for _ in sites]
             axis, step = loops[0].variable, loops[0].step
             start, size = blocks.get(axis, (ZERO, loops[0].size))
+            if size == ROWS and self._many_rows:
+                step = _TERMS_IN_A_TOTAL
             while size > step * _TERMS_IN_A_TOTAL:
                 step *= _TERMS_IN_A_TOTAL
             for block in code.nest([Loop(axis, size, step)]):

@@ -59,6 +59,7 @@ def test_functions_are_accurate_over_the_whole_range(function, expected):
 def test_cosine_is_accurate():
     x = np.float32(np.linspace(-1000, 1000, 20_001))
     np.testing.assert_allclose(computed(ops.cos(feed("x", len(x))), x), np.cos(np.float64(x)), atol=5e-7)
+    assert (abs(computed(ops.cos(feed("x", 100)), np.geomspace(1e6, 1e38, 100))) <= 1).all()
 
 
 @pytest.mark.parametrize("shape", [(2**21 + 5,), (10**6, 3), (3, 1500, 1100)])
@@ -66,6 +67,13 @@ def test_a_long_sum_is_accurate(shape):
     x = np.random.default_rng(0).choice(np.float32([0.1, 0.3]), shape)
     axis = int(np.argmax(shape))
     np.testing.assert_allclose(computed(ops.sum(feed("x", *shape), 1 + axis), x), x.sum(axis, float), rtol=2e-5)
+
+
+@pytest.mark.parametrize("rows", [7, 10**6 + 3])
+def test_a_sum_over_many_rows_is_accurate(rows):
+    x = np.random.default_rng(0).choice(np.float32([0.1, 0.3]), (1, rows, 3))
+    program = CPU(threads=1).compile(Step({"y": ops.sum(feed("x", 3), 0)}), 2 * 10**6)
+    np.testing.assert_allclose(program.run({"x": x}, 1, rows)["y"], x.sum(1, float), rtol=2e-5)
 
 
 def test_the_weight_gradient_of_a_long_signal_is_accurate():
