@@ -77,7 +77,7 @@ class Ranks:
         except BaseException:
             if self.count > 1:
                 traceback.print_exc()
-                self._communicator.Abort(1)
+                _abort(self._communicator)
             raise
 
     def exchange(self, values: np.ndarray, mode: str) -> None:
@@ -126,5 +126,10 @@ def _end_all_ranks(usual: Any, kind: type[BaseException], error: BaseException, 
         return
     usual(kind, error, trace)
     if not hasattr(error, _KNOWN_TO_ALL):
-        sys.stderr.flush()
-        MPI.COMM_WORLD.Abort(1)
+        _abort(MPI.COMM_WORLD)
+
+
+def _abort(communicator: Any) -> None:
+    sys.stderr.flush()
+    time.sleep(1)  # the launcher drops whatever output it has not yet passed on
+    communicator.Abort(1)
