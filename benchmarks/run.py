@@ -101,7 +101,7 @@ def start(options):
     with tempfile.TemporaryDirectory() as folder:
         for name, state in runs:
             cache, began = f"{folder}/{name.partition('@')[0]}", time.time()
-            row(name, state, measure("first_step", "minidl", name, MINIDL_CACHE=cache, NUMBA_CACHE_DIR=cache) - began)
+            row(name, state, measure("first_step", "minidl", name, MINIDL_CACHE=cache) - began)
 
 
 def memory(options):

@@ -59,9 +59,13 @@ def machine_code(source: str, machine: llvm.TargetMachine) -> bytes:
         return machine.emit_object(module)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("MINIDL_CACHE") or platformdirs.user_cache_dir("minidl")) / _generator_digest()
+
+
 def _cached(routine: Routine, machine: llvm.TargetMachine) -> bytes:
     """Each routine has a file of its own, which appears whole or not at all and starts with its digest."""
-    folder = Path(os.environ.get("MINIDL_CACHE") or platformdirs.user_cache_dir("minidl")) / _generator_digest()
+    folder = cache_folder()
     path = folder / routine.name
     with suppress(OSError):
         stored = path.read_bytes()

@@ -2,8 +2,6 @@
 
 They claim tasks from one counter, and wait for a stage's tasks to be done, never for a particular thread. So a
 thread that comes late, or not at all, holds no one up. The calling thread always works too.
-
-numba's cache notices changes to this file alone, so clear it after changing `intrinsics`.
 """
 
 import os
@@ -11,12 +9,16 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import numba
 import numpy as np
 from numba import carray, njit
+from numba.core.compiler_lock import global_compiler_lock
 
 from minidl.backends.cpu import intrinsics as machine
+from minidl.backends.cpu.compiler import cache_folder
 
 
 def _record(*names: str) -> np.dtype:
@@ -112,15 +114,22 @@ def _take_part(board: int, thread: int, address: int) -> None:
         seen, idle_since = serial, machine.nanoseconds()
 
 
-def _compiled(cache: bool) -> Callable[[int, int, int], None]:
-    return njit("void(int64, int64, int64)", nogil=True, cache=cache)(_take_part)
+def _compiled() -> Callable[[int, int, int], None]:
+    """Cached with the kernels. Left to itself, numba writes into the package, where its files outlast an uninstall."""
+    compile_now = partial(njit, "void(int64, int64, int64)", nogil=True)
+    config: Any = numba.config
+    with global_compiler_lock:
+        usual, config.CACHE_DIR = config.CACHE_DIR, str(folder := cache_folder())
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return compile_now(cache=os.access(folder, os.W_OK))(_take_part)
+        except OSError:  # without a cache, everything still works
+            return compile_now()(_take_part)
+        finally:
+            config.CACHE_DIR = usual
 
 
-try:
-    _join = _compiled(cache=True)
-except (RuntimeError, OSError):  # numba has no folder that it can write
-    _join = _compiled(cache=False)
-
+_join = _compiled()
 _teams = threading.local()
 
 

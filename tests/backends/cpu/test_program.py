@@ -1,5 +1,10 @@
+import os
+import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +29,18 @@ def test_equal_kernels_come_from_the_cache_and_a_damaged_one_is_built_again(tmp_
     built.clear()
     check(md.CPU(), CASES["softmax"]())
     assert len(built) == 2
+
+
+def test_nothing_is_cached_inside_the_package(tmp_path):
+    """Files left there after an uninstall would shadow a later editable install."""
+    shutil.copytree(Path(md.__file__).parent, tmp_path / "minidl", ignore=shutil.ignore_patterns("__pycache__"))
+    before = set(tmp_path.rglob("*"))
+    environment = os.environ | {"MINIDL_CACHE": str(tmp_path / "cache")}
+    command = [sys.executable, "-B", "-c", "import minidl.backends.cpu.team"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    new = set(tmp_path.rglob("*")) - before
+    assert {path.relative_to(tmp_path).parts[0] for path in new} == {"cache"}
+    assert any(path.suffix == ".nbc" for path in new)
 
 
 def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
