@@ -3,6 +3,7 @@
 from matplotlib.figure import Figure
 
 PEERS = {"eager": "PyTorch", "channels-last": "PyTorch channels-last", "compiled": "torch.compile", "jax": "JAX"}
+PEERS["both"] = "torch.compile, channels-last"
 
 
 def draw(times: dict[str, dict[str, float]], path: str) -> None:

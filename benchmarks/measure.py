@@ -13,6 +13,7 @@ import numpy as np
 
 BLOCKS = 7
 TORCH_MODES = {"eager": {}, "channels-last": {"channels_last": True}, "compiled": {"compiled": True}}
+TORCH_MODES["both"] = TORCH_MODES["channels-last"] | TORCH_MODES["compiled"]
 
 
 def trainer(engine, spec, **options):

@@ -67,7 +67,7 @@ def lead(times):
 
 
 def train(options):
-    times = race("Training", options.nets, [*TORCH, "jax"])
+    times = race("Training", options.nets, [*TORCH, "both", "jax"])
     if options.chart:
         import chart
 
@@ -116,7 +116,7 @@ def memory(options):
 
 def scaling(options):
     header("Ten times as much", "of", "net", "times the time", "times the memory")
-    pairs = [("batch", "vgg", "vgg@640"), ("input", "long500", "long5000"), ("depth", "deep6", "deep60")]
+    pairs = [("batch", "vgg", "vgg@640"), ("input", "long500", "long5000"), ("depth", "deep8", "deep62")]
     for what, *names in pairs:
         small, large = ([measure("train", "minidl", net)["ms"], measure("memory", "minidl", net)] for net in names)
         row(what, " → ".join(names), *np.divide(large, small).tolist())

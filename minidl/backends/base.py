@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -39,6 +40,9 @@ class Program(ABC):
 
 
 class Backend(ABC):
+    values_per_call: ClassVar[int] = 2**19
+    """How much data to hand to `Program.run` at a time. More spreads the cost of a call, and takes more memory."""
+
     @abstractmethod
     def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
         """A program for batches of up to `rows` rows.

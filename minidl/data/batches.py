@@ -16,7 +16,6 @@ from minidl.errors import DataError
 if TYPE_CHECKING:
     from minidl.data.dataset import Dataset
 
-BUNDLE_VALUES = 2**21
 BUNDLE_STEPS = 256
 HELD_VALUES = WINDOW_VALUES * 5 // 4  # only very large rows make a larger window: those are read when they are due
 
@@ -47,14 +46,14 @@ class Window:
 class Batches:
     """Makes any batch. While it draws on one window, a second thread reads the next."""
 
-    def __init__(self, dataset: "Dataset", sampler: Sampler, part: slice) -> None:
+    def __init__(self, dataset: "Dataset", sampler: Sampler, part: slice, bundle_values: int) -> None:
         self.dataset, self.sampler, self.part, self.stop = dataset, sampler, part, threading.Event()
         self.first_skipped: str | None = None
         in_blocks = sampler.shuffle and sampler.windows_per_epoch > 1
         self.rows = selection.ascending(dataset.selected) if in_blocks else dataset.selected
         self.gathered = np.arange(dataset.batch_size)[part if dataset.transform is None else slice(None)]
         row_values = max(dataset.row_values, sum(math.prod(shape) for shape in dataset.shapes.values()))
-        self.most_steps = max(1, min(BUNDLE_STEPS, BUNDLE_VALUES // (max(1, len(self.gathered)) * row_values)))
+        self.most_steps = max(1, min(BUNDLE_STEPS, bundle_values // (max(1, len(self.gathered)) * row_values)))
         self.window_rows = min(len(dataset), sampler.block_rows * STRATA)
         fits = self.window_rows * dataset.row_values <= HELD_VALUES
         self.held_tops = [top for top, column in dataset.columns.items() if fits and column.in_memory() is None]

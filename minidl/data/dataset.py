@@ -136,9 +136,12 @@ class Dataset:
             raise DataError(f"All {len(self):,} rows of {self.name} are bad: each holds NaN or infinity.")
         yield replace(held, skipped=held.skipped + skipped)
 
-    def stream(self, seed: int, iteration: int = 0, part: slice | None = None) -> Stream:
-        """Training batches from `iteration` on; with `part`, only that slice of the rows of each. Close it."""
-        return Stream(Batches(self, self._ready_for_sampling(seed), part or slice(None)), iteration)
+    def stream(self, seed: int, iteration: int = 0, part: slice | None = None, values: int = 2**19) -> Stream:
+        """Training batches from `iteration` on; with `part`, only that slice of the rows of each. Close it.
+
+        They are prepared about `values` values at a time.
+        """
+        return Stream(Batches(self, self._ready_for_sampling(seed), part or slice(None), values), iteration)
 
     def sample(self, seed: int = 0) -> Arrays:
         """Up to 64 fixed good rows as the net gets them, so after `transform`: for comparisons within rounding."""

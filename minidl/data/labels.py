@@ -87,6 +87,8 @@ class Labels:
         if (values.dtype == TEXT) != (known.dtype.kind == "U"):
             indices = np.full(values.shape, UNKNOWN, np.float32)
         elif self.classes is None:
+            if self.ignore is None and _all_below(values, self.n_classes):
+                return values.astype(np.float32, copy=False)
             whole = (values >= 0) & (values < self.n_classes) & (np.floor(values) == values)
             indices = np.where(whole, values, UNKNOWN).astype(np.float32, copy=False)
         else:
@@ -136,6 +138,13 @@ class Labels:
             f"{message} Mend the row; or, if it is a class, give the net a score for each class and list them "
             "all in md.Net(layers, classes=[…])."
         )
+
+
+def _all_below(values: np.ndarray, count: int) -> bool:
+    """A quick proof that all are whole numbers from 0 on, which matters when each position has a label."""
+    with np.errstate(invalid="ignore"):
+        small = values.astype(np.min_scalar_type(count))
+    return bool(small.max(initial=0) < count and (small == values).all())
 
 
 def count_values(values: np.ndarray) -> Counter[Any]:

@@ -73,6 +73,7 @@ class Solver:
             self._recipe = Recipe(net.training_graph(self.freeze), method, clip_norm, self.accumulate, self.freeze)
             self._state = State()
             self._trainer: Trainer | None = None
+            self._version_left = -1  # of the weights, when the last `solve` ended
             self._begun = False  # the folder has been looked at
             self._set_aside: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # last weights, and those left instead
             self._check()
@@ -222,7 +223,8 @@ class Solver:
     def _callbacks_started(self) -> Iterator[None]:
         self.stopped = False
         self._take_back_weights()
-        if self._ranks.count > 1:  # all start from rank 0's weights
+        if self._ranks.count > 1 and any(self._ranks.share(self.net.parameters.version != self._version_left)):
+            # All start from rank 0's weights.
             own = {} if self.rank else dict(self.net.parameters)
             self.net.parameters.update(self._ranks.first(own))
         with ExitStack() as stack:
@@ -231,6 +233,7 @@ class Solver:
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
             yield
+            self._version_left = self.net.parameters.version
 
     def _compile(self) -> Trainer:
         state = self._state

@@ -47,6 +47,7 @@ class Trainer:
         self._per_call = 1
         self._torn = False  # an iteration is half done
         self._check_at = 0.0
+        self._good = Checkpoint(-1, {}, {})
 
     @property
     def iteration(self) -> int:
@@ -60,7 +61,8 @@ class Trainer:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._good = self._copy()  # the user may have set weights since the last time
+        # The user may have set weights since the last time, but not the method's state.
+        self._good = self._copy(self._good.state if self._good.iteration == self.iteration else None)
         try:
             yield
         finally:
@@ -117,7 +119,7 @@ class Trainer:
     def _take(self, step: int, most: int) -> tuple[int, Arrays]:
         """As many batches as every rank has ready."""
         if self._stream is None:
-            self._stream = self._data.stream(self._net.seed, step, self._part)
+            self._stream = self._data.stream(self._net.seed, step, self._part, self._net.backend.values_per_call)
         ready, batches = self._taken if self._taken[0] else self._stream.take(most)
         count = min(self.ranks.share(min(ready, most)))
         self._taken = ready - count, {top: each[count:] for top, each in batches.items()}
@@ -130,12 +132,12 @@ class Trainer:
             self._stream.close()
             self._stream, self._taken = None, (0, {})
 
-    def _copy(self) -> Checkpoint:
+    def _copy(self, state: dict[str, np.ndarray] | None = None) -> Checkpoint:
         start = time.perf_counter()
         copy = Checkpoint(
             self.iteration,
             {name: self._net.parameters[name] for name in self._step.changed},
-            {name: self._program.read(name) for name in self._step.state},
+            state or {name: self._program.read(name) for name in self._step.state},
         )
         now = time.perf_counter()
         self._check_at = now + max(CHECK_SECONDS, 2 * (now - start) / CHECK_SHARE)  # checking costs as much again

@@ -99,12 +99,12 @@ class Storage:
 
     def write(self, blob: Blob, values: np.ndarray) -> None:
         for stored, public in self._pieces(blob, np.broadcast_to(values, blob.shape)):
-            stored[...] = public
+            _copy(stored, public)
 
     def read(self, blob: Blob) -> np.ndarray:
         values = np.empty(blob.shape, np.float32)
         for stored, public in self._pieces(blob, values):
-            public[...] = stored
+            _copy(public, stored)
         return values
 
     def _pieces(self, blob: Blob, values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -116,6 +116,13 @@ def allocate(size: int) -> np.ndarray:
     """Memory that starts on a cache line. What it holds does not matter."""
     memory = np.empty(size + CACHE_LINE, np.float32)
     return memory[-memory.ctypes.data // _BYTES % CACHE_LINE :][:size]
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """By way of an array with axis 0 last. Turning all of a weight's axes at once misses the cache at every value."""
+    if source.ndim > 2:
+        source = np.moveaxis(np.ascontiguousarray(np.moveaxis(source, 0, -1)), -1, 0)
+    target[...] = source
 
 
 def _room(size: int) -> int:

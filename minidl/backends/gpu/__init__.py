@@ -18,6 +18,8 @@ class GPU(Backend):
     device: int = 0
     wait: float | None = None
 
+    values_per_call = 2**22
+
     def __post_init__(self) -> None:
         if not isinstance(self.device, Integral) or self.device < 0:
             raise ConfigError(f"GPU: device={self.device!r} must be a whole number from 0, such as md.GPU(device=0).")
