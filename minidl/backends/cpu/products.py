@@ -14,7 +14,7 @@ from minidl.backends.cpu.code import Accumulator, Blocks, Code, Loop, Vector
 from minidl.backends.cpu.elements import Elements
 from minidl.backends.cpu.index import LANE, ZERO, Index, Position
 from minidl.backends.cpu.primitives import Nest, Product
-from minidl.backends.cpu.processor import PRIVATE_CACHE, Processor
+from minidl.backends.cpu.processor import CACHE_LINE, PRIVATE_CACHE, Processor
 from minidl.graph import ROWS, Blob, primitives as p
 
 Values = dict[str, Index]
@@ -49,8 +49,9 @@ class Tiling:
         self.parts = prod(loop.blocks for loop in self.loops[: self.split])
 
         # A long sum goes in stretches, so that the piece of `b` which every tile reads stays in the cache.
+        # Narrow tiles get no longer ones, since rounding errors grow with a stretch.
         self.stretch: Loop | None = None
-        panel = prod(usual[loop.variable] for loop in self.summed) * width
+        panel = prod(usual[loop.variable] for loop in self.summed) * max(width, CACHE_LINE)
         first = next((loop for loop in self.summed if loop.size != ROWS), None)
         if may_pause and first and not dot and panel > PRIVATE_CACHE // 2:
             self.stretch = first._replace(step=-(-first.size // -(-panel // (PRIVATE_CACHE // 4))))
