@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from minidl.backends.base import Backend, Exchange, Program
-from minidl.graph import ROWS, Blob, Shape, Step, Window, hashing, primitives as p
+from minidl.graph import Blob, Shape, Step, Window, hashing, primitives as p
 from minidl.graph.rewrites import shared
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -57,7 +57,7 @@ class ReferenceProgram(Program):
         """Every blob of one step with its value, each after its inputs. No variable changes."""
         values: dict[Blob, np.ndarray] = {}
         for blob in self._blobs:
-            shape = tuple(rows if size == ROWS else size for size in blob.shape)
+            shape = p.with_rows(blob.shape, rows)
             match blob.primitive:
                 case p.Feed(_, name):
                     value = batch[name]

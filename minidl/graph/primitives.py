@@ -29,6 +29,11 @@ def row_size(shape: Shape) -> int:
     return abs(prod(shape))
 
 
+def with_rows(shape: Shape, rows: int) -> Shape:
+    """The shape of a batch of `rows` rows."""
+    return tuple(rows if size == ROWS else size for size in shape)
+
+
 @dataclass(frozen=True)
 class Primitive(Geometry):
     def result(self, *shapes: Shape) -> Shape:

@@ -11,8 +11,8 @@ import numpy as np
 
 from minidl.backends import Backend
 from minidl.errors import ConfigError
-from minidl.graph import ROWS, Origin, Step, gradients
-from minidl.graph.primitives import Convolution
+from minidl.graph import Origin, Step, gradients
+from minidl.graph.primitives import Convolution, with_rows
 from minidl.graph.rewrites import simplified
 from minidl.text import table
 from minidl.wiring import Graph
@@ -64,10 +64,7 @@ def profile(graph: Graph, layers: Sequence[str], backend: Backend, rows: int) ->
         found = zip(graph.learnt, gradients(graph.loss, [each.blob for each in graph.learnt]), strict=True)
         step = Step({"loss": graph.loss}, {f"{each.name}:gradient": g for each, g in found if g is not None})
     program = backend.compile(step, rows)
-    feeds = {
-        name: np.zeros([1, *(rows if size == ROWS else size for size in shape)], np.float32)
-        for name, shape in step.feeds().items()
-    }
+    feeds = {name: np.zeros((1, *with_rows(shape, rows)), np.float32) for name, shape in step.feeds().items()}
     program.run(feeds, 1, rows)
     runs, end = [program.profile(feeds, 1, rows)], time.perf_counter() + _SECONDS
     while len(runs) < 3 or time.perf_counter() < end:

@@ -59,8 +59,8 @@ class Lowering:
 
     def _winograd(self, convolution: p.Convolution, way: winograd.Winograd, a: Blob, b: Blob) -> Blob:
         if isinstance(convolution, p.Convolve):
-            a, b, back, shape = self._once(way.to_x(), a), self._once(way.to_w(), b), way.from_y(), convolution.y_shape
-            shape = way.to_y().result(shape)
+            a, b, back = self._once(way.to_x(), a), self._once(way.to_w(), b), way.from_y()
+            shape = way.to_y().result(convolution.y_shape)
         elif isinstance(convolution, p.ConvolveBack):
             a, b, back = self._once(way.to_y(), a), self._once(way.to_w(), b), way.from_x()
             shape = way.to_x().result(convolution.x_shape)

@@ -88,8 +88,7 @@ class CPUProgram(Program):
         if rows > self._sharing.rows:
             raise ValueError(f"{rows} rows, in a program for {self._sharing.rows}")
         outputs = {
-            name: np.empty((steps, rows, *blob.shape[1:]) if blob.has_rows else (steps, *blob.shape), np.float32)
-            for name, blob in self._outputs.items()
+            name: np.empty((steps, *p.with_rows(blob.shape, rows)), np.float32) for name, blob in self._outputs.items()
         }
         arrays = [*inputs, *outputs.values()]
         if not self._prepared:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.backends.cpu.layout import Layout
 from minidl.backends.cpu.processor import CACHE_LINE, available_memory
 from minidl.backends.cpu.schedule import Job
 from minidl.backends.cpu.sharing import Sharing
@@ -108,8 +107,7 @@ class Storage:
         return values
 
     def _pieces(self, blob: Blob, values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        layout: Layout = self._layouts.of(blob)
-        return layout.pieces(self.region(blob), values)
+        return self._layouts.of(blob).pieces(self.region(blob), values)
 
 
 def allocate(size: int) -> np.ndarray:

@@ -126,7 +126,7 @@ class _Printer:
         pointers = [self.pointer(blob.inputs[operand]) for operand in product.operands]
         batch, m, n, k = (tuple(axes.values()) for axes in (product.batch, product.m, product.n, product.k))
         size_m, size_n = size_of(m, self.rows), size_of(n, self.rows)
-        tiles = tiling.tiling(prod(batch), size_m, size_n, tuple(self.rows if size == ROWS else size for size in k))
+        tiles = tiling.tiling(prod(batch), size_m, size_n, p.with_rows(tuple(k), self.rows))
         # A tile has nothing to reuse in a depthwise convolution or for one row, and a classifier's last inner product
         # is over sooner than the second launch that its tiles would need.
         is_slight = not product.primitive.window.rank and self.size * size_of(k, self.rows) <= _SLIGHT_UP_TO

@@ -13,7 +13,8 @@ from minidl.backends.gpu.device import Crowded, Device, Node
 from minidl.backends.gpu.kernels import Launch
 from minidl.backends.gpu.plan import Pause, Plan, aligned, waits
 from minidl.backends.gpu.values import CLOCK
-from minidl.graph import ROWS, Shape, memory
+from minidl.graph import Shape, memory
+from minidl.graph.primitives import with_rows
 
 SPREAD_UP_TO = 2**31  # bytes. Above this, buffers take turns in one arena, and kernels fill the device one at a time.
 BANK_BYTES, BANK_STEPS = 2**23, 8
@@ -24,7 +25,7 @@ class _Parcel:
     """What goes to or from the device for one step, packed for one copy."""
 
     def __init__(self, shapes: Mapping[Hashable, Shape], rows: int) -> None:
-        self.shapes = {key: tuple(rows if size == ROWS else size for size in shape) for key, shape in shapes.items()}
+        self.shapes = {key: with_rows(shape, rows) for key, shape in shapes.items()}
         ends = [0, *itertools.accumulate(aligned(4 * size_of(shape, rows)) for shape in shapes.values())]
         self.starts, self.size = dict(zip(shapes, ends, strict=False)), ends[-1]
 
