@@ -14,10 +14,11 @@ from minidl.data.batches import Batches
 from minidl.data.column import READ_VALUES, Arrays, Column
 from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, count_values, first_true
 from minidl.data.parts import TEXT
-from minidl.data.sampler import STRATA, WINDOW_ROWS, WINDOW_VALUES, Sampler, ceil_div
+from minidl.data.sampler import STRATA, WINDOW_ROWS, WINDOW_VALUES, Sampler
 from minidl.data.stream import Stream
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import DataError, did_you_mean
+from minidl.graph.primitives import ceil_div
 
 if TYPE_CHECKING:
     from minidl.data.sources import Reading

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import h5py
 
-from minidl.data.sampler import ceil_div
 from minidl.errors import DataError
+from minidl.graph.primitives import ceil_div
 from minidl.text import shown
 
 DEEPEST_NESTING = 8

@@ -10,14 +10,11 @@ of every part of a file that is sorted by class. Within a window, the rows come 
 import numpy as np
 
 from minidl.graph.hashing import key_of, mix
+from minidl.graph.primitives import ceil_div
 
 STRATA = 64
 WINDOW_VALUES = 2**25
 WINDOW_ROWS = 2**20
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def shuffled(key: int, shape: tuple[int, int]) -> np.ndarray:

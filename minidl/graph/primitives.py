@@ -29,6 +29,15 @@ def row_size(shape: Shape) -> int:
     return abs(prod(shape))
 
 
+def size_of(shape: Shape, rows: int) -> int:
+    """The number of values in a batch of `rows` rows."""
+    return row_size(shape) * (rows if ROWS in shape else 1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def with_rows(shape: Shape, rows: int) -> Shape:
     """The shape of a batch of `rows` rows."""
     return tuple(rows if size == ROWS else size for size in shape)

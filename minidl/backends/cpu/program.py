@@ -83,7 +83,7 @@ class CPUProgram(Program):
         inputs = [np.ascontiguousarray(feeds[name], np.float32) for name in self._storage.feeds]
         # Kernels check no bounds.
         for array, blob in zip(inputs, self._storage.feeds.values(), strict=True):
-            if array.size < steps * p.row_size(blob.shape) * (rows if blob.has_rows else 1):
+            if array.size < steps * p.size_of(blob.shape, rows):
                 raise ValueError(f"{array.shape} is too small for {steps} steps of {rows} rows of {blob}")
         if rows > self._sharing.rows:
             raise ValueError(f"{rows} rows, in a program for {self._sharing.rows}")
@@ -162,7 +162,7 @@ def _work(step: Step, rows: int) -> int:
     """Roughly, in multiply-adds."""
     total = 0
     for blob in step.blobs():
-        total += 8 * p.row_size(blob.shape) * (rows if blob.has_rows else 1)
+        total += 8 * p.size_of(blob.shape, rows)
         if isinstance(blob.primitive, p.Convolution):
             total += rows * blob.primitive.multiplications
     return total

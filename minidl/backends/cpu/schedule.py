@@ -70,7 +70,7 @@ def split_off_preparation(fused: Fused) -> tuple[Fused, Fused]:
 
 def work(kernel: Kernel, rows: int = 1) -> int:
     """Roughly, in multiply-adds."""
-    traffic = sum(8 * p.row_size(blob.shape) * (rows if blob.has_rows else 1) for blob in kernel.reads + kernel.writes)
+    traffic = sum(8 * p.size_of(blob.shape, rows) for blob in kernel.reads + kernel.writes)
     primitive = kernel.results[0].primitive
     return traffic + (primitive.multiplications * rows if isinstance(primitive, Product) else 0)
 

@@ -56,16 +56,8 @@ def all_of(tests: Iterable[str]) -> str:
     return " & ".join(f"({test})" for test in tests) or "true"  # && would branch
 
 
-def size_of(shape: Shape, rows: int) -> int:
-    return row_size(shape) * (rows if ROWS in shape else 1)
-
-
 def size_code(shape: Shape) -> str:
     return f"(I)rows * {row_size(shape)}" if ROWS in shape else str(row_size(shape))
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Scope:

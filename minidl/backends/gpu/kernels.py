@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.backends.gpu import tiling
-from minidl.backends.gpu.code import Scope, all_of, bounds, ceil_div, offset, size_code, size_of
+from minidl.backends.gpu.code import Scope, all_of, bounds, offset, size_code
 from minidl.backends.gpu.products import Product, reaching, taps_reaching
 from minidl.backends.gpu.tiling import THREADS
 from minidl.backends.gpu.values import Values
 from minidl.graph import ROWS, Blob, Shape, primitives as p
 from minidl.graph.fusion import Kernel
+from minidl.graph.primitives import ceil_div, size_of
 
 # Only the matrix product fuses multiply and add. A value that two kernels compute then has the same bits in both,
 # which the gradient of a maximum relies on.

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minidl.backends.gpu.code import ceil_div, size_of
 from minidl.backends.gpu.kernels import Launch, Partial, launches, module_source
 from minidl.graph import Blob, Step, memory, primitives as p
 from minidl.graph.fusion import fuse, is_given
+from minidl.graph.primitives import ceil_div, size_of
 from minidl.graph.rewrites import shared, simplified
 
 ALIGNMENT = 256

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import NamedTuple
 
-from minidl.backends.gpu.code import Index, Position, Scope, all_of, bounds, ceil_div, offset
+from minidl.backends.gpu.code import Index, Position, Scope, all_of, bounds, offset
 from minidl.backends.gpu.values import tap_position
 from minidl.graph import ROWS, Shape, Window, primitives as p
+from minidl.graph.primitives import ceil_div
 
 Axes = dict[str, int]
 Digits = Mapping[str, Index]

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from minidl.backends.base import Exchange, Program
-from minidl.backends.gpu.code import size_of
 from minidl.backends.gpu.device import Crowded, Device, Node
 from minidl.backends.gpu.kernels import Launch
 from minidl.backends.gpu.plan import Pause, Plan, aligned, waits
 from minidl.backends.gpu.values import CLOCK
 from minidl.graph import Shape, memory
-from minidl.graph.primitives import with_rows
+from minidl.graph.primitives import size_of, with_rows
 
 SPREAD_UP_TO = 2**31  # bytes. Above this, buffers take turns in one arena, and kernels fill the device one at a time.
 BANK_BYTES, BANK_STEPS = 2**23, 8

@@ -5,8 +5,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from minidl.backends.gpu.code import ceil_div
 from minidl.graph import Shape
+from minidl.graph.primitives import ceil_div
 
 PROCESSORS = 132  # an H100's
 THREADS = 256
