@@ -2,7 +2,6 @@
 
 from minidl import datasets as datasets, testing as testing
 from minidl.backends import *
-from minidl.caffe import *
 from minidl.errors import (
     BackendError as BackendError,
     ConfigError as ConfigError,
@@ -14,6 +13,7 @@ from minidl.errors import (
     WiringError as WiringError,
 )
 from minidl.graph import ROWS as ROWS, Blob as Blob, ops as ops
+from minidl.interop.caffe import *
 from minidl.layers import *
 from minidl.net import *
 from minidl.solver import *

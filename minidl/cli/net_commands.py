@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from minidl import solver as methods, tools
 from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show
 from minidl.errors import ConfigError
-from minidl.export import FORMATS
+from minidl.interop.export import FORMATS
 from minidl.net import Report
 from minidl.pictures.plots import FORMATS as PICTURES, save_figure
 from minidl.solver import CSVLog, Solver, TensorBoard

@@ -342,3 +342,8 @@ class Override(Primitive):
 
     def result(self, *shapes: Shape) -> Shape:
         return shapes[0]
+
+
+def multiply_adds(primitive: Primitive, rows: int) -> int:
+    """The work of a product on `rows` rows, and 0 for any other primitive."""
+    return rows * primitive.multiplications if isinstance(primitive, Convolution) else 0

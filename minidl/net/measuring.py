@@ -7,7 +7,7 @@ import numpy as np
 from minidl.backends import Reference
 from minidl.errors import ConfigError
 from minidl.graph import Step
-from minidl.graph.primitives import Convolution
+from minidl.graph.primitives import multiply_adds
 from minidl.layers.metrics import Moments
 from minidl.net.parameters import Parameters
 from minidl.net.phases import Phase
@@ -25,7 +25,7 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
             f"call net.load_weights(path), or assign net.parameters[{name!r}]."
         )
     # Light work is quicker done in NumPy than compiled, and gives the same figures whatever the net's backend.
-    backend = None if any(isinstance(each.primitive, Convolution) for each in step.blobs()) else Reference()
+    backend = None if any(multiply_adds(each.primitive, 1) for each in step.blobs()) else Reference()
     runner = Runner(step, partial(parameters.compile, backend=backend))
     chunks = (Moments.of(y["values"], (0, *axes)) for _, y in runner.over(train.data.only(step.feeds()), train.seed))
     moments = sum(chunks, next(chunks))

@@ -12,8 +12,8 @@ from minidl.backends import Backend, Program, choose
 from minidl.backends.base import Exchange
 from minidl.data import Dataset
 from minidl.errors import ConfigError, MinidlError, SnapshotError, did_you_mean
-from minidl.export import encoder
 from minidl.graph import Shape, Step
+from minidl.interop.export import encoder
 from minidl.layers import Layer, Neuron, SoftmaxLoss
 from minidl.layers.data import BatchedData, DataLayer
 from minidl.layers.scores import Loss, Metric

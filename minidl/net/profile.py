@@ -12,7 +12,7 @@ import numpy as np
 from minidl.backends import Backend
 from minidl.errors import ConfigError
 from minidl.graph import Origin, Step, gradients
-from minidl.graph.primitives import Convolution, with_rows
+from minidl.graph.primitives import multiply_adds, with_rows
 from minidl.graph.rewrites import simplified
 from minidl.text import table
 from minidl.wiring import Graph
@@ -76,8 +76,7 @@ def profile(graph: Graph, layers: Sequence[str], backend: Backend, rows: int) ->
         seconds[blob.origin] += median
     operations: Counter[Origin] = Counter()
     for blob in simplified(step).blobs():
-        if isinstance(blob.primitive, Convolution):
-            operations[blob.origin] += 2 * rows * blob.primitive.multiplications
+        operations[blob.origin] += 2 * multiply_adds(blob.primitive, rows)
 
     origins = [Origin(layer, part) for layer in layers for part in ("forward", "backward")]
     spent = {origin: seconds[origin] for origin in origins if seconds[origin]}

@@ -8,9 +8,9 @@ from typing import Any
 
 import h5py
 
-from minidl import caffe
 from minidl.data.files import what_it_is
 from minidl.errors import ConfigError
+from minidl.interop import caffe
 from minidl.layers import HDF5Data
 from minidl.layers.data import DataLayer
 from minidl.net import Net, load

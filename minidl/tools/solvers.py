@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minidl import caffe, datasets, layers
+from minidl import datasets, layers
 from minidl.arguments import as_path
 from minidl.errors import ConfigError
+from minidl.interop import caffe
 from minidl.layers.data import DataLayer
 from minidl.net import Net, load
 from minidl.snapshots import file

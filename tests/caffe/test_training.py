@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.caffe import own_data
+from minidl.interop.caffe import own_data
 from tests.caffe.files import caffemodel, database, dense, given, layer, load, memory, noise
 
 X, TARGET = noise(4, 3), noise(4, 2)

@@ -8,10 +8,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from minidl.caffe.builder import Stored
-from minidl.caffe.schema import Message, new, protobuf
 from minidl.errors import DataError, SnapshotError
 from minidl.graph import Shape
+from minidl.interop.caffe.builder import Stored
+from minidl.interop.caffe.schema import Message, new, protobuf
 from minidl.net import Net
 from minidl.text import printable
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from minidl.caffe.schema import OLD_TYPES, Message, choice, new, protobuf
 from minidl.errors import ConfigError, did_you_mean
+from minidl.interop.caffe.schema import OLD_TYPES, Message, choice, new, protobuf
 from minidl.text import printable
 
 MOST_BYTES = 2**26  # a ResNet of 1,000 layers takes 1 MB

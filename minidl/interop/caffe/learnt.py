@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from minidl.caffe import layers as own
-from minidl.caffe.builder import Builder
-from minidl.caffe.schema import Message, new
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape
 from minidl.graph.primitives import describe
+from minidl.interop.caffe import layers as own
+from minidl.interop.caffe.builder import Builder
+from minidl.interop.caffe.schema import Message, new
 from minidl.layers import Convolution, Deconvolution, InnerProduct, Layer, initializers
 from minidl.layers.scope import Start
 

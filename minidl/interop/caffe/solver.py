@@ -9,12 +9,12 @@ import numpy as np
 
 from minidl.arguments import PathLike, as_path
 from minidl.backends import Backend
-from minidl.caffe.data import tops_and_batch_size
-from minidl.caffe.definition import Definition, definition, located, parse
-from minidl.caffe.net import build
-from minidl.caffe.schema import Message, choice, new
 from minidl.errors import ConfigError, MinidlError, did_you_mean
 from minidl.graph import Blob, ops
+from minidl.interop.caffe.data import tops_and_batch_size
+from minidl.interop.caffe.definition import Definition, definition, located, parse
+from minidl.interop.caffe.net import build
+from minidl.interop.caffe.schema import Message, choice, new
 from minidl.layers import Layer
 from minidl.net import Net
 from minidl.solver import Solver, methods, schedules

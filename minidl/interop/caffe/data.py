@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from minidl.caffe.builder import Builder
-from minidl.caffe.definition import Definition, located
-from minidl.caffe.layers import MeanImage
-from minidl.caffe.schema import Message, new
-from minidl.caffe.weights import read_mean
 from minidl.data import Dataset
 from minidl.errors import ConfigError, DataError, ShapeError, WiringError
 from minidl.graph import ROWS, Shape
 from minidl.graph.primitives import describe
+from minidl.interop.caffe.builder import Builder
+from minidl.interop.caffe.definition import Definition, located
+from minidl.interop.caffe.layers import MeanImage
+from minidl.interop.caffe.schema import Message, new
+from minidl.interop.caffe.weights import read_mean
 from minidl.layers import Channels, Crop, HDF5Data, Input, Layer, Rescale, Reshape
 from minidl.layers.scores import same_rows
 from minidl.net.phases import Phase, checked_shapes

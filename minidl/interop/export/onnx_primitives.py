@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from minidl.errors import ConfigError
-from minidl.export.onnx_graph import FLOAT, INT64, Graph, Input
 from minidl.graph import ROWS, Blob, Shape, Window, primitives as p
+from minidl.interop.export.onnx_graph import FLOAT, INT64, Graph, Input
 
 _FUNCTIONS = {"copy": "Identity", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max"}
 _COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}

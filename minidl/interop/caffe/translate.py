@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minidl.caffe import layers as own, learnt, scores
-from minidl.caffe.builder import Builder
-from minidl.caffe.schema import Message, choice
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph.primitives import describe, row_size
+from minidl.interop.caffe import layers as own, learnt, scores
+from minidl.interop.caffe.builder import Builder
+from minidl.interop.caffe.schema import Message, choice
 from minidl.layers import (
     LRN,
     Activation,

@@ -6,10 +6,10 @@ from math import prod
 
 import numpy as np
 
-from minidl.export.onnx_graph import Graph
-from minidl.export.onnx_primitives import pooled, product
 from minidl.graph import Blob, Step, primitives as p
 from minidl.graph.rewrites import simplified
+from minidl.interop.export.onnx_graph import Graph
+from minidl.interop.export.onnx_primitives import pooled, product
 from minidl.layers.neurons import sigmoid
 from minidl.layers.structure import softmax
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from minidl.errors import ConfigError
-from minidl.export.onnx_model import onnx_bytes
-from minidl.export.weights import mat_bytes, npz_bytes
 from minidl.graph import Step
+from minidl.interop.export.onnx_model import onnx_bytes
+from minidl.interop.export.weights import mat_bytes, npz_bytes
 
 __all__ = ["FORMATS", "encoder"]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from minidl.arguments import PathLike, as_path, listed
 from minidl.backends import Backend, choose
-from minidl.caffe import weights as stored_weights
-from minidl.caffe.builder import Builder, Owners
-from minidl.caffe.data import Entrance, is_readable, sources, tops_and_batch_size
-from minidl.caffe.definition import Definition, definition, parse, stages_of
-from minidl.caffe.translate import translate
 from minidl.errors import ConfigError, WiringError, did_you_mean
 from minidl.graph import Shape
+from minidl.interop.caffe import weights as stored_weights
+from minidl.interop.caffe.builder import Builder, Owners
+from minidl.interop.caffe.data import Entrance, is_readable, sources, tops_and_batch_size
+from minidl.interop.caffe.definition import Definition, definition, parse, stages_of
+from minidl.interop.caffe.translate import translate
 from minidl.layers import Layer
 from minidl.layers.data import BatchedData
 from minidl.net import Net

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from minidl.errors import ConfigError, import_extra
-from minidl.export.names import Names
-from minidl.export.onnx_graph import Graph
-from minidl.export.onnx_patterns import fused
-from minidl.export.onnx_primitives import translated
 from minidl.graph import ROWS, Shape, Step, primitives as p
 from minidl.graph.rewrites import simplified
+from minidl.interop.export.names import Names
+from minidl.interop.export.onnx_graph import Graph
+from minidl.interop.export.onnx_patterns import fused
+from minidl.interop.export.onnx_primitives import translated
 
 OPSET, IR_VERSION = 22, 10
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a file, less room for the nodes

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
-from minidl.caffe.definition import Definition, described
-from minidl.caffe.schema import Message, choice
 from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError, did_you_mean
-from minidl.export.names import Names
 from minidl.graph import Blob, Shape
 from minidl.graph.primitives import Feed, describe
+from minidl.interop.caffe.definition import Definition, described
+from minidl.interop.caffe.schema import Message, choice
+from minidl.interop.export.names import Names
 from minidl.layers import Layer, Scope
 from minidl.layers.scope import Ledger
 from minidl.layers.scores import Score

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.backends import Reference
-from minidl.export.names import Names
 from minidl.graph import ROWS, Blob, Shape, Step, ordered, primitives as p
+from minidl.interop.export.names import Names
 
 Input = Blob | str | float | Sequence[int] | np.ndarray
 """A blob; the name of a value; a float32 number or array; or a list of int64."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from minidl.caffe import layers as own, learnt
-from minidl.caffe.builder import Builder
-from minidl.caffe.schema import Message, choice
 from minidl.graph.primitives import describe, row_size
+from minidl.interop.caffe import layers as own, learnt
+from minidl.interop.caffe.builder import Builder
+from minidl.interop.caffe.schema import Message, choice
 from minidl.layers import (
     Accuracy,
     BinaryCrossEntropyLoss,
