@@ -39,7 +39,7 @@ def make_inputs():
     import numpy as np
 
     import minidl as md
-    from minidl.tools.solvers import demo_solver
+    from minidl.cli.solvers import demo_solver
 
     demo_solver().net.save("lenet.h5")
     (images, labels), _ = md.datasets.mnist_sample()

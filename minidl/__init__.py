@@ -12,12 +12,12 @@ from minidl.errors import (
     SnapshotError as SnapshotError,
     WiringError as WiringError,
 )
+from minidl.files import *
 from minidl.graph import ROWS as ROWS, Blob as Blob, ops as ops
 from minidl.interop.caffe import *
 from minidl.layers import *
 from minidl.net import *
 from minidl.solver import *
-from minidl.tools import *
 
 
 def __getattr__(name: str) -> object:

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from minidl import tools
+from minidl import files
+from minidl.cli.devices import devices as find_devices
 from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show, sizes
 from minidl.errors import ConfigError
+from minidl.files.inspecting import describe_data
 from minidl.text import table
-from minidl.tools.devices import devices as find_devices
-from minidl.tools.inspecting import describe_data
 
 
 @app.command()
@@ -47,7 +47,7 @@ def pack(
     }
     options |= {"header": header, "skip": skip, "decimal": decimal, "encoding": encoding}
     options |= {"text_labels": text_labels, "on_bad_row": on_bad_row}
-    notes = tools.pack(sources, output, datasets=pairs(dataset), shape=sizes(shape), force=force, **options)
+    notes = files.pack(sources, output, datasets=pairs(dataset), shape=sizes(shape), force=force, **options)
     facts = describe_data(output, notes, progress=True)
     show(facts, facts, json)
 
@@ -61,7 +61,7 @@ def inspect(
 
     For data, it reads all rows and gives shapes, types, ranges, class balance and bad rows.
     """
-    facts = tools.inspect(path)
+    facts = files.inspect(path)
     show(facts, facts, json)
 
 

@@ -4,16 +4,17 @@ import time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from minidl import solver as methods, tools
+from minidl import files, solver as methods
+from minidl.cli import nets, solvers
 from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show
 from minidl.errors import ConfigError
+from minidl.files import predicting
+from minidl.files.output import HDF5_SUFFIXES, bar, free_path
 from minidl.interop.export import FORMATS
 from minidl.net import Report
 from minidl.pictures.plots import FORMATS as PICTURES, save_figure
 from minidl.solver import CSVLog, Solver, TensorBoard
 from minidl.text import shown
-from minidl.tools import nets, predicting, solvers
-from minidl.tools.output import HDF5_SUFFIXES, bar, free_path
 
 Model = Annotated[Path, argument("A model, a snapshot, a run's folder, or a Caffe net (.prototxt).")]
 Weights = Annotated[Path | None, option("For a Caffe net: its .caffemodel or .caffemodel.h5.", metavar="FILE")]
@@ -134,7 +135,7 @@ def predict(
     rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
     net = nets.open_net(model, rows, weights, backend)
     layer = nets.data_layer(net, data, rows.datasets, matlab)
-    count = tools.write_predictions(net, layer, output, top, force=force)
+    count = files.write_predictions(net, layer, output, top, force=force)
     show(f"Wrote {count:,} rows to {shown(output)}.", {"output": str(output), "rows": count}, json)
 
 

@@ -15,9 +15,9 @@ from minidl.atomic import replacing
 from minidl.data.files import find_files
 from minidl.data.sources import is_source
 from minidl.errors import ConfigError, DataError
+from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
 from minidl.layers import HDF5Data
 from minidl.net import Net
-from minidl.tools.output import HDF5_SUFFIXES, Advance, bar, free_path
 
 FORMATS = (".csv", ".npy", *HDF5_SUFFIXES)
 MOST_COLUMNS = 2**14  # as many as spreadsheets show

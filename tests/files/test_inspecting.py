@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.tools import inspecting
+from minidl.files import inspecting
 
 
 def test_the_figures_cover_all_rows_of_all_files(tmp_path, monkeypatch):

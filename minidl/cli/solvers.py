@@ -6,6 +6,7 @@ from typing import Any
 
 from minidl import datasets, layers
 from minidl.arguments import as_path
+from minidl.cli.nets import Rows, data_layer, is_caffe
 from minidl.errors import ConfigError
 from minidl.interop import caffe
 from minidl.layers.data import DataLayer
@@ -15,7 +16,6 @@ from minidl.snapshots.description import rebuild
 from minidl.snapshots.folder import Folder
 from minidl.solver import SGD, Callback, KeepBest, Method, Solver, schedules
 from minidl.text import shown
-from minidl.tools.nets import Rows, data_layer, is_caffe
 
 BATCH_SIZE, VALIDATE_EVERY = 64, 500
 

@@ -16,9 +16,9 @@ import numpy as np
 from minidl.arguments import listed
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import ConfigError, DataError
-from minidl.tools.arrays import Array, reading, stored
-from minidl.tools.layout import LABEL_NAMES, Layout, Record, find_layout, folded, records, tidy
-from minidl.tools.numbers import Numbers, is_missing, is_number
+from minidl.files.arrays import Array, reading, stored
+from minidl.files.layout import LABEL_NAMES, Layout, Record, find_layout, folded, records, tidy
+from minidl.files.numbers import Numbers, is_missing, is_number
 
 BLOCK_CELLS = 2**17
 HEAD_LINES = 200

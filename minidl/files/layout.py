@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.tools.numbers import is_missing, is_number
+from minidl.files.numbers import is_missing, is_number
 
 DELIMITERS = "\t;|, "  # a later one can turn up inside the cells of a table that uses an earlier one
 LABEL_NAMES = ("label", "labels", "class", "target")

@@ -16,10 +16,10 @@ import numpy as np
 from minidl.arguments import PathLike, as_path, listed
 from minidl.atomic import replacing
 from minidl.errors import ConfigError, DataError, did_you_mean
+from minidl.files.arrays import Array, arrays_in, opened
+from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
+from minidl.files.tables import Options, Table
 from minidl.text import shown
-from minidl.tools.arrays import Array, arrays_in, opened
-from minidl.tools.output import HDF5_SUFFIXES, Advance, bar, free_path
-from minidl.tools.tables import Options, Table
 
 
 def pack(

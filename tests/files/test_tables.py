@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import minidl as md
-from minidl.tools import tables
+from minidl.files import tables
 
 CLEAN = "length,width,kind\n5.1,-0.25,setosa\n4.9,1234.5,café\n6,2e-3,setosa\n"
 DATA = np.float32([[5.1, -0.25], [4.9, 1234.5], [6, 0.002]])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.tools import arrays, tables
+from minidl.files import arrays, tables
 
 X = np.arange(7 * 6).reshape(7, 2, 3)
 Y = np.arange(7) % 3

@@ -18,16 +18,16 @@ from minidl.data.hdf5 import opened
 from minidl.data.labels import count_values
 from minidl.data.parts import TEXT, rows_within
 from minidl.errors import DataError, SnapshotError
+from minidl.files.output import Advance, bar
+from minidl.files.packing import pack
+from minidl.files.tables import UnknownLabel
+from minidl.interop.caffe import from_caffe
 from minidl.layers.saved import type_name
 from minidl.net import Net, load
 from minidl.snapshots import file
 from minidl.snapshots.folder import Folder
 from minidl.solver import History
 from minidl.text import printable, shown, table
-from minidl.tools.nets import Rows, open_net
-from minidl.tools.output import Advance, bar
-from minidl.tools.packing import pack
-from minidl.tools.tables import UnknownLabel
 
 MOST_CLASSES = 1000
 MOST_SHOWN = 30
@@ -56,8 +56,10 @@ def inspect(path: PathLike, progress: bool = True) -> Facts:
         return _run(path)
     if _is_model(path):
         return _model(path)
-    if path.suffix == ".prototxt" or ".caffemodel" in path.suffixes:
-        net = open_net(path, Rows(), None, "reference", trained=False)
+    if ".caffemodel" in path.suffixes:
+        raise DataError(f"{shown(path)} holds Caffe's weights alone. Inspect the net's .prototxt.")
+    if path.suffix == ".prototxt":
+        net = from_caffe(path, backend="reference")
         return Facts({"kind": "caffe", "path": str(path), **_net_facts(net)}, [net.summary()])
     if path.suffix.lower() == ".onnx":
         raise DataError(f"minidl writes ONNX files, but does not read them. Inspect the model behind {shown(path)}.")
