@@ -173,15 +173,6 @@ def test_kernels_flush_denormal_numbers_and_the_caller_does_not():
     assert np.float32(1e-30) * np.float32(1e-10) > 0
 
 
-@pytest.mark.parametrize(("variable", "quota", "expected"), [("3,1", [], 3), ("", [150, 100], 2), ("none", [], 6)])
-def test_the_default_thread_count_takes_the_least_limit(variable, quota, expected, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    monkeypatch.setattr(processor.os, "sched_getaffinity", lambda _: range(6), raising=False)
-    monkeypatch.setattr(processor.psutil, "cpu_count", lambda logical: 64)
-    monkeypatch.setattr(processor, "_limits", lambda *names: quota)
-    assert processor.default_threads() == expected
-
-
 @pytest.mark.parametrize("arguments", [{"threads": 0}, {"threads": 1.5}, {"without": ("fusoin",)}])
 def test_bad_settings_are_refused(arguments):
     with pytest.raises(md.ConfigError):

@@ -1,0 +1,96 @@
+"""What the operating system allows this process: cores, memory, and forking while other threads work."""
+
+import logging  # noqa: F401  Its fork hook must run after the one below, since numba logs while it holds those locks.
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+compile_lock = threading.RLock()
+"""Held while a compiler is imported or runs. A child that was forked meanwhile could never use that compiler."""
+
+fork_locks: list[Any] = [compile_lock]
+"""A fork waits for each of these in turn. Add to it only while holding `compile_lock`."""
+
+
+def _acquire_fork_locks() -> None:
+    for lock in fork_locks:
+        lock.__enter__()
+
+
+def _release_fork_locks() -> None:
+    for lock in fork_locks[::-1]:
+        lock.__exit__(None, None, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_acquire_fork_locks, after_in_parent=_release_fork_locks, after_in_child=_release_fork_locks
+    )
+
+
+def default_threads() -> int:
+    """One for each physical core that affinity, the cgroup's quota and OMP_NUM_THREADS allow."""
+    import psutil
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [allowed, psutil.cpu_count(logical=False)]
+    for group in _cgroups("cpu"):
+        quota = _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdecimal():  # "max" and "-1" mean no limit
+            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    if (asked := os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()).isdecimal():
+        limits.append(int(asked))
+    return min(filter(None, limits), default=1)
+
+
+def available_memory() -> int:
+    """The bytes that this process can still take, within the limits of the machine, its cgroup and `ulimit`."""
+    import psutil
+
+    free = [psutil.virtual_memory().available, available_address_space()]
+    for group in _cgroups("memory"):
+        if (limit := "".join(_words(group, "memory.max", "memory.limit_in_bytes"))).isdecimal():
+            stat = _words(group, "memory.stat")
+            used = {name: int(size) for name, size in zip(stat[::2], stat[1::2], strict=True)}
+            # Cached files do not count, since the kernel drops them to make room. The totals are cgroup v1's.
+            names = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
+            free.append(int(limit) - sum(used.get(name, 0) for name in names))
+    return max(0, min(free))
+
+
+def available_address_space() -> int:
+    """The bytes that `ulimit -v` and `ulimit -d` still allow. Libraries and threads' stacks count against them too."""
+    if sys.platform != "linux":  # other systems do not enforce these limits
+        return sys.maxsize
+    import psutil
+
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = (process.rlimit(psutil.RLIMIT_AS)[0], used.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], used.data)
+    return min((max(0, limit - taken) for limit, taken in limits if limit >= 0), default=sys.maxsize)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors. A container may have only the outermost."""
+    for line in _text(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # cgroup v2 lists none
+            root, own = _CGROUP_ROOT / (controller if controllers else ""), PurePosixPath(path.lstrip("/"))
+            yield from (root / each for each in (own, *own.parents))
+
+
+def _words(folder: Path, *names: str) -> list[str]:
+    return [word for name in names for word in _text(folder / name).split()]
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
