@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+from minidl.text import brief
+
 
 class MinidlError(Exception):
     """The base of all of minidl's errors."""
@@ -12,6 +14,10 @@ class MinidlError(Exception):
 
 class ConfigError(MinidlError):
     """An argument that cannot be right."""
+
+
+class CallError(ConfigError, TypeError):
+    """A mistyped, missing or surplus argument."""
 
 
 class UnknownKey(ConfigError, KeyError):
@@ -55,8 +61,8 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
     by_lower_case = {each.lower(): each for each in names}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     if nearest:
-        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    listed = ", ".join(map(repr, names[:20])) + (", …" if len(names) > 20 else "")
+        return f"Did you mean {brief(by_lower_case[nearest[0]])}?"
+    listed = ", ".join(map(brief, names[:20])) + (", …" if len(names) > 20 else "")
     return f"The choices are {listed}." if names else "There is none to choose from."
 
 

@@ -1,9 +1,13 @@
 """Users' names and paths in messages and tables, where they cannot act on the terminal."""
 
 import os
+import reprlib
 import sys
 from collections.abc import Sequence
 from typing import Any
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxlist, _BRIEF.maxtuple, _BRIEF.maxstring, _BRIEF.maxother = 3, 12, 12, 160, 160
 
 
 def printable(text: str) -> str:
@@ -17,6 +21,11 @@ def escaped(text: str) -> str:
 
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
+
+
+def brief(value: object) -> str:
+    """`repr` for a message: one line of at most 200 characters, however large the value."""
+    return shortened(escaped(" ".join(line.strip() for line in _BRIEF.repr(value).split("\n"))), 200)
 
 
 def shown(path: Any) -> str:

@@ -1,46 +1,23 @@
 """What every layer is: an immutable description with one method, `forward`."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import MISSING, dataclass, fields
-from numbers import Real
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from minidl.arguments import is_whole
-from minidl.errors import ConfigError, did_you_mean
+from minidl.arguments import Checked, is_number
+from minidl.errors import ConfigError
 from minidl.graph import Blob, Shape
+from minidl.text import brief
 
 Phase = Literal["train", "test"]
 ChannelAxis = int | Literal["unknown"] | None  # None: all of a row is one channel
 Downstream = Callable[[Shape], ChannelAxis]
 
 
-class _KeywordsChecked(type):
-    """Answers a mistyped or missing argument with the fix, before the dataclass raises a bare TypeError."""
-
-    def __call__(cls, *positional: Any, **given: Any) -> Any:
-        known = {field.name: field for field in fields(cls) if field.init}  # type: ignore[arg-type]
-        layer = f"{cls.__name__} {given['name']!r}" if "name" in given else cls.__name__
-        if positional:
-            raise ConfigError(f"{layer} takes keyword arguments only, as in {cls.__name__}(name=…).")
-        for argument in given:
-            if argument not in known and "__dataclass_fields__" not in vars(cls):
-                raise ConfigError(
-                    f"{layer} has no argument {argument!r}. Declare it as a field, `{argument}: …`, and put "
-                    "@dataclass(frozen=True, kw_only=True) above the class."
-                )
-            if argument not in known:
-                raise ConfigError(f"{layer} has no argument {argument!r}. {did_you_mean(argument, known)}")
-        for name, field in known.items():
-            if name not in given and field.default is MISSING and field.default_factory is MISSING:
-                raise ConfigError(f"{layer} needs the argument `{name}`.")
-        return super().__call__(**given)
-
-
 @dataclass(frozen=True, kw_only=True)
-class Layer(metaclass=_KeywordsChecked):
+class Layer(Checked):
     """A step from the blobs named in `bottoms` to those named in `tops`.
 
     `tops` defaults to `[name]`. In a layer with one input, `bottoms` defaults to the first top of the layer
@@ -57,6 +34,8 @@ class Layer(metaclass=_KeywordsChecked):
 
     keeps_values: ClassVar[bool] = False
     """Whether each top only rearranges the matching bottom, so that labels are still labels after it."""
+
+    _bools_are_numbers = True
 
     def __init_subclass__(cls) -> None:
         """Keep @dataclass from writing its own `==` and hash, which fail on arrays."""
@@ -102,63 +81,24 @@ class Layer(metaclass=_KeywordsChecked):
         """Which axis of raw data this layer, or else the layers after it, will take for the channels."""
         return "unknown" if self.fixes_channels else downstream(shape)
 
-    def require(self, argument: str, holds: object, expected: str) -> None:
-        if not holds:
-            raise ConfigError(f"{self}: {argument}={getattr(self, argument)!r} must be {expected}.")
-
-    def require_one_of(self, argument: str, *choices: object) -> None:
-        value = getattr(self, argument)
-        self.require(argument, isinstance(value, Hashable) and value in choices, " or ".join(map(repr, choices)))
-
-    def require_number(self, *arguments: str, least: float = -math.inf, most: float = math.inf) -> None:
-        for argument in arguments:
-            value = getattr(self, argument)
-            valid = isinstance(value, Real) and math.isfinite(value) and least <= float(value) <= most
-            self.require(argument, valid, f"a finite number{_bounds(least, most)}")
-            self.settle(argument, float(value))
-
-    def require_whole(self, *arguments: str, least: float = 1) -> None:
-        for argument in arguments:
-            value = getattr(self, argument)
-            self.require(argument, is_whole(value, least), f"a whole number{_bounds(least)}")
-            self.settle(argument, int(value))
-
-    def require_sizes(self, *arguments: str, least: float = 1) -> None:
-        """Each is one whole number, or a tuple of them."""
-        for argument in arguments:
-            value = getattr(self, argument)
-            several = isinstance(value, list | tuple) or np.ndim(value) == 1
-            valid = all(is_whole(size, least) for size in value) if several else is_whole(value, least)
-            self.require(argument, valid, f"a whole number{_bounds(least)}, or a tuple of such")
-            self.settle(argument, tuple(map(int, value)) if several else int(value))
-
-    def require_numbers(self, *arguments: str) -> None:
-        """Each is a number, or an array of which the layer keeps a copy."""
-        for argument in arguments:
-            value = getattr(self, argument)
-            try:
-                array = np.array(value, float)
-            except (TypeError, ValueError):
-                array = np.array(math.nan)
-            self.require(argument, array.size and np.isfinite(array).all(), "a finite number, or an array of such")
-            array.flags.writeable = False
-            self.settle(argument, array if array.ndim else float(array))
-
-    def settle(self, argument: str, value: object) -> None:
-        """Replace an argument by its usual form. Only for `check`: a layer never changes afterwards."""
-        object.__setattr__(self, argument, value)
-
     def __str__(self) -> str:
-        return f"{type(self).__name__} {self.name!r}"
+        return f"{type(self).__name__} {brief(self.name)}"
+
+
+@dataclass(frozen=True)
+class Option(Checked):
+    """What a layer takes as an argument, such as a neuron. Each field that is declared as a float must be finite."""
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self) if field.type is float):
+            self.require(name, isinstance(value := getattr(self, name), bool) or is_number(value), "a finite number")
+        self.check()
+
+    def check(self) -> None:
+        """Refuse arguments that cannot be right, with `require`."""
 
 
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
     return a is b or bool(np.array_equal(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else a == b)
-
-
-def _bounds(least: float, most: float = math.inf) -> str:
-    if most < math.inf:
-        return f" from {least} to {most}"
-    return f" of at least {least}" if least > -math.inf else ""

@@ -6,9 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from minidl.arguments import require_finite_floats
-from minidl.errors import ConfigError
 from minidl.graph import Shape, hashing
+from minidl.layers.base import Option
 
 __all__ = ["Constant", "Gaussian", "He", "Initializer", "Orthogonal", "Uniform", "Xavier"]
 
@@ -32,14 +31,13 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class Initializer:
+class Initializer(Option):
     """The base of the initializers. Where one is expected, a number or an array will also do."""
 
-    def __post_init__(self) -> None:
-        require_finite_floats(self)
+    def check(self) -> None:
         for field in fields(self):
-            if field.type is Fan and getattr(self, field.name) not in ("in", "out", "mean"):
-                raise ConfigError(f'{self}: {field.name} must be "in", "out" or "mean".')
+            if field.type is Fan:
+                self.require_one_of(field.name, "in", "out", "mean")
 
     def values(self, shape: Shape, draws: Draws) -> np.ndarray:
         raise NotImplementedError

@@ -3,21 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from minidl.arguments import require_finite_floats
 from minidl.errors import ConfigError, did_you_mean
 from minidl.graph import Blob, ops
-from minidl.layers.base import Layer
+from minidl.layers.base import Layer, Option
 from minidl.layers.scope import Scope
 
 __all__ = ["ELU", "GELU", "Abs", "Exp", "LeakyReLU", "Neuron", "PReLU", "ReLU", "SiLU", "Sigmoid", "Softplus", "Tanh"]
 
 
 @dataclass(frozen=True)
-class Neuron:
+class Neuron(Option):
     """The base of the neurons: one function of each value."""
-
-    def __post_init__(self) -> None:
-        require_finite_floats(self)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         raise NotImplementedError
