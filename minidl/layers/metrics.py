@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.data.moments import Moments
 from minidl.errors import DataError
 from minidl.graph import Blob, Shape
 from minidl.layers.scope import Scope
@@ -206,25 +207,3 @@ class Fit(RMSE):
 
     def result(self, *totals: Any) -> tuple[float, float]:
         return RMSE(name=self.name).result(*totals), R2(name=self.name).result(*totals)
-
-
-@dataclass(frozen=True)
-class Moments:
-    """A count, mean and sum of squared deviations. They add without the cancellation of plain sums of squares."""
-
-    count: int
-    mean: np.ndarray
-    squares: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, axes: tuple[int, ...] = (0,)) -> "Moments":
-        first = values[tuple(slice(1) if axis in axes else slice(None) for axis in range(values.ndim))]
-        deviations = np.subtract(values, first, dtype=float)  # so a constant has a deviation of exactly 0
-        mean = deviations.mean(axes, keepdims=True)
-        deviations -= mean
-        return cls(values.size // mean.size, (first + mean).ravel(), (deviations**2).sum(axes).ravel())
-
-    def __add__(self, other: "Moments") -> "Moments":
-        count, gap = self.count + other.count, other.mean - self.mean
-        squares = self.squares + other.squares + gap**2 * (self.count * other.count / count)
-        return Moments(count, self.mean + gap * (other.count / count), squares)

@@ -1,37 +1,31 @@
 """The net as users see it."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minidl.arguments import PathLike, as_path, listed
+from minidl.arguments import PathLike, as_path
 from minidl.backends import Backend, Program, choose
 from minidl.backends.base import Exchange
 from minidl.data import Dataset
-from minidl.errors import ConfigError, MinidlError, SnapshotError, did_you_mean
+from minidl.errors import ConfigError, MinidlError, SnapshotError
 from minidl.graph import Shape, Step
 from minidl.interop.export import encoder
-from minidl.layers import Layer, Neuron, SoftmaxLoss
-from minidl.layers.data import BatchedData, DataLayer
-from minidl.layers.scores import Loss, Metric
+from minidl.layers import Layer, Neuron
+from minidl.layers.data import BatchedData
+from minidl.net.core import NetCore
 from minidl.net.gradients import loss_gradients
-from minidl.net.inference import Inference
-from minidl.net.measuring import measure
 from minidl.net.parameters import Parameters
-from minidl.net.phases import Phase, checked_classes, doubts, refuse_idle_layers, refuse_other_parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.runner import Arrays
-from minidl.net.scoring import Share
 from minidl.net.summary import summary
 from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import model as snapshots
 from minidl.snapshots.file import write_whole
 from minidl.text import printable
-from minidl.wiring import Graph, arrange, needed_for
+from minidl.wiring import Graph
 
 
 class Net:
@@ -50,23 +44,9 @@ class Net:
         self.layers = _checked_layers(layers)
         self.seed = int(seed)
         self.backend = choose(backend)
-        arranged = arrange(self.layers, "train"), arrange(self.layers, "test")
-        opened: dict[int, Dataset] = {}
-        self._train = train = Phase("train", arranged[0], opened, self.seed)
-        self._test = test = Phase("test", arranged[1], opened, self.seed)
-        refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
-        refuse_idle_layers(train.graph)
-        self.classes = checked_classes(classes, [train.graph, test.graph])
-        train.check_labels(self.classes)
-        test.check_labels(self.classes)
-        for doubt in doubts(train, test):
-            warnings.warn(doubt, stacklevel=2)
-
-        known = train.graph.parameters | {
-            name: each for name, each in test.graph.parameters.items() if name not in train.graph.parameters
-        }
-        self._parameters = Parameters(known, self.backend, partial(measure, train=train, test=test))
-        self._inference = Inference(train, test, self.classes, self._parameters.compile)
+        self._core = core = NetCore(self.layers, self.backend, self.seed, classes)
+        self._train, self._test, self.classes = core.train, core.test, core.classes
+        self._parameters, self._inference = core.parameters, core.predictor
 
     @property
     def parameters(self) -> Parameters:
@@ -186,60 +166,37 @@ class Net:
 
     @property
     def training_layers(self) -> list[Layer]:
-        """The layers that affect training, in running order, with their bottoms filled in."""
-        layers = [layer for layer in self._train.layers if not isinstance(layer, Metric)]
-        losses = [top for layer in layers if isinstance(layer, Loss) for top in layer.tops]
-        return needed_for(losses, layers) if losses else layers
+        return self._core.training_layers
 
     @property
     def class_shares(self) -> set[str]:
-        """The parameters behind "balanced" class weights, which must follow the net's own training labels."""
-        balanced = (
-            each for each in self._train.layers if isinstance(each, SoftmaxLoss) and each.class_weights == "balanced"
-        )
-        return {f"{layer.name}/share" for layer in balanced} if self._train.data else set()
+        return self._core.class_shares
 
     def training_graph(self, freeze: str | Iterable[str] = ()) -> Graph:
-        batch_size = self._train.data.batch_size if self._train.data else None
-        return self._train.wire(frozen=self.named_layers(freeze, "freeze"), batch_size=batch_size)
+        return self._core.training_graph(freeze)
 
     def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
-        """A program that always runs with this net's present parameters, and whose updates become the net's."""
         return self.parameters.compile(step, rows, exchange)
 
     def predict_in_chunks(self, x: Any, top: str | None = None) -> tuple[int, Iterator[tuple[Arrays, Arrays]]]:
-        """The number of rows, and for each chunk of them the predictions and a classifier's classes, by name."""
         return self._inference.in_chunks(x, top)
 
     def evaluate_together(self, rank: int, ranks: int, gather: Callable[[Any], Sequence[Any]]) -> Report:
-        """`evaluate`, with the rows split among processes. `gather` gives each what all of them gave it, by rank."""
-        return self._inference.evaluate(None, Share(rank, ranks, gather))
+        return self._core.evaluate(None, rank, ranks, gather)
 
     def higher_is_better(self, name: str) -> bool:
-        scores = self._test.graph.scores
-        if name not in scores:
-            raise ConfigError(f"The test phase has no loss or metric {name!r}. {did_you_mean(name, scores)}")
-        return scores[name].layer.higher_is_better
+        return self._core.higher_is_better(name)
 
     def as_model(self) -> snapshots.Model:
-        layers = [
-            (self._test if layer.phase == "test" else self._train).saved(layer)
-            if isinstance(layer, DataLayer)
-            else layer
-            for layer in self.layers
-        ]
-        return snapshots.Model(layers, self.seed, self.classes, dict(self.parameters))
+        return self._core.as_model()
 
     def named_layers(self, given: str | Iterable[str], argument: str) -> set[str]:
-        """The names `given` as `argument`, each of which must be that of a layer."""
-        names = listed(given)
-        known = [layer.name for layer in self.layers]
-        for name in names:
-            if name not in known:
-                raise ConfigError(
-                    f"{argument} names {name!r}, which is no layer of the net. {did_you_mean(name, known)}"
-                )
-        return set(names)
+        return self._core.named_layers(given, argument)
+
+
+def core_of(net: Net) -> NetCore:
+    """What the rest of minidl needs of a net, and users do not."""
+    return net._core
 
 
 def load(path: PathLike, backend: Backend | str | None = None) -> Net:
