@@ -4,6 +4,7 @@ from typing import Any
 
 from minidl.backends import GPU
 from minidl.errors import BackendError
+from minidl.system import default_threads
 
 
 def devices() -> dict[str, dict[str, Any]]:
@@ -20,7 +21,7 @@ def devices() -> dict[str, dict[str, Any]]:
 def _cpu() -> str:
     import numba
 
-    from minidl.backends.cpu.processor import default_threads, host
+    from minidl.backends.cpu.processor import host
 
     return f"{host().name}, {32 * host().lanes}-bit vectors, {default_threads()} threads, numba {numba.__version__}"
 

@@ -11,7 +11,7 @@ from minidl.errors import ConfigError
 from minidl.files import predicting
 from minidl.files.output import HDF5_SUFFIXES, bar, free_path
 from minidl.interop.export import FORMATS
-from minidl.net import Report
+from minidl.net import Report, core_of
 from minidl.pictures.plots import FORMATS as PICTURES, save_figure
 from minidl.solver import CSVLog, Solver, TensorBoard
 from minidl.text import shown
@@ -107,7 +107,7 @@ def test(
     path = plot and free_path(plot, PICTURES, force)
     rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
     net = nets.open_net(model, rows, weights, backend)
-    if data is None and net.test_data is None:
+    if data is None and core_of(net).test.data is None:
         raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
     with bar("Testing", measured=False):
         report = net.evaluate(data and nets.data_layer(net, data, rows.datasets, matlab))
@@ -206,7 +206,7 @@ def _trained(solver: Solver, max_iter: int | None, epochs: float | None) -> tupl
     first, started = solver.iteration, time.perf_counter()
     loss = solver.solve(max_iter, epochs=epochs).loss
     seconds = time.perf_counter() - started
-    report = None if solver.net.test_data is None else solver.evaluate()
+    report = None if core_of(solver.net).test.data is None else solver.evaluate()
     text = f"Trained from iteration {first:,} to {len(loss):,} in {seconds:.1f} s." + (f"\n{report}" if report else "")
     facts = {"iteration": len(loss), "seconds": seconds, "loss": loss[-100:].mean() if len(loss) else None}
     return text, facts | {"test": _report_facts(report) if isinstance(report, Report) else None}

@@ -10,7 +10,7 @@ from minidl.cli.nets import Rows, data_layer, is_caffe
 from minidl.errors import ConfigError
 from minidl.interop import caffe
 from minidl.layers.data import DataLayer
-from minidl.net import Net, load
+from minidl.net import Net, core_of, load
 from minidl.snapshots import file
 from minidl.snapshots.description import rebuild
 from minidl.snapshots.folder import Folder
@@ -64,7 +64,7 @@ def open_solver(
         (net, method), total = _saved_start(as_path(path), rows, backend, method, options), None
     if options["snapshots"] is None:
         raise ConfigError("The trained weights need a place. Give --snapshots FOLDER.")
-    usual = (options.get("validate_every") or VALIDATE_EVERY) if net.test_data else None
+    usual = (options.get("validate_every") or VALIDATE_EVERY) if core_of(net).test.data else None
     options["validate_every"] = usual if validate_every is None else validate_every
     return Solver(net, method, **options), total
 
@@ -108,6 +108,6 @@ def _saved_start(
     ]
     rest = [layer for layer in saved.layers if not isinstance(layer, DataLayer)]
     net = Net([*data, *rest], saved.backend, saved.seed, saved.classes)
-    stale = () if "solver" in header else net.class_shares  # "balanced" weights follow the new labels
+    stale = () if "solver" in header else core_of(net).class_shares  # "balanced" weights follow the new labels
     net.parameters.update({name: value for name, value in saved.parameters.items() if name not in stale})
     return net, method

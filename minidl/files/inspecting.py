@@ -23,7 +23,7 @@ from minidl.files.packing import pack
 from minidl.files.tables import UnknownLabel
 from minidl.interop.caffe import from_caffe
 from minidl.layers.saved import type_name
-from minidl.net import Net, load
+from minidl.net import Net, core_of, load
 from minidl.snapshots import file
 from minidl.snapshots.folder import Folder
 from minidl.solver import History
@@ -189,7 +189,7 @@ def _net_facts(net: Net) -> dict[str, Any]:
     return {
         "parameters": {name: list(shape) for name, shape in net.parameters.shapes.items()},
         "layers": [{"name": each.name, "type": type_name(each), "phase": each.phase} for each in net.layers],
-        "inputs": {top: list(shape) for top, shape in net.input_shapes.items()},
+        "inputs": {top: list(shape) for top, shape in core_of(net).train.shapes.items()},
         "classes": net.classes,
     }
 

@@ -17,7 +17,7 @@ from minidl.data.sources import is_source
 from minidl.errors import ConfigError, DataError
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
 from minidl.layers import HDF5Data
-from minidl.net import Net
+from minidl.net import Net, core_of
 
 FORMATS = (".csv", ".npy", *HDF5_SUFFIXES)
 MOST_COLUMNS = 2**14  # as many as spreadsheets show
@@ -34,7 +34,7 @@ def write_predictions(
     """
     source = data.source if isinstance(data, HDF5Data) else data
     path = free_path(output, FORMATS, force, find_files(source) if is_source(source) else ())
-    suffix, (rows, chunks) = path.suffix.lower(), net.predict_in_chunks(data, top)
+    suffix, (rows, chunks) = path.suffix.lower(), core_of(net).predictor.in_chunks(data, top)
 
     def blocks(advance: Advance) -> Iterator[Block]:
         done = 0
