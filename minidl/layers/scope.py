@@ -1,6 +1,6 @@
 """What a layer's `forward` can ask of the net that it is in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -50,6 +50,7 @@ class Ledger:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     updates: dict[str, Blob] = field(default_factory=dict)
     measurements: dict[str, Measurement] = field(default_factory=dict)
+    outside: Mapping[str, Parameter] = field(default_factory=dict)  # of the net's layers that this graph leaves out
 
 
 @dataclass
@@ -92,9 +93,9 @@ class Scope:
 
     def borrow(self, name: str) -> Blob:
         """A parameter that an earlier layer made, by its full name."""
-        if name not in self.ledger.parameters:
+        if not (found := self.ledger.parameters.get(name) or self.ledger.outside.get(name)):
             raise WiringError(f"no layer before it has {name!r}. {did_you_mean(name, self.ledger.parameters)}")
-        return self._enter(self.ledger.parameters[name])
+        return self._enter(found)
 
     def state(self, name: str, shape: Sequence[int], init: Start = 0.0, *, key: str | None = None) -> Blob:
         """An array that is saved with the net and changed by `update`, not by the solver."""

@@ -261,8 +261,11 @@ class Argmax(AlongAxis):
     def forward(self, scope: Scope, x: Blob) -> Blob:
         axis = within_row(self.axis, x)
         last = x.shape[axis] - 1
-        winners = ops.equal(x, ops.max(x, axis, keepdims=True))
-        return ops.stop_gradient(last - ops.max(winners * (last - ops.positions(x, axis)), axis))
+        largest = ops.max(x, axis, keepdims=True)
+        ranks = ops.equal(x, largest) * (last - ops.positions(x, axis))
+        # Where no value equals the maximum, that is NaN, and so is the result.
+        ranks = ops.where(ops.equal(largest, largest), ops.max(ranks, axis, keepdims=True), largest)
+        return ops.stop_gradient(ops.sum(last - ranks, axis))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Calls each layer's `forward`, and gathers what they make."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -56,12 +56,16 @@ def wire(
     frozen: Collection[str] = (),
     batch_size: int | None = None,
     only: Sequence[Layer] | None = None,
+    at_top: Callable[[str, Blob], Blob] | None = None,
+    parameters: Mapping[str, Parameter] | None = None,
 ) -> Graph:
     """The graph of arranged `layers`, given the shape of one row of each of the data's tops.
 
     With `only`, it has just those layers and is for predicting: losses do not read their targets.
+    `at_top(name, blob)` may replace a top. `parameters` has those of the layers left out, which others may be tied to.
     """
-    wiring = _Wiring(layers, Graph(seed, batch_size, frozen=frozen), training, predicting=only is not None)
+    wiring = _Wiring(layers, Graph(seed, batch_size, frozen=frozen, outside=parameters or {}), training, only is not None)
+    wiring.at_top = at_top or wiring.at_top
     for layer in layers if only is None else only:
         with made_by(Origin(layer.name)), _blaming(layer, wiring.graph.blobs):
             if isinstance(layer, DataLayer):
@@ -86,6 +90,7 @@ def _blaming(layer: Layer, blobs: Mapping[str, Blob]) -> Iterator[None]:
 class _Wiring:
     def __init__(self, layers: Sequence[Layer], graph: Graph, training: bool, predicting: bool) -> None:
         self.graph, self.training, self.predicting = graph, training, predicting
+        self.at_top: Callable[[str, Blob], Blob] = lambda name, blob: blob
         self.raw: set[str] = set()  # the blobs whose channel axis nothing has fixed yet
         self.predictions: dict[tuple[str, ...], Blob] = {}  # by the bottoms of their loss
         self.readers: dict[str, list[Layer]] = defaultdict(list)
@@ -111,7 +116,7 @@ class _Wiring:
             return
         if len(tops) != len(layer.tops):
             raise WiringError(f"it gives {len(tops)} blobs, but has tops={list(layer.tops)}. Name one top for each.")
-        graph.blobs.update(zip(layer.tops, tops, strict=True))
+        graph.blobs.update({name: self.at_top(name, top) for name, top in zip(layer.tops, tops, strict=True)})
         if not (scope.channels_known or layer.fixes_channels):
             self.raw.update(layer.tops)
         if layer.keeps_values:
