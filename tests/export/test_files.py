@@ -45,7 +45,7 @@ def lenet():
 
 def test_the_versions_names_and_operators_of_an_onnx_file(lenet, tmp_path):
     model = check_export(lenet, {"data": IMAGES}, tmp_path)
-    assert (model.ir_version, [(each.domain, each.version) for each in model.opset_import]) == (10, [("", 22)])
+    assert (model.ir_version, [(each.domain, each.version) for each in model.opset_import]) == (8, [("", 18)])
     ends = [*model.graph.input, *model.graph.output]
     shapes = {each.name: [d.dim_param or d.dim_value for d in each.type.tensor_type.shape.dim] for each in ends}
     assert shapes == {"data": ["rows", 28, 28], "loss": ["rows", 10]}

@@ -105,4 +105,8 @@ class Graph:
             after.append(first + size - high)
         if cuts:
             x = self.node("Slice", x, *zip(*cuts, strict=True))
-        return self.node("Pad", x, before + after) if any(before + after) else self.name(x)
+        return self.padded(x, before, after, 0.0) if any(before + after) else self.name(x)
+
+    def padded(self, x: Input, before: Sequence[int], after: Sequence[int], fill: float) -> str:
+        # Unless the axes are named, ONNX Runtime 1.20 merges this into a pooling after it, and gets another result.
+        return self.node("Pad", x, [*before, *after], fill, range(len(before)))

@@ -14,7 +14,7 @@ from minidl.interop.export.onnx_graph import Graph
 from minidl.interop.export.onnx_patterns import fused
 from minidl.interop.export.onnx_primitives import translated
 
-OPSET, IR_VERSION = 22, 10
+OPSET = 18  # runtimes refuse an opset newer than they are, so this is the oldest with the operators in use
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a file, less room for the nodes
 
 
@@ -35,7 +35,7 @@ def onnx_bytes(step: Step, order: Iterable[str], parameters: Mapping[str, np.nda
         sizes = ["rows" if size == ROWS else size for size in shape]
         return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes)
 
-    model = onnx.helper.make_model(
+    model = onnx.helper.make_model_gen_version(  # with the oldest IR version that has the opset
         onnx.helper.make_graph(
             [onnx.helper.make_node(n.operator, n.inputs, [n.output], n.output, **n.attributes) for n in nodes],
             "minidl",
@@ -44,7 +44,6 @@ def onnx_bytes(step: Step, order: Iterable[str], parameters: Mapping[str, np.nda
             [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
         ),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
         producer_name="minidl",
     )
     if classes is not None:

@@ -123,9 +123,7 @@ def pooled(graph: Graph, x: Blob, window: Window, operator: str) -> str:
     if all(pad < size for pad, size in zip(pads, window.kernel * 2, strict=True)):
         options["pads"] = pads
     else:  # more than runtimes take
-        y = graph.node(
-            "Pad", y, (0, 0, *window.pad, 0, 0, *window.pad_after), -np.inf if operator == "MaxPool" else 0.0
-        )
+        y = graph.padded(y, (0, 0, *window.pad), (0, 0, *window.pad_after), -np.inf if operator == "MaxPool" else 0.0)
     if operator == "AveragePool":
         options["count_include_pad"] = 1
     return _first_windows(graph, graph.node(operator, y, **options), x.shape[1], window)
