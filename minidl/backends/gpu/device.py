@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,8 +12,12 @@ from minidl.errors import BackendError
 
 Result = TypeVar("Result")
 
-_NO_MEMORY, _BUSY, _NO_DEVICE = 2, 46, 100  # values of cudaError_t
-_INSTALL = "pip install 'minidl[gpu]' (or 'minidl[gpu-cuda12]' if nvidia-smi shows CUDA 12)"
+_NO_MEMORY, _NOT_INITIALIZED, _BUSY, _NO_DEVICE = 2, 3, 46, 100  # values of cudaError_t
+_INSTALL = (
+    "pip install 'minidl[gpu]' "
+    "(or 'minidl[gpu-cuda12]' if nvidia-smi shows CUDA 12, or for a V100, a GTX 10xx or older)"
+)
+_IF_FORKED = 'A process cannot use CUDA if it was forked from one that did: use multiprocessing\'s "spawn".'
 _OR_CPU = 'To run without a GPU, use backend="cpu".'
 
 
@@ -47,6 +51,8 @@ class Device:
         try:
             count = self._runtime.getDeviceCount()
         except self._runtime.CUDARuntimeError as error:
+            if error.status == _NOT_INITIALIZED:
+                raise BackendError(f"CUDA cannot start ({error}). {_IF_FORKED}") from error
             if error.status != _NO_DEVICE:
                 raise BackendError(
                     f"The NVIDIA driver is missing, or too old for this CuPy ({error}). Check that nvidia-smi runs, "
@@ -57,6 +63,13 @@ class Device:
             choice = f"Choose a device from 0 to {count - 1}." if count else _OR_CPU
             raise BackendError(
                 f"There is no GPU {number}: CUDA sees {count} here. Check nvidia-smi and CUDA_VISIBLE_DEVICES. {choice}"
+            )
+        capability = int(cupy.cuda.Device(number).compute_capability)  # 75 stands for 7.5
+        if capability < 75 and self._runtime.runtimeGetVersion() >= 13000:
+            raise BackendError(
+                f"GPU {number} has compute capability {capability / 10}, and CUDA 13 compiles only for 7.5 and up. "
+                "CUDA 12 works with the same driver: pip uninstall cupy-cuda13x, then "
+                f"pip install 'minidl[gpu-cuda12]'. {_OR_CPU}"
             )
 
     @contextmanager
@@ -69,7 +82,8 @@ class Device:
         except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError) as error:
             if error.status in (_NO_MEMORY, _BUSY):
                 raise Crowded(f"GPU {self.number} is busy or full ({error}).") from error
-            raise BackendError(f"GPU {self.number} failed ({error}). Check it with nvidia-smi. {_OR_CPU}") from error
+            advice = _IF_FORKED if error.status == _NOT_INITIALIZED else "Check it with nvidia-smi."
+            raise BackendError(f"GPU {self.number} failed ({error}). {advice} {_OR_CPU}") from error
 
     def patiently(self, attempt: Callable[[], Result]) -> Result:
         """Try again while the device is crowded, for as long as the user allows."""
@@ -149,8 +163,11 @@ class Device:
                     node.function(node.grid, (node.threads,), arguments, shared_mem=node.shared_bytes)
                 marks.append(self.mark(stream))
                 tips[number] = tips.pop(before, stream)
-        finally:
             for tip in tips:
                 origin.wait_event(marks[tip])
-            graph = origin.end_capture()
-        return graph
+        except BaseException:
+            # The capture must end, or this thread could not use CUDA again. That fails too, and would hide the cause.
+            with suppress(self._runtime.CUDARuntimeError):
+                origin.end_capture()
+            raise
+        return origin.end_capture()

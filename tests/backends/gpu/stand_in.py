@@ -189,6 +189,7 @@ class FakeCuPy:
         runtime = SimpleNamespace(
             CUDARuntimeError=CUDARuntimeError,
             getDeviceCount=lambda: 1,
+            runtimeGetVersion=lambda: 13000,
             setDevice=lambda device: None,
             memGetInfo=lambda: (self.total_bytes - self.used_bytes(), self.total_bytes),
             memsetAsync=lambda ptr, value, size, stream: stream.add(lambda: ctypes.memset(ptr, value, size)),
@@ -200,6 +201,7 @@ class FakeCuPy:
             runtime=runtime,
             driver=SimpleNamespace(CUDADriverError=CUDADriverError),
             compiler=SimpleNamespace(CompileException=CompileException),
+            Device=lambda device: SimpleNamespace(compute_capability="90"),
             Memory=self._allocate,
             PinnedMemory=lambda size: np.full(size, 0xFF, np.uint8),
             PinnedMemoryPointer=lambda mem, offset: mem[offset:],

@@ -1,13 +1,16 @@
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import minidl as md
 from minidl.backends import choose
 from minidl.backends.gpu import device
 from minidl.graph import Origin, Step, made_by, ops
-from tests.backends.gpu.stand_in import CompileException, CUDARuntimeError, FakeCuPy, StandIn
+from tests.backends.gpu.stand_in import CompileException, CUDARuntimeError, FakeCuPy, StandIn, Stream
 from tests.backends.graphs import feed
 
 
@@ -65,6 +68,28 @@ def test_no_driver_or_no_device(status, words):
         choose(backend)
 
 
+@pytest.mark.parametrize(
+    ("capability", "cuda", "works"),
+    [("70", 13000, False), ("61", 13020, False), ("75", 13000, True), ("70", 12090, True)],
+)
+def test_a_card_that_cuda_13_has_dropped(capability, cuda, works):
+    backend = StandIn()
+    backend.cupy.cuda.Device = lambda device: SimpleNamespace(compute_capability=capability)
+    backend.cupy.cuda.runtime.runtimeGetVersion = lambda: cuda
+    with nullcontext() if works else pytest.raises(md.BackendError, match=r"uninstall cupy-cuda13x.*\[gpu-cuda12\]"):
+        choose(backend)
+
+
+@pytest.mark.parametrize(("status", "words"), [(701, r"failed \(CUDA error 701\)"), (3, "forked.*spawn")])
+def test_a_launch_that_invalidates_the_capture_is_the_error_shown(status, words, monkeypatch):
+    program, ended = StandIn().compile(step(), 1), []
+    program._functions = dict.fromkeys(program._functions, raising(CUDARuntimeError(status)))
+    monkeypatch.setattr(Stream, "end_capture", lambda stream: ended.append(1) or raising(CUDARuntimeError(901))())
+    with pytest.raises(md.BackendError, match=words):
+        program.run({"x": np.zeros((1, 1, 1000))}, 1, 1)
+    assert ended
+
+
 def test_no_such_device():
     with pytest.raises(md.BackendError, match=r"no GPU 3.*from 0 to 0"):
         choose(StandIn(device=3))
@@ -74,7 +99,7 @@ def test_no_such_device():
     "arguments", [{"device": -1}, {"device": "cuda:0"}, {"wait": -1}, {"wait": True}, {"wait": "1h"}]
 )
 def test_arguments_that_cannot_be_right(arguments):
-    with pytest.raises(md.ConfigError, match=f"{next(iter(arguments))}=.*such as"):
+    with pytest.raises(md.ConfigError, match=f"{next(iter(arguments))}=.*must be"):
         md.GPU(**arguments)
 
 
