@@ -6,8 +6,11 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+from minidl.errors import BackendError
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -74,6 +77,18 @@ def available_address_space() -> int:
     used = process.memory_info()
     limits = (process.rlimit(psutil.RLIMIT_AS)[0], used.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], used.data)
     return min((max(0, limit - taken) for limit, taken in limits if limit >= 0), default=sys.maxsize)
+
+
+@contextmanager
+def enough_memory() -> Iterator[None]:
+    """Turns an allocation that fails into minidl's own error."""
+    try:
+        yield
+    except MemoryError as error:
+        limit = ", or raise the limit that `ulimit -v` or `ulimit -d` sets" * (available_address_space() < sys.maxsize)
+        raise BackendError(
+            f"This process ran out of memory. {error}\nUse fewer rows at a time or a smaller net{limit}."
+        ) from error
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

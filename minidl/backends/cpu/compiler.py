@@ -1,20 +1,19 @@
 """Machine code for routines, from numba's LLVM or from a cache on disk."""
 
-import functools
-import hashlib
-import os
-import tempfile
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 
-import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 from numba.core.compiler_lock import global_compiler_lock
 
+from minidl import system
+from minidl.backends.cpu import cache
 from minidl.backends.cpu.processor import Processor
 from minidl.backends.cpu.routines import Routine
+
+# Other threads hold these outside `Backend.compile` too: for their own use of numba, or to free a `Library`.
+with system.compile_lock:
+    system.fork_locks += global_compiler_lock, llvm.ffi.lib._lock
 
 
 class Library:
@@ -59,30 +58,8 @@ def machine_code(source: str, machine: llvm.TargetMachine) -> bytes:
         return machine.emit_object(module)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("MINIDL_CACHE") or platformdirs.user_cache_dir("minidl")) / _generator_digest()
-
-
 def _cached(routine: Routine, machine: llvm.TargetMachine) -> bytes:
-    """Each routine has a file of its own, which appears whole or not at all and starts with its digest."""
-    folder = cache_folder()
-    path = folder / routine.name
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    content = machine_code(routine.source(), machine)
-    with suppress(OSError):  # without a cache, everything still works
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(content).digest() + content)
-        Path(file.name).replace(path)
+    path = cache.folder() / routine.name
+    if (content := cache.read(path)) is None:
+        cache.write(path, content := machine_code(routine.source(), machine))
     return content
-
-
-@functools.cache
-def _generator_digest() -> str:
-    """Of everything that turns a routine into machine code."""
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), *sorted((here.parents[1] / "graph").glob("*.py"))]
-    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *map(Path.read_bytes, sources)])).hexdigest()[:16]

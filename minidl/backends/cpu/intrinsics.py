@@ -45,27 +45,27 @@ pointer: Any = intrinsic(_pointer)
 
 
 @_of_integers
-def read(builder: Any, counter: Any) -> Any:
+def atomic_load(builder: Any, counter: Any) -> Any:
     return builder.load_atomic(builder.inttoptr(counter, _I64.as_pointer()), "seq_cst", 8)
 
 
 @_of_integers
-def add(builder: Any, counter: Any, amount: Any) -> Any:
+def atomic_add(builder: Any, counter: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", builder.inttoptr(counter, _I64.as_pointer()), amount, "seq_cst")
 
 
 @_of_integers
-def swap(builder: Any, counter: Any, old: Any, new: Any) -> Any:
+def compare_exchange(builder: Any, counter: Any, old: Any, new: Any) -> Any:
     """Whether the counter held `old`, and so now holds `new`."""
     outcome = builder.cmpxchg(builder.inttoptr(counter, _I64.as_pointer()), old, new, "seq_cst")
     return builder.zext(builder.extract_value(outcome, 1), _I64)
 
 
 @_of_integers
-def call(
+def call_kernel(
     builder: Any, address: Any, table: Any, rows: Any, first: Any, end: Any, fresh: Any, row: Any, iteration: Any
 ) -> None:
-    """Runs a kernel: see `code.ARGUMENTS`."""
+    """See `code.ARGUMENTS`."""
     arguments = [table, rows, first, end, fresh, row, iteration]
     builder.call(builder.inttoptr(address, ir.FunctionType(_VOID, [_I64] * len(arguments)).as_pointer()), arguments)
 
@@ -78,7 +78,7 @@ def nanoseconds(builder: Any) -> Any:
 
 
 @_of_integers
-def give_way(builder: Any) -> None:
+def yield_thread(builder: Any) -> None:
     _external(builder, "sched_yield", _I32)
 
 

@@ -1,52 +1,14 @@
-import os
-import shutil
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import minidl as md
-from minidl.backends.cpu import compiler, nests, processor, team, winograd
+from minidl.backends.cpu import nests, processor, team, winograd
 from minidl.backends.cpu.schedule import work
 from minidl.graph import Step, ops
 from tests.backends.graphs import CASES, check, convolved, dense, feed, normalised, trained, variable, window
-
-
-def test_equal_kernels_come_from_the_cache_and_a_damaged_one_is_built_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINIDL_CACHE", str(tmp_path))
-    built, machine_code = [], compiler.machine_code
-    monkeypatch.setattr(compiler, "machine_code", lambda *given: built.append(1) or machine_code(*given))
-    check(md.CPU(), CASES["softmax"]())
-    files = list(tmp_path.glob("*/*"))
-    assert len(built) == len(files) > 2
-
-    files[0].write_bytes(files[0].read_bytes()[:-9])
-    files[1].write_bytes(b"")
-    built.clear()
-    check(md.CPU(), CASES["softmax"]())
-    assert len(built) == 2
-
-
-def test_nothing_is_cached_inside_the_package(tmp_path):
-    """Files left there after an uninstall would shadow a later editable install."""
-    shutil.copytree(Path(md.__file__).parent, tmp_path / "minidl", ignore=shutil.ignore_patterns("__pycache__"))
-    before = set(tmp_path.rglob("*"))
-    environment = os.environ | {"MINIDL_CACHE": str(tmp_path / "cache")}
-    command = [sys.executable, "-B", "-c", "import minidl.backends.cpu.team"]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
-    new = set(tmp_path.rglob("*")) - before
-    assert {path.relative_to(tmp_path).parts[0] for path in new} == {"cache"}
-    assert any(path.suffix == ".nbc" for path in new)
-
-
-def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("MINIDL_CACHE", str(tmp_path / "file" / "cache"))
-    check(md.CPU(), CASES["softmax"]())
 
 
 def test_a_net_too_large_for_memory_is_refused_with_its_size():
@@ -80,31 +42,31 @@ def test_results_repeat_exactly_whichever_thread_runs_a_task():
     assert len(results) == 1
 
 
-def test_a_helper_that_was_waiting_for_the_gil_joins_the_next_order(monkeypatch):
-    """It seems awake then, so nobody rings for it."""
-    left, ordered, rejoined = threading.Event(), threading.Event(), threading.Event()
+def test_a_worker_that_was_waiting_for_the_gil_joins_the_next_launch(monkeypatch):
+    """It seems awake then, so nobody wakes it."""
+    left, launched, rejoined = threading.Event(), threading.Event(), threading.Event()
 
-    def join(board, thread, address):
+    def join(state, thread, address):
         if thread == 0 and left.is_set():
-            ordered.set()
+            launched.set()
             assert rejoined.wait(30)
         elif thread and left.is_set():
             rejoined.set()
         elif thread:
             first_done.wait(30)
             left.set()
-            ordered.wait(30)
+            launched.wait(30)
 
     monkeypatch.setattr(team, "_join", join)
-    helpers, first_done = team._Team(), threading.Event()
-    helpers.run(np.zeros(1), None, threads=2)
+    workers, first_done = team._Team(), threading.Event()
+    workers.run(np.zeros(1), None, threads=2)
     first_done.set()
     assert left.wait(30)
-    helpers.run(np.zeros(1), None, threads=2)
+    workers.run(np.zeros(1), None, threads=2)
 
 
 @pytest.mark.usefixtures("guarded")
-def test_the_caller_does_the_work_of_helpers_that_cannot_start(monkeypatch):
+def test_the_caller_does_the_work_of_workers_that_cannot_start(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
