@@ -17,7 +17,7 @@ from minidl.layers.losses import AbsoluteLoss, ContrastiveLoss, GaussianKLLoss, 
 from minidl.layers.metrics import AUC, R2, RMSE, Accuracy, BinaryAccuracy, Confusion
 from minidl.layers.neurons import Activation, Neuron
 from minidl.layers.noise import Dropout, RandomMask, RandomNormal
-from minidl.layers.normalization import LRN, BatchNorm, LayerNorm, Scale
+from minidl.layers.normalization import LRN, BatchNorm, LayerNorm
 from minidl.layers.pooling import ChannelPooling, GlobalPooling, Pooling, Upsample
 from minidl.layers.preprocessing import Channels, Rescale, Standardize
 from minidl.layers.scope import Scope
@@ -36,7 +36,7 @@ from minidl.layers.structure import (
     Slice,
     Softmax,
 )
-from minidl.layers.weighted import InnerProduct
+from minidl.layers.weighted import InnerProduct, Scale
 
 __all__ = [
     "AUC",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
 
 import numpy as np
 
@@ -28,9 +28,6 @@ class Layer(Checked):
     bottoms: Sequence[str] = ()
     tops: Sequence[str] = ()
     phase: Phase | None = None
-
-    fixes_channels: ClassVar[bool] = False
-    """Whether axis 1 of the tops is known to be the channels, even if the bottoms are raw data."""
 
     keeps_values: ClassVar[bool] = False
     """Whether each top only rearranges the matching bottom, so that labels are still labels after it."""
@@ -59,6 +56,7 @@ class Layer(Checked):
             self.require(argument, valid, "a blob's name or a list of names")
             self.settle(argument, tuple(names))
         self.settle("tops", self.tops or (self.name,))
+        _check_declared(self)
         self.check()
 
     def check(self) -> None:
@@ -77,10 +75,6 @@ class Layer(Checked):
         """Blobs besides the bottoms whose shapes the layer needs."""
         return ()
 
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        """Which axis of raw data this layer, or else the layers after it, will take for the channels."""
-        return "unknown" if self.fixes_channels else downstream(shape)
-
     def __str__(self) -> str:
         return f"{type(self).__name__} {brief(self.name)}"
 
@@ -89,13 +83,21 @@ class Layer(Checked):
 class Option(Checked):
     """What a layer takes as an argument, such as a neuron. Each field that is declared as a float must be finite."""
 
+    _bools_are_numbers = True
+
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self) if field.type is float):
             self.require(name, isinstance(value := getattr(self, name), bool) or is_number(value), "a finite number")
-        self.check()
+        _check_declared(self)
 
-    def check(self) -> None:
-        """Refuse arguments that cannot be right, with `require`."""
+
+def _check_declared(owner: Checked) -> None:
+    """Holds minidl's own fields to their types, where those are `bool`, a `Literal` or `str | None`."""
+    for field in fields(next(kind for kind in type(owner).__mro__ if kind.__module__.startswith("minidl."))):
+        if field.type is bool or get_origin(field.type) is Literal:
+            owner.require_one_of(field.name, *get_args(field.type) or (True, False))
+        elif field.type == str | None:
+            owner.require(field.name, isinstance(getattr(owner, field.name), str | None), "a string or None")
 
 
 def _equal(a: Any, b: Any) -> bool:

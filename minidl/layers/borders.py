@@ -20,7 +20,8 @@ class Crop(Layer):
 
     With `mirror=True`, training also flips half of the rows along the last axis. Several bottoms, such as an image
     and its mask, are cut alike, each to its own top. `like` names a blob whose spatial size is taken instead of
-    `size`. That cut is always central, unless `offset` gives its corner, which holds for `size` too.
+    `size`. That cut is always central, unless `offset` gives its corner, which holds for `size` too. With `like`, a
+    tuple for `offset` also says how many of the last axes are cut.
     """
 
     size: Sizes | None = None
@@ -31,9 +32,7 @@ class Crop(Layer):
     keeps_values = True
 
     def check(self) -> None:
-        self.require("like", isinstance(self.like, str | None), "a blob's name or None")
         self.require("size", (self.size is None) != (self.like is None), "given, or else `like`, but not both")
-        self.require_one_of("mirror", True, False)
         if self.size is not None:
             self.require_sizes("size")
         if self.offset is not None:
@@ -46,10 +45,11 @@ class Crop(Layer):
     def forward(self, scope: Scope, x: Blob, *alike: Blob) -> list[Blob]:
         if len(self.tops) != 1 + len(alike):
             raise WiringError(f"it has {1 + len(alike)} bottoms, and needs a name in `tops` for each.")
-        size = scope.consulted[0][2:] if self.size is None else last_axes(scope, x, "size", self.size)
+        first = -len(self.offset) if isinstance(self.offset, tuple) else 2
+        size = scope.consulted[0][first:] if self.size is None else last_axes(x, "size", self.size)
         whole = x.shape[x.ndim - len(size) :]
         offset = per_axis(self.offset or 0, len(size))
-        if not 0 < len(size) == len(offset) < x.ndim or np.greater(np.add(size, offset), whole).any():
+        if ROWS in size or not 0 < len(size) == len(offset) < x.ndim or np.greater(np.add(size, offset), whole).any():
             raise ShapeError(
                 f"the size {size}{f' at {self.offset}' if self.offset else ''} does not fit in the last axes of "
                 f"{describe(x.shape)}. If its channels come last, put md.Channels(axis=-1) first."
@@ -103,11 +103,10 @@ class Pad(Layer):
         self.require_sizes("pad", least=0)
         if self.pad_after is not None:
             self.require_sizes("pad_after", least=0)
-        self.require_one_of("mode", "constant", "edge", "reflect")
         self.require_number("value")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        before = last_axes(scope, x, "pad", self.pad)
+        before = last_axes(x, "pad", self.pad)
         after = before if self.pad_after is None else per_axis(self.pad_after, len(before))
         if len(after) != len(before):
             raise ShapeError(f"pad_after={after} needs {len(before)} numbers, like pad={before}.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class ClassLoss(Loss):
     """A loss whose labels are classes, one-hot rows or probabilities. One equal to `ignore_label` is left out."""
 
     ignore_label: int | None = None
+
+    threshold: ClassVar[float] = 0.5  # above which a lone prediction means yes
 
     def check(self) -> None:
         super().check()
@@ -47,25 +49,22 @@ class ClassLoss(Loss):
         return sigmoid(inputs[0]) if self.one_score_each(inputs[0].shape) else softmax(inputs[0])
 
     def classify(self, predictions: np.ndarray) -> np.ndarray:
-        if self.one_score_each(predictions.shape):
-            return _without_lone_channel(predictions > 0.5)
-        return predictions.argmax(1)
+        if not self.one_score_each(predictions.shape):
+            return predictions.argmax(1)
+        yes = predictions > self.threshold
+        return (yes[:, 0] if yes.shape[1:2] == (1,) else yes).astype(np.intp)
 
     def detail(self, scores: Shape) -> Metric | None:
         threshold = 0 if self.one_score_each(scores) else None
         return Confusion(name=self.name, bottoms=self.bottoms, ignore_label=self.ignore_label, threshold=threshold)
 
 
-def _without_lone_channel(yes: np.ndarray) -> np.ndarray:
-    return (yes[:, 0] if yes.shape[1:2] == (1,) else yes).astype(np.intp)
-
-
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxLoss(ClassLoss):
     """The cross-entropy of the softmax of the scores: a weighted mean over rows and positions.
 
-    `class_weights` is a list, or `"balanced"` for the inverse of each class's share of the training labels.
-    `smoothing` spreads that share of each label evenly over all the classes. It predicts probabilities.
+    `class_weights` is a list, or `"balanced"` for the inverse of each class's frequency in the training labels.
+    `smoothing` spreads that fraction of each label evenly over all the classes. It predicts probabilities.
     """
 
     class_weights: Sequence[float] | Literal["balanced"] | None = None
@@ -103,8 +102,8 @@ class SoftmaxLoss(ClassLoss):
     def _class_weights(self, scope: Scope, target: Blob) -> Blob | None:
         count = target.shape[1]
         if self.class_weights == "balanced":
-            share = scope.measure("share", "mean", target)
-            return 1 / ops.where(share > 0, share * count, 1)
+            frequency = scope.measure("share", "mean", target)
+            return 1 / ops.where(frequency > 0, frequency * count, 1)
         if self.class_weights is None:
             return None
         if len(self.class_weights) != count:
@@ -138,7 +137,6 @@ class BinaryCrossEntropyLoss(ClassLoss):
     def check(self) -> None:
         super().check()
         self.require_number("positive_weight", least=0)
-        self.require_one_of("soft_labels", True, False)
         self.require("ignore_label", self.ignore_label is None or not self.soft_labels, "None with soft labels")
 
     def detail(self, scores: Shape) -> Metric | None:
@@ -162,9 +160,7 @@ class HingeLoss(ClassLoss):
 
     norm: Literal[1, 2] = 1
 
-    def check(self) -> None:
-        super().check()
-        self.require_one_of("norm", 1, 2)
+    threshold = 0
 
     def one_score_each(self, scores: Shape) -> bool:
         return scores[1:2] in ((), (1,))
@@ -175,11 +171,6 @@ class HingeLoss(ClassLoss):
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         return inputs[0]
-
-    def classify(self, predictions: np.ndarray) -> np.ndarray:
-        if self.one_score_each(predictions.shape):
-            return _without_lone_channel(predictions > 0)
-        return predictions.argmax(1)
 
 
 @dataclass(frozen=True, kw_only=True)

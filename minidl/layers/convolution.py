@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from minidl.errors import ShapeError
 from minidl.graph import Blob, Shape, Window, ops
-from minidl.layers.base import ChannelAxis, Downstream
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import Sizes, Sliding, per_axis
 from minidl.layers.weighted import Weighted
@@ -15,14 +14,12 @@ class Convolution(Sliding, Weighted):
     """`n_filter` filters, slid without flipping. The weight is `(n_filter, channels / n_group, *kernel)`.
 
     `pad="same"` gives `ceil(size / stride)` outputs, with any odd padding at the end. With `n_group`, each group of
-    filters sees its own share of the channels; `n_group=channels` is a depthwise convolution.
+    filters sees its own part of the channels; `n_group=channels` is a depthwise convolution.
     """
 
     n_filter: int
     dilation: Sizes = 1
     n_group: int = 1
-
-    fixes_channels = True
 
     def check(self) -> None:
         self.require_sizes("dilation")
@@ -30,18 +27,14 @@ class Convolution(Sliding, Weighted):
         self.require_whole("n_filter", "n_group")
         self.require("n_filter", self.n_filter % self.n_group == 0, f"a multiple of n_group={self.n_group}")
 
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        return None if self.reads_one_channel(shape) else 1
-
-    def channels_first(self, scope: Scope, x: Blob) -> Blob:
-        x = super().channels_first(scope, x)
+    def spatial_size(self, x: Blob) -> Shape:
+        size = super().spatial_size(x)
         if x.shape[1] % self.n_group:
             raise ShapeError(f"n_group={self.n_group} does not divide its {x.shape[1]} input channels.")
-        return x
+        return size
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        x = self.channels_first(scope, x)
-        window = self.window(x.shape[2:], self.dilation)
+        window = self.window(self.spatial_size(x), self.dilation)
         weight = self.weight(scope, (self.n_filter, x.shape[1] // self.n_group, *window.kernel))
         return self.finish(scope, ops.convolve(x, weight, window, self.n_group))
 
@@ -58,8 +51,7 @@ class Deconvolution(Convolution):
     tied_to: str | None = None
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        x = self.channels_first(scope, x)
-        window = self._grown(x.shape[2:])
+        window = self._grown(self.spatial_size(x))
         shape = (x.shape[1], self.n_filter // self.n_group, *window.kernel)
         weight = self.weight(scope, shape) if self.tied_to is None else scope.borrow(f"{self.tied_to}/weight")
         if weight.shape != shape:

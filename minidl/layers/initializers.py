@@ -1,7 +1,7 @@
 """How parameters start. The values follow from the net's seed and the parameter's name alone."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -33,11 +33,6 @@ class Draws:
 @dataclass(frozen=True)
 class Initializer(Option):
     """The base of the initializers. Where one is expected, a number or an array will also do."""
-
-    def check(self) -> None:
-        for field in fields(self):
-            if field.type is Fan:
-                self.require_one_of(field.name, "in", "out", "mean")
 
     def values(self, shape: Shape, draws: Draws) -> np.ndarray:
         raise NotImplementedError
@@ -116,7 +111,10 @@ def _fan(shape: Shape, fan: Fan) -> float:
     return {"in": fan_in, "out": fan_out, "mean": (fan_in + fan_out) / 2}[fan]
 
 
-def initial_values(init: Initializer | float | np.ndarray, shape: Shape, key: int) -> np.ndarray:
+Start = Initializer | float | np.ndarray
+
+
+def initial_values(init: Start, shape: Shape, key: int) -> np.ndarray:
     """In float32, so that every backend starts from the same numbers."""
     values = init.values(shape, Draws(key)) if isinstance(init, Initializer) else init
     return np.broadcast_to(values, shape).astype(np.float32)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.layers.metrics import Fit
+from minidl.layers.neurons import safe_sqrt
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Loss, Metric, binary_labels, matched, row_sum
 
@@ -16,10 +17,6 @@ class RegressionLoss(Loss):
     """
 
     standardize: bool = False
-
-    def check(self) -> None:
-        super().check()
-        self.require_one_of("standardize", True, False)
 
     def penalty(self, difference: Blob) -> Blob:
         raise NotImplementedError
@@ -109,6 +106,4 @@ class ContrastiveLoss(Loss):
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         a, b = inputs
-        squared = ops.reshape(row_sum((a - matched(b, a)) ** 2), (ROWS,))
-        distance = ops.sqrt(squared)
-        return ops.with_gradient(distance, [squared], lambda g: [0.5 * g / ops.where(distance > 0, distance, 1)])
+        return safe_sqrt(ops.reshape(row_sum((a - matched(b, a)) ** 2), (ROWS,)))

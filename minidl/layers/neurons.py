@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from minidl.errors import ConfigError, did_you_mean
 from minidl.graph import Blob, ops
 from minidl.layers.base import Layer, Option
+from minidl.layers.initializers import Initializer
 from minidl.layers.scope import Scope
 
 __all__ = ["ELU", "GELU", "Abs", "Exp", "LeakyReLU", "Neuron", "PReLU", "ReLU", "SiLU", "Sigmoid", "Softplus", "Tanh"]
@@ -41,10 +42,15 @@ class LeakyReLU(Neuron):
 class PReLU(Neuron):
     """A leaky ReLU that learns `<layer>/slope`: one for each channel, or with `shared` one for all."""
 
-    init: float = 0.25
+    init: float | Initializer = 0.25
     shared: bool = False
     lr: float = 1.0
     decay_mult: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.init, Initializer):
+            self.require_number("init")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         shape, key = (1,) if self.shared else x.shape[1:2] or (1,), getattr(scope.layer, "param_key", None)
@@ -72,10 +78,12 @@ class GELU(Neuron):
 
 @dataclass(frozen=True)
 class SiLU(Neuron):
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(beta * x)`."""
+
+    beta: float = 1.0
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return x * sigmoid(x)
+        return x * sigmoid(x * self.beta)
 
 
 @dataclass(frozen=True)
@@ -104,10 +112,13 @@ class Softplus(Neuron):
 
 @dataclass(frozen=True)
 class Exp(Neuron):
-    """`exp(x)`."""
+    """`exp(scale * x + shift)`."""
+
+    scale: float = 1.0
+    shift: float = 0.0
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return ops.exp(x)
+        return ops.exp(x * self.scale + self.shift)
 
 
 @dataclass(frozen=True)
@@ -126,6 +137,12 @@ def sigmoid(x: Blob) -> Blob:
 
 def softplus(x: Blob) -> Blob:
     return ops.with_gradient(ops.relu(x) + ops.log(1 + ops.exp(-abs(x))), [x], lambda g: [g * sigmoid(x)])
+
+
+def safe_sqrt(x: Blob) -> Blob:
+    """With a finite gradient at 0, for the length of a vector."""
+    root = ops.sqrt(x)
+    return ops.with_gradient(root, [x], lambda g: [0.5 * g / ops.where(root > 0, root, 1)])
 
 
 BY_NAME: dict[str, type[Neuron]] = {
@@ -153,9 +170,10 @@ class WithNeuron(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(WithNeuron):
-    """A neuron on its own."""
+    """A neuron on its own. Layers with the same `param_key` share a `PReLU`'s slope."""
 
     neuron: Neuron | str | None = "relu"
+    param_key: str | None = None
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         return self.activate(scope, x)

@@ -10,13 +10,12 @@ from minidl.layers.spatial import Sizes, per_axis
 
 @dataclass(frozen=True, kw_only=True)
 class RandomMask(Layer):
-    """In training, zero a share `ratio` of the values, and leave the rest as they are."""
+    """In training, zero the fraction `ratio` of the values, and leave the rest as they are."""
 
     ratio: float = 0.5
 
     def check(self) -> None:
-        self.require_number("ratio", least=0, most=1)
-        self.require("ratio", self.ratio < 1, "below 1: it is the share that is dropped")
+        self.require_number("ratio", least=0, below=1)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         if not (scope.training and self.ratio):
@@ -27,7 +26,7 @@ class RandomMask(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(RandomMask):
-    """In training, zero a share `ratio` of the values and scale the rest by `1 / (1 - ratio)`."""
+    """In training, zero the fraction `ratio` of the values and scale the rest by `1 / (1 - ratio)`."""
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         return super().forward(scope, x) * (1 / (1 - self.ratio)) if scope.training else x

@@ -1,5 +1,6 @@
 """Layers that keep values at a useful scale."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Literal
@@ -9,10 +10,11 @@ from minidl.graph import Blob, Window, ops
 from minidl.graph.primitives import describe
 from minidl.layers.base import Layer
 from minidl.layers.neurons import WithNeuron
-from minidl.layers.pooling import channel_lines, from_channel_lines, need_axes
-from minidl.layers.scope import Scope, Start
-from minidl.layers.spatial import MAX_RANK
-from minidl.layers.weighted import Weighted
+from minidl.layers.pooling import channel_lines, from_channel_lines
+from minidl.layers.scope import Scope
+from minidl.layers.spatial import MAX_RANK, need_axes
+
+_SLOWEST_RATE = 5e-4  # of a moving average: a slower one may lose its step in rounding far from its goal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +31,6 @@ class Normalization(WithNeuron):
     def check(self) -> None:
         super().check()
         self.require_number("eps", least=1e-30)
-        self.require_one_of("affine", True, False)
-        self.require("param_key", isinstance(self.param_key, str | None), "a string or None")
 
     def scale_and_bias(self, scope: Scope, shape: tuple[int, ...]) -> list[Blob]:
         """Shaped to broadcast as `shape` does; nothing without `affine`."""
@@ -43,39 +43,44 @@ class Normalization(WithNeuron):
 class BatchNorm(Normalization):
     """Standardizes each channel: in training over the batch, and otherwise by the running `mean` and `variance`.
 
-    Those start at 0 and 1 and are moving averages that keep the share `momentum`; the variance is unbiased. When the
+    Those start at 0 and 1 and are moving averages that keep the fraction `momentum`; the variance is unbiased. With
+    `debias=True`, as in Caffe, they are divided by their total weight `factor`, so the start leaves no trace. When the
     layer is frozen, or has `use_global_stats=True`, it trains with them too and leaves them as they are.
     """
 
     momentum: float = 0.9
     use_global_stats: bool = False
+    debias: bool = False
 
     def check(self) -> None:
         super().check()
         self.require_number("momentum", least=0, most=1)
-        self.require_one_of("use_global_stats", True, False)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         channel = scope.channel_axis(x)
         shape = tuple(size if axis == channel else 1 for axis, size in enumerate(x.shape))
         axes = [axis for axis in range(x.ndim) if axis != channel]
         affine = self.scale_and_bias(scope, shape)
-        kept_mean = scope.state("mean", [prod(shape)], 0.0, key=self.param_key)
-        kept_variance = scope.state("variance", [prod(shape)], 1.0, key=self.param_key)
+        weight = scope.state("factor", [1], 0.0, key=self.param_key) if self.debias else None
+        running_mean = scope.state("mean", [prod(shape)], 0.0, key=self.param_key)
+        running_variance = scope.state("variance", [prod(shape)], 1.0, key=self.param_key)
 
         from_batch = scope.training and not (scope.frozen or self.use_global_stats)
-        if from_batch and scope.ledger.batch_size == 1 and shape[1:] == x.shape[1:]:
+        if from_batch and scope.registry.batch_size == 1 and shape[1:] == x.shape[1:]:
             raise ConfigError(
                 "a batch of one value for each channel has no variance. Raise batch_size, or use LayerNorm."
             )
         if from_batch:
             mean, variance = _batch_moments(x, axes)
-            count = ops.count(x, axes)
+            count, rate = ops.count(x, axes), ops.constant(1 - self.momentum)
+            if weight is not None:
+                scope.update(weight, weight * self.momentum + 1)
+                rate = 1 / (weight * self.momentum + 1)
             unbiased = variance * (count / ops.maximum(count - 1, 1))
-            for kept, new in ((kept_mean, mean), (kept_variance, unbiased)):
-                scope.update(kept, kept * self.momentum + ops.reshape(new, kept.shape) * (1 - self.momentum))
+            for running, new in ((running_mean, mean), (running_variance, unbiased)):
+                scope.update(running, _moved(running, ops.reshape(new, running.shape), rate))
         else:
-            mean, variance = ops.reshape(kept_mean, shape), ops.reshape(kept_variance, shape)
+            mean, variance = ops.reshape(running_mean, shape), ops.reshape(running_variance, shape)
         inverse = 1 / ops.sqrt(variance + self.eps)
         factor = inverse * affine[0] if affine else inverse
         y = (x - mean) * factor + affine[1] if affine else (x - mean) * factor
@@ -89,14 +94,34 @@ class BatchNorm(Normalization):
         return self.activate(scope, ops.with_gradient(y, [x, *affine], rule) if from_batch else y)
 
 
+def _moved(average: Blob, new: Blob, rate: Blob) -> Blob:
+    """A moving average. Where its step is lost in rounding it takes `new`, or it would stop short of a constant."""
+    moved = average * (1 - rate) + new * rate
+    return ops.where((abs(new - moved) >= abs(new - average)) * (rate > _SLOWEST_RATE), new, moved)
+
+
 def _batch_moments(x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
     """Each row's own moments are combined, so that only small blobs are summed over rows."""
-    row_mean = ops.mean(x, axes[1:], keepdims=True)
-    mean = ops.mean(row_mean, 0, keepdims=True)
-    spread = (row_mean - mean) ** 2
-    if row_mean.shape != x.shape:
-        spread = spread + ops.mean((x - row_mean) ** 2, axes[1:], keepdims=True)
-    return mean, ops.mean(spread, 0, keepdims=True)
+    row_mean, row_variance = x, ops.constant(0)
+    if any(x.shape[axis] > 1 for axis in axes[1:]):
+        first = _first(x, axes[1:])
+        row_mean = first + ops.mean(x - first, axes[1:], keepdims=True)
+        row_variance = ops.mean((x - row_mean) ** 2, axes[1:], keepdims=True)
+    # No row can be picked as the first, so the rounding error of this mean is measured beside the variance.
+    rough = ops.mean(row_mean, 0, keepdims=True)
+    error = ops.mean(row_mean - rough, 0, keepdims=True)
+    return rough + error, abs(ops.mean((row_mean - rough) ** 2 + row_variance, 0, keepdims=True) - error**2)
+
+
+def _first(x: Blob, axes: Sequence[int]) -> Blob:
+    """The first value along `axes`. Subtracting it before a mean keeps a large offset out of the float32 sum."""
+    return ops.stop_gradient(ops.crop(x, [0] * x.ndim, [1 if axis in axes else n for axis, n in enumerate(x.shape)]))
+
+
+def centred(x: Blob, axes: Sequence[int]) -> Blob:
+    """`x` minus its mean over `axes` within each row: exactly 0 where it is constant."""
+    shifted = x - _first(x, axes)
+    return shifted - ops.mean(shifted, axes, keepdims=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,15 +130,11 @@ class LayerNorm(Normalization):
 
     over: Literal["all", "channels"] = "all"
 
-    def check(self) -> None:
-        super().check()
-        self.require_one_of("over", "all", "channels")
-
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 2)
         axes = range(1, x.ndim if self.over == "all" else 2)
-        centred = x - ops.mean(x, axes, keepdims=True)
-        y = centred * (1 / ops.sqrt(ops.mean(centred**2, axes, keepdims=True) + self.eps))
+        y = centred(x, axes)
+        y = y * (1 / ops.sqrt(ops.mean(y**2, axes, keepdims=True) + self.eps))
         affine = self.scale_and_bias(scope, (1, x.shape[1], *[1] * (x.ndim - 2)))
         return self.activate(scope, y * affine[0] + affine[1] if affine else y)
 
@@ -137,7 +158,6 @@ class LRN(Layer):
         self.require("size", self.size % 2, "odd")
         self.require_number("alpha", "beta", least=0)
         self.require_number("k", least=1e-30)
-        self.require_one_of("mode", "across", "within")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         squares = channel_lines(x * x) if self.mode == "across" else x * x
@@ -149,15 +169,3 @@ class LRN(Layer):
         if self.mode == "across":
             total = from_channel_lines(total, like=x)
         return x * (self.k + total * (self.alpha / self.size**rank)) ** -self.beta
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scale(Weighted):
-    """`x * scale + bias`, both learnt for each channel. The `weight_…` arguments apply to the scale."""
-
-    weight_init: Start = 1.0
-    weight_decay_mult: float = 0.0
-
-    def forward(self, scope: Scope, x: Blob) -> Blob:
-        need_axes(x, 2)
-        return self.finish(scope, x * ops.per_channel(self.weight(scope, x.shape[1:2], name="scale"), x))

@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.graph import ROWS, Blob, Shape, Window, ops
+from minidl.graph import ROWS, Blob, Window, ops
 from minidl.graph.primitives import describe
-from minidl.layers.base import ChannelAxis, Downstream, Layer
+from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import MAX_RANK, Sizes, Sliding, last_axes
+from minidl.layers.spatial import MAX_RANK, Rounding, Sizes, Sliding, last_axes, need_axes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,30 +20,21 @@ class Pooling(Sliding):
     """The maximum or mean of each window. `stride` defaults to `kernel`; in Mocha and Caffe it defaults to 1.
 
     `rounding="ceil"` keeps a last window that hangs over the end, but no window is ever empty. So the kernel may be
-    larger than the input, up to twice its size. A mean counts the padding, and not that overhang.
+    larger than the input, up to twice its size. A mean counts the padding, and not that overhang. `"caffe"` is as
+    `"ceil"` with no limit on the kernel, and refuses the sizes at which Caffe makes an empty window.
     """
 
     stride: Sizes | None = None
     mode: Literal["max", "mean"] = "max"
-    rounding: Literal["ceil", "floor"] = "ceil"
+    rounding: Rounding = "ceil"
 
     def check(self) -> None:
         super().check()
-        self.require_one_of("mode", "max", "mean")
-        self.require_one_of("rounding", "ceil", "floor")
         valid = isinstance(self.pad, str) or np.less(self.pad, self.kernel).all()
         self.require("pad", valid, f"less than kernel={self.kernel}, or some windows would be empty")
 
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        if not self.reads_one_channel(shape):
-            return downstream(shape)
-        return "unknown" if downstream((ROWS, 1, *shape[1:])) == "unknown" else None
-
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return self.pool(self.channels_first(scope, x))
-
-    def pool(self, x: Blob) -> Blob:
-        window = self.window(x.shape[2:], round_up=self.rounding == "ceil")
+        window = self.window(self.spatial_size(x), rounding=self.rounding)
         if self.mode == "max":
             return ops.max_pool(x, window)
         return ops.sum_pool(x, window) * (1 / self._counts(window))
@@ -64,7 +55,7 @@ class ChannelPooling(Pooling):
         self.require("kernel", self.rank in (None, 1), "one number, as must stride and pad")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return from_channel_lines(self.pool(channel_lines(x)), like=x)
+        return from_channel_lines(super().forward(scope, channel_lines(x)), like=x)
 
 
 def channel_lines(x: Blob) -> Blob:
@@ -77,26 +68,16 @@ def from_channel_lines(lines: Blob, like: Blob) -> Blob:
     return ops.reshape(ops.rearrange(lines, [0, 2, 1]), (ROWS, lines.shape[2], *like.shape[2:]))
 
 
-def need_axes(x: Blob, least: int) -> None:
-    if x.ndim < least:
-        axes = "(rows, channels, *spatial)" if least > 2 else "(rows, channels, …)"
-        raise ShapeError(f"it needs {axes}, not {describe(x.shape)}. md.Channels(axis=None) adds a channel axis.")
-
-
 @dataclass(frozen=True, kw_only=True)
 class GlobalPooling(Layer):
-    """The mean or maximum over all spatial axes: `(rows, channels)`."""
+    """The mean or maximum over all spatial axes: `(rows, channels)`. With `keepdims` they stay, with size 1."""
 
     mode: Literal["mean", "max"] = "mean"
-
-    fixes_channels = True
-
-    def check(self) -> None:
-        self.require_one_of("mode", "mean", "max")
+    keepdims: bool = False
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 3)
-        return (ops.mean if self.mode == "mean" else ops.max)(x, range(2, x.ndim))
+        return (ops.mean if self.mode == "mean" else ops.max)(x, range(2, x.ndim), self.keepdims)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +93,11 @@ class Upsample(Layer):
 
     def check(self) -> None:
         self.require_sizes("factor")
-        self.require_one_of("mode", "nearest", "linear")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 3)
         rank = x.ndim - 2
-        factor, ones = last_axes(scope, x, "factor", self.factor), (1,) * rank
+        factor, ones = last_axes(x, "factor", self.factor), (1,) * rank
         if len(factor) != rank or rank > MAX_RANK:
             raise ShapeError(f"factor={self.factor} does not fit the {rank} spatial axes of {describe(x.shape)}.")
         size = tuple(n * f for n, f in zip(x.shape[2:], factor, strict=True))
@@ -137,7 +117,7 @@ def _blended(y: Blob, axis: int, factor: int) -> Blob:
     mixed = y
     for side in (-1, 1):
         neighbour = position + side * factor
-        share = np.maximum(side * offset, 0) * ((neighbour >= 0) & (neighbour < y.shape[axis]))
+        weight = np.maximum(side * offset, 0) * ((neighbour >= 0) & (neighbour < y.shape[axis]))
         start = [side * factor if each == axis else 0 for each in range(y.ndim)]
-        mixed = mixed + (ops.crop(y, start, y.shape) - y) * share
+        mixed = mixed + (ops.crop(y, start, y.shape) - y) * weight
     return mixed

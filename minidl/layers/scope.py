@@ -7,13 +7,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from minidl.data import Labels
-from minidl.errors import ShapeError, WiringError, did_you_mean
+from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import Blob, Shape, hashing, ops
 from minidl.graph.primitives import Uniform, Variable
-from minidl.layers.base import Downstream, Layer
-from minidl.layers.initializers import Initializer, initial_values
-
-Start = Initializer | float | np.ndarray
+from minidl.layers.base import Layer
+from minidl.layers.initializers import Start, initial_values
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Parameter:
     blob: Blob  # a Variable of that name, whose shape may split the last axis of `shape`
     shape: Shape  # as users and files see it
     kind: Literal["learnt", "state", "measured"]
-    layers: tuple[str, ...]  # those that use it
+    layers: list[str]  # those that use it
     start: Callable[[], np.ndarray] | None = None
     lr_mult: float = 1
     decay_mult: float = 0  # of the method's weight decay
@@ -42,8 +40,8 @@ class Measurement(NamedTuple):
 
 
 @dataclass
-class Ledger:
-    """All that the layers of one graph have asked for."""
+class Registry:
+    """The parameters, state updates and statistics that the layers of one graph have asked for."""
 
     seed: int = 0
     batch_size: int | None = None  # known only in the graph that the solver trains
@@ -53,18 +51,22 @@ class Ledger:
     outside: Mapping[str, Parameter] = field(default_factory=dict)  # of the net's layers that this graph leaves out
 
 
+def channels_first(x: Blob) -> int | None:
+    """The channel axis, or None where all of a row is one channel."""
+    return 1 if x.ndim > 1 else None
+
+
 @dataclass
 class Scope:
     """A layer's access to parameters, running state, random numbers and statistics of the training data."""
 
     layer: Layer
-    ledger: Ledger
+    registry: Registry
     training: bool = False
     frozen: bool = False  # the solver holds this layer still
-    channels_known: bool = True  # false while the bottoms are raw data
+    channel_axis: Callable[[Blob], int | None] = channels_first  # in raw data, where the next convolution reads them
     labels_checked: bool = False  # the last bottom comes from a data layer, which refuses labels out of range
     labels: Labels | None = None  # set by a layer whose last bottom holds class labels
-    downstream: Downstream = lambda shape: "unknown"
     consulted: Sequence[Shape] = ()  # of the blobs in `layer.consults`
     _draws: int = 0
     _states: dict[Blob, str] = field(default_factory=dict)
@@ -89,18 +91,21 @@ class Scope:
         method's weight decay applies to them.
         """
         new = self._new(name, shape, "learnt", init, key, public_shape)
-        return self._enter(replace(new, lr_mult=lr_mult, decay_mult=decay_mult, l1=l1, l2=l2, max_norm=max_norm))
+        new = replace(new, lr_mult=lr_mult, decay_mult=decay_mult, l1=l1, l2=l2, max_norm=max_norm)
+        if self.registry.batch_size and new.name in self.registry.parameters:
+            _refuse_other_options(self.registry.parameters[new.name], new)
+        return self._register(new)
 
     def borrow(self, name: str) -> Blob:
         """A parameter that an earlier layer made, by its full name."""
-        if not (found := self.ledger.parameters.get(name) or self.ledger.outside.get(name)):
-            raise WiringError(f"no layer before it has {name!r}. {did_you_mean(name, self.ledger.parameters)}")
-        return self._enter(found)
+        if not (found := self.registry.parameters.get(name) or self.registry.outside.get(name)):
+            raise WiringError(f"no layer before it has {name!r}. {did_you_mean(name, self.registry.parameters)}")
+        return self._register(found if name in self.registry.parameters else replace(found, layers=[]))
 
     def state(self, name: str, shape: Sequence[int], init: Start = 0.0, *, key: str | None = None) -> Blob:
         """An array that is saved with the net and changed by `update`, not by the solver."""
         new = self._new(name, shape, "state", init, key)
-        state = self.ledger.updates.get(new.name, self._enter(new))  # layers that share it update it in turn
+        state = self.registry.updates.get(new.name, self._register(new))  # layers that share it update it in turn
         self._states[state] = new.name
         return state
 
@@ -109,7 +114,7 @@ class Scope:
         if state not in self._states or value.shape != state.shape:
             raise ShapeError(f"scope.update needs a blob from scope.state and one of its shape, not {state}, {value}.")
         if self.training and not self.frozen:
-            self.ledger.updates[self._states[state]] = value
+            self.registry.updates[self._states[state]] = value
 
     def measure(self, name: str, statistic: Literal["mean", "deviation"], x: Blob, keep: Sequence[int] = (1,)) -> Blob:
         """The mean or deviation of `x` over the training rows and every axis but those in `keep`.
@@ -120,24 +125,17 @@ class Scope:
         keep = sorted(axis % x.ndim for axis in keep)
         measured = self._new(name, [x.shape[axis] for axis in keep] or [1], "measured", None)
         axes = tuple(axis for axis in range(1, x.ndim) if axis not in keep)
-        self.ledger.measurements.setdefault(measured.name, Measurement(statistic, x, axes))
-        return ops.reshape(self._enter(measured), [size if axis in keep else 1 for axis, size in enumerate(x.shape)])
+        self.registry.measurements.setdefault(measured.name, Measurement(statistic, x, axes))
+        return ops.reshape(self._register(measured), [size if axis in keep else 1 for axis, size in enumerate(x.shape)])
 
     def uniform(self, shape: Sequence[int]) -> Blob:
         """Random numbers in [0, 1), new at each call and iteration, and the same on every backend."""
         self._draws += 1
-        return Blob(Uniform(tuple(shape), hashing.key_of(self.ledger.seed, self.layer.name, self._draws)))
+        return Blob(Uniform(tuple(shape), hashing.key_of(self.registry.seed, self.layer.name, self._draws)))
 
     def normal(self, shape: Sequence[int]) -> Blob:
         """As `uniform`, with mean 0 and deviation 1."""
         return ops.sqrt(-2 * ops.log(1 - self.uniform(shape))) * ops.cos(2 * np.pi * self.uniform(shape))
-
-    def channel_axis(self, x: Blob) -> int | None:
-        """Axis 1; but in raw data, the axis that the next convolution takes for channels, or None for one channel."""
-        axis = "unknown" if self.channels_known else self.downstream(x.shape)
-        if axis == "unknown":
-            return 1 if x.ndim > 1 else None
-        return axis
 
     def _new(
         self,
@@ -148,22 +146,34 @@ class Scope:
         key: str | None = None,
         public_shape: Shape | None = None,
     ) -> Parameter:
-        name, shape, seed = f"{key or self.layer.name}/{name}", tuple(map(int, shape)), self.ledger.seed
+        name, shape, seed = f"{key or self.layer.name}/{name}", tuple(map(int, shape)), self.registry.seed
         if any(size < 1 for size in shape):
             raise ShapeError(f"{name!r} cannot have the shape {shape}: leave out the rows, as in x.shape[1:].")
         public = public_shape or shape
         if isinstance(init, np.ndarray) and init.shape != public:
             raise ShapeError(f"{name!r} has the shape {public}, and the array to start it from has {init.shape}.")
         start = None if init is None else lambda: initial_values(init, public, hashing.key_of(seed, name))
-        return Parameter(name, Blob(Variable(shape, name)), public, kind, (), start)
+        return Parameter(name, Blob(Variable(shape, name)), public, kind, [], start)
 
-    def _enter(self, new: Parameter) -> Blob:
-        """The first layer to ask for a shared parameter sets its options."""
-        first = self.ledger.parameters.get(new.name, new)
+    def _register(self, new: Parameter) -> Blob:
+        first = self.registry.parameters.setdefault(new.name, new)
         if first.shape != new.shape:
             raise ShapeError(
                 f"it needs {new.name!r} in the shape {new.shape}, and shares it with {first.layers[0]!r}, "
                 f"where it has {first.shape}."
             )
-        self.ledger.parameters[new.name] = replace(first, layers=tuple(dict.fromkeys([*first.layers, self.layer.name])))
+        if first.layers[-1:] != [self.layer.name]:
+            first.layers.append(self.layer.name)
         return ops.reshape(first.blob, new.blob.shape)
+
+
+def _refuse_other_options(first: Parameter, later: Parameter) -> None:
+    """The first layer to use a parameter sets its options, so those of a later one would be ignored."""
+    decays = (1,) if later.name.endswith("/weight") else (0, 1)  # the default is 0 here, and 1 in Caffe
+    defaults = {"lr_mult": (1,), "decay_mult": decays, "l1": (0,), "l2": (0,), "max_norm": (None,)}
+    for option, usual in defaults.items():
+        if getattr(later, option) not in (getattr(first, option), *usual):
+            raise ConfigError(
+                f"it gives {later.name!r} the {option} {getattr(later, option)}, and shares it with "
+                f"{first.layers[0]!r}, where that is {getattr(first, option)}. Set the option on {first.layers[0]!r}."
+            )

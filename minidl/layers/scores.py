@@ -10,7 +10,7 @@ from minidl.data import IGNORED, Labels
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.primitives import describe
-from minidl.layers.base import ChannelAxis, Downstream, Layer
+from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
 
 
@@ -34,9 +34,6 @@ class Score(Layer):
     def detail(self, scores: Shape) -> "Metric | None":
         """A metric of the same bottoms that the report shows beside this score."""
         return None
-
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        return "unknown"
 
 
 @dataclass(frozen=True, kw_only=True)

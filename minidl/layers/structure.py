@@ -14,7 +14,7 @@ from minidl.data import Labels
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.primitives import describe
-from minidl.layers.base import ChannelAxis, Downstream, Layer
+from minidl.layers.base import Layer
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import Sizes, per_axis
@@ -58,8 +58,6 @@ class ElementWise(WithNeuron):
 
     def check(self) -> None:
         super().check()
-        self.require_one_of("operation", *_OPERATIONS)
-        self.require_one_of("broadcast", True, False)
         if self.coefficients is not None:
             self.require_numbers("coefficients")
             self.require("coefficients", np.shape(self.coefficients) == (len(self.bottoms),), "one for each bottom")
@@ -119,38 +117,40 @@ def piece(x: Blob, axis: int, start: int, stop: int) -> Blob:
 
 @dataclass(frozen=True, kw_only=True)
 class Reshape(Layer):
-    """Gives each row the `shape`, in C order. One size may be -1, for whatever is left."""
+    """Gives each row the `shape`, in C order. One size may be -1, for whatever is left.
+
+    With `span=(start, stop)`, only the axes `start:stop` are replaced, and a size of 0 keeps the one in its place.
+    """
 
     shape: Sizes
+    span: tuple[int, int] | None = None
 
     keeps_values = True
 
     def check(self) -> None:
         self.require_sizes("shape", least=-1)
         self.settle("shape", shape := per_axis(self.shape, 1))
-        self.require("shape", 0 not in shape and shape.count(-1) < 2, "the sizes of one row, with at most one -1")
+        valid = shape.count(-1) < 2 and (self.span is not None or 0 not in shape)
+        self.require("shape", valid, "the sizes of one row, with at most one -1")
+        if self.span is not None:
+            self.require_sizes("span")
+            self.require("span", np.shape(self.span) == (2,) and self.span[0] <= self.span[1], "(start, stop)")
 
-    def _reshaped(self, shape: Shape) -> Shape:
-        wanted = per_axis(self.shape, 1)
-        return (ROWS, *(max(1, abs(prod(shape)) // abs(prod(wanted))) if size == -1 else size for size in wanted))
-
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        new = self._reshaped(shape)
-        axis = downstream(new)
-        if not isinstance(axis, int):
-            return axis
-        same = (
-            each for each in range(1, len(shape)) if (prod(shape[:each]), shape[each]) == (prod(new[:axis]), new[axis])
-        )
-        return next(same, None)
+    def reshaped(self, shape: Shape) -> Shape:
+        (start, stop), wanted = self.span or (1, len(shape)), per_axis(self.shape, 1)
+        if stop > len(shape) or 0 in wanted[len(shape) - start :]:
+            raise ShapeError(f"{wanted} in place of the axes {start}:{stop} needs more axes than {describe(shape)}.")
+        sizes = [size or shape[axis] for axis, size in enumerate(wanted, start)]
+        left = max(1, prod(shape[start:stop]) // abs(prod(sizes)))
+        return (*shape[:start], *(left if size == -1 else size for size in sizes), *shape[stop:])
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return ops.reshape(x, self._reshaped(x.shape))
+        return ops.reshape(x, self.reshaped(x.shape))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flatten(Reshape):
-    """Makes each row one axis, in C order."""
+    """Makes each row one axis, in C order; or with `span=(start, stop)`, the axes `start:stop`."""
 
     shape: Sizes = field(default=-1, init=False, repr=False)
 
@@ -168,10 +168,6 @@ class Permute(Layer):
         self.settle("axes", axes := per_axis(self.axes, 1))
         valid = axes[:1] == (0,) and sorted(axes) == list(range(len(axes)))
         self.require("axes", valid, "each axis once, with 0 first, such as (0, 2, 1)")
-
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        axis = downstream(tuple(shape[each] for each in self.axes)) if len(shape) == len(self.axes) else "unknown"
-        return self.axes[axis] if isinstance(axis, int) else axis
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         if len(self.axes) != x.ndim:
@@ -197,13 +193,8 @@ class Reduction(Layer):
     keepdims: bool = False
 
     def check(self) -> None:
-        self.require_one_of("operation", *_REDUCTIONS)
-        self.require_one_of("keepdims", True, False)
         if self.axes is not None:
             self.require_sizes("axes", least=-np.inf)
-
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        return downstream(shape) if self.keepdims else "unknown"
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         axes = range(1, x.ndim) if self.axes is None else [within_row(axis, x) for axis in per_axis(self.axes, 1)]
@@ -273,8 +264,6 @@ class OneHot(Layer):
     """Labels `(rows, *spatial)` or `(rows, 1, *spatial)` as `(rows, n_class, *spatial)` of zeros and ones."""
 
     n_class: int
-
-    fixes_channels = True
 
     def check(self) -> None:
         self.require_whole("n_class")

@@ -1,13 +1,14 @@
-"""The arguments that all layers with a weight and a bias share, and the simplest such layer."""
+"""The arguments that all layers with a weight and a bias have in common, and the two simplest such layers."""
 
 from dataclasses import dataclass
 from math import prod
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.layers.initializers import Initializer, Xavier
+from minidl.graph.primitives import describe
+from minidl.layers.initializers import Initializer, Start, Xavier
 from minidl.layers.neurons import WithNeuron
-from minidl.layers.scope import Scope, Start
+from minidl.layers.scope import Scope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class Weighted(WithNeuron):
     the method's rate, and `weight_decay_mult` and `bias_decay_mult` its weight decay. `l1` and `l2` add
     `l1 * sign(w) + l2 * w` to the weight's gradient. `max_norm` caps the length of each slice of the weight along
     its first axis. Layers with the same `param_key` share `<param_key>/weight` and `<param_key>/bias`, with the
-    options of the first.
+    options of the first; training refuses other ones on a later layer.
     """
 
     bias: bool = True
@@ -35,9 +36,7 @@ class Weighted(WithNeuron):
 
     def check(self) -> None:
         super().check()
-        self.require_one_of("bias", True, False)
         self.require_number("weight_lr", "bias_lr", "weight_decay_mult", "bias_decay_mult", "l1", "l2", least=0)
-        self.require("param_key", isinstance(self.param_key, str | None), "a string or None")
         if self.max_norm is not None:
             self.require_number("max_norm", least=0)
         for argument in ("weight_init", "bias_init"):
@@ -83,12 +82,9 @@ class InnerProduct(Weighted):
     output_dim: int
     tied_to: str | None = None
 
-    fixes_channels = True
-
     def check(self) -> None:
         super().check()
         self.require_whole("output_dim")
-        self.require("tied_to", isinstance(self.tied_to, str | None), "a layer's name or None")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         inputs = prod(x.shape[1:])
@@ -104,3 +100,42 @@ class InnerProduct(Weighted):
             )
         y = ops.inner_product_back(ops.reshape(x, (ROWS, inputs)), weight)
         return self.finish(scope, ops.reshape(y, (ROWS, self.output_dim)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Weighted):
+    """`x * scale + bias`, both learnt for each channel. The `weight_…` arguments apply to the scale.
+
+    They may instead span `n_axes` axes from `axis` on, or with -1 all from there. `scale=False` leaves the bias alone.
+    A second bottom, whose axes begin at `axis`, takes the place of the scale, or with `scale=False` is added.
+    """
+
+    scale: bool = True
+    axis: int = 1
+    n_axes: int = 1
+    weight_init: Start = 1.0
+    weight_decay_mult: float = 0.0
+
+    def check(self) -> None:
+        super().check()
+        self.require_whole("axis", least=0)
+        self.require_whole("n_axes", least=-1)
+
+    def forward(self, scope: Scope, x: Blob, other: Blob | None = None) -> Blob:
+        n_axes = other.ndim if other is not None else x.ndim - self.axis if self.n_axes < 0 else self.n_axes
+        shape = x.shape[self.axis : self.axis + n_axes]
+        if other is not None and other.shape != shape:
+            raise ShapeError(f"{describe(other.shape)} does not match {describe(x.shape)} from axis {self.axis} on.")
+        if len(shape) != n_axes or (ROWS in shape and (other is None or self.bias)):
+            raise ShapeError(
+                f"the {n_axes} axes from axis {self.axis} on, for which it learns values, must lie within a row."
+            )
+
+        def aligned(values: Blob) -> Blob:
+            return ops.reshape(values, (1,) * self.axis + shape + (1,) * (x.ndim - self.axis - n_axes))
+
+        if self.scale:
+            x = x * aligned(self.weight(scope, shape or (1,), name="scale") if other is None else other)
+        elif other is not None:
+            x = x + aligned(other)
+        return self.activate(scope, x + aligned(self.offset(scope, shape or (1,))) if self.bias else x)

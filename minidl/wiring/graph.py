@@ -1,6 +1,5 @@
 """Calls each layer's `forward`, and gathers what they make."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,12 +10,13 @@ from minidl.data import Labels
 from minidl.errors import BackendError, ConfigError, MinidlError, ShapeError, WiringError
 from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops
 from minidl.graph.primitives import Feed, describe, row_size
-from minidl.layers.base import ChannelAxis, Layer
+from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
-from minidl.layers.scope import Ledger, Parameter, Scope
+from minidl.layers.scope import Parameter, Registry, Scope
 from minidl.layers.scores import Loss, Metric, Score
+from minidl.wiring.channels import ChannelPass
+from minidl.wiring.labels import Classes, forward_encoded, layers_on_labels, merged, passed_on
 
-MOST_RAW_LAYERS = 100  # that a search for the channel axis looks ahead
 MOST_ROW_VALUES = 2**31
 
 
@@ -28,7 +28,7 @@ class Scoring(NamedTuple):
 
 
 @dataclass
-class Graph(Ledger):
+class Graph(Registry):
     """One phase of a net. Its feeds are named after the data layer's tops, and its variables after the parameters."""
 
     blobs: dict[str, Blob] = field(default_factory=dict)
@@ -36,7 +36,8 @@ class Graph(Ledger):
     scores: dict[str, Scoring] = field(default_factory=dict)
     details: list[Scoring] = field(default_factory=list)  # what the report shows besides the scores
     labels: dict[str, Labels] = field(default_factory=dict)  # what the layers expect of the data's tops
-    label_sources: dict[str, str] = field(default_factory=dict)  # for a blob, the top of the data that it rearranges
+    label_sources: dict[str, str] = field(default_factory=dict)  # for a blob, the top of the data whose values it has
+    computed_labels: dict[str, int] = field(default_factory=dict)  # by layer, the classes of labels that nothing checks
     frozen: Collection[str] = ()
     loss: Blob | None = None
 
@@ -55,6 +56,7 @@ def wire(
     training: bool = False,
     frozen: Collection[str] = (),
     batch_size: int | None = None,
+    classes: Classes = None,
     only: Sequence[Layer] | None = None,
     at_top: Callable[[str, Blob], Blob] | None = None,
     parameters: Mapping[str, Parameter] | None = None,
@@ -64,17 +66,23 @@ def wire(
     With `only`, it has just those layers and is for predicting: losses do not read their targets.
     `at_top(name, blob)` may replace a top. `parameters` has those of the layers left out, which others may be tied to.
     """
-    wiring = _Wiring(layers, Graph(seed, batch_size, frozen=frozen, outside=parameters or {}), training, only is not None)
-    wiring.at_top = at_top or wiring.at_top
-    for layer in layers if only is None else only:
-        with made_by(Origin(layer.name)), _blaming(layer, wiring.graph.blobs):
-            if isinstance(layer, DataLayer):
-                wiring.add_data(layer, shapes)
-            else:
-                wiring.add(layer)
-    if wiring.graph.losses:
-        wiring.graph.loss = reduce(Blob.__add__, wiring.graph.losses.values())
-    return wiring.graph
+    channels = ChannelPass(layers)
+
+    def wired(on_labels: Mapping[str, Labels]) -> "_Wiring":
+        graph = Graph(seed, batch_size, frozen=frozen, outside=parameters or {})
+        wiring = _Wiring(graph, channels, on_labels, training, only is not None, at_top)
+        for layer in layers if only is None else only:
+            with made_by(Origin(layer.name)), _blaming(layer, graph.blobs):
+                if isinstance(layer, DataLayer):
+                    wiring.add_data(layer, shapes)
+                else:
+                    wiring.add(layer)
+        graph.loss = reduce(Blob.__add__, graph.losses.values()) if graph.losses else None
+        return wiring
+
+    first = wired({})
+    on_labels = layers_on_labels(layers, first.read_as_labels, classes) if first.graph.computed_labels else {}
+    return (wired(on_labels) if on_labels else first).graph
 
 
 @contextmanager
@@ -87,43 +95,41 @@ def _blaming(layer: Layer, blobs: Mapping[str, Blob]) -> Iterator[None]:
         raise
 
 
+@dataclass
 class _Wiring:
-    def __init__(self, layers: Sequence[Layer], graph: Graph, training: bool, predicting: bool) -> None:
-        self.graph, self.training, self.predicting = graph, training, predicting
-        self.at_top: Callable[[str, Blob], Blob] = lambda name, blob: blob
-        self.raw: set[str] = set()  # the blobs whose channel axis nothing has fixed yet
-        self.predictions: dict[tuple[str, ...], Blob] = {}  # by the bottoms of their loss
-        self.readers: dict[str, list[Layer]] = defaultdict(list)
-        self.channel_axes: dict[tuple[str, Shape], ChannelAxis] = {}
-        for layer in layers:
-            for bottom in layer.bottoms:
-                self.readers[bottom].append(layer)
+    graph: Graph
+    channels: ChannelPass
+    on_labels: Mapping[str, Labels]  # from `layers_on_labels`
+    training: bool
+    predicting: bool
+    at_top: Callable[[str, Blob], Blob] | None
+    read_as_labels: list[tuple[str, Labels]] = field(default_factory=list)
+    _predictions: dict[tuple[str, ...], Blob] = field(default_factory=dict)  # by the bottoms of their loss
+    _named: set[Blob] = field(default_factory=set)
 
     def add_data(self, layer: DataLayer, shapes: Mapping[str, Shape]) -> None:
         for top in layer.tops:
-            (self.graph.blobs[top],) = _blobs(Blob(Feed((ROWS, *shapes[top]), top)))
+            self._bind(top, *_blobs(Blob(Feed((ROWS, *shapes[top]), top))))
             self.graph.label_sources[top] = top
-            self.raw.add(top)
 
     def add(self, layer: Layer) -> None:
-        graph, scope = self.graph, self._scope(layer)
-        if isinstance(layer, Score):
-            tops = self._add_score(layer, scope)
-        else:
-            tops = _blobs(layer.forward(scope, *(graph.blobs[name] for name in layer.bottoms)))
-        self._note_labels(layer, scope)
+        scope, sources = self._scope(layer), self.graph.label_sources
+        tops = self._add_score(layer, scope) if isinstance(layer, Score) else self._forward(layer, scope)
+        if scope.labels is not None:
+            self._note_labels(layer, scope.labels)
         if isinstance(layer, Metric):
             return
         if len(tops) != len(layer.tops):
             raise WiringError(f"it gives {len(tops)} blobs, but has tops={list(layer.tops)}. Name one top for each.")
-        graph.blobs.update({name: self.at_top(name, top) for name, top in zip(layer.tops, tops, strict=True)})
-        if not (scope.channels_known or layer.fixes_channels):
-            self.raw.update(layer.tops)
-        if layer.keeps_values:
-            pairs = zip(layer.bottoms, layer.tops, strict=True)
-            graph.label_sources |= {
-                top: graph.label_sources[name] for name, top in pairs if name in graph.label_sources
-            }
+        for name, top in zip(layer.tops, tops, strict=True):
+            self._bind(name, self.at_top(name, top) if self.at_top else top)
+        if layer.keeps_values or layer.name in self.on_labels:
+            sources |= {top: sources[bottom] for bottom, top in passed_on(layer, sources)}
+
+    def _bind(self, name: str, blob: Blob) -> None:
+        """A second name for a blob gets a node of its own, since its gradient comes from its own readers alone."""
+        self.graph.blobs[name] = ops.with_gradient(blob, [blob], lambda g: [g]) if blob in self._named else blob
+        self._named.add(self.graph.blobs[name])
 
     def _scope(self, layer: Layer) -> Scope:
         return Scope(
@@ -131,24 +137,18 @@ class _Wiring:
             self.graph,
             training=self.training,
             frozen=layer.name in self.graph.frozen,
-            channels_known=not (layer.bottoms and self.raw.issuperset(layer.bottoms)),
+            channel_axis=partial(self.channels.axis, layer),
             labels_checked=bool(layer.bottoms) and layer.bottoms[-1] in self.graph.label_sources,
-            downstream=partial(self._downstream, layer),
             consulted=[self.graph.blobs[name].shape for name in layer.consults],
         )
 
-    def _downstream(self, layer: Layer, shape: Shape, depth: int = 0) -> ChannelAxis:
-        if depth > MOST_RAW_LAYERS:
-            raise WiringError(
-                f"over {MOST_RAW_LAYERS} layers follow before one fixes the channels. Put md.Channels first."
-            )
-        if (layer.name, shape) not in self.channel_axes:
-            readers = (reader for top in layer.tops for reader in self.readers[top])
-            axes = (
-                reader.channel_axis(shape, partial(self._downstream, reader, depth=depth + 1)) for reader in readers
-            )
-            self.channel_axes[layer.name, shape] = next((axis for axis in axes if axis != "unknown"), "unknown")
-        return self.channel_axes[layer.name, shape]
+    def _forward(self, layer: Layer, scope: Scope) -> tuple[Blob, ...]:
+        bottoms = [self.graph.blobs[name] for name in layer.bottoms]
+        if bottoms and (channels := self.channels.inserted(layer, bottoms[0].shape)):
+            bottoms[0] = channels.forward(scope, bottoms[0])
+        if layer.name in self.on_labels:
+            return _blobs(forward_encoded(layer, scope, bottoms, self.on_labels[layer.name]))
+        return _blobs(layer.forward(scope, *bottoms))
 
     def _add_score(self, layer: Score, scope: Scope) -> tuple[Blob, ...]:
         graph = self.graph
@@ -157,7 +157,7 @@ class _Wiring:
             graph.scores[layer.name] = self._scoring(layer, scope)
         if isinstance(layer, Loss):
             tops = _blobs(layer.predict(scope, *(graph.blobs[name] for name in layer.bottoms[:-1] or layer.bottoms)))
-            self.predictions.setdefault(tuple(layer.bottoms), tops[0])
+            self._predictions.setdefault(tuple(layer.bottoms), tops[0])
             if not self.predicting:
                 graph.losses[layer.name] = _mean(*graph.scores[layer.name].terms) * layer.weight
         if not self.predicting and (detail := layer.detail(graph.blobs[layer.bottoms[0]].shape)):
@@ -167,28 +167,18 @@ class _Wiring:
     def _scoring(self, layer: Score, scope: Scope) -> Scoring:
         bottoms = [self.graph.blobs[name] for name in layer.bottoms]
         if isinstance(layer, Metric) and layer.reads_prediction:
-            bottoms[0] = self.predictions.get(tuple(layer.bottoms), bottoms[0])
+            bottoms[0] = self._predictions.get(tuple(layer.bottoms), bottoms[0])
         return Scoring(layer, _blobs(layer.forward(scope, *bottoms)))
 
-    def _note_labels(self, layer: Layer, scope: Scope) -> None:
-        if scope.labels is None or not scope.labels_checked:
-            return
-        top, wanted = self.graph.label_sources[layer.bottoms[-1]], scope.labels
-        if not wanted.soft:  # the layers in between may cut or reshape the labels
-            wanted = replace(wanted, positions=self.graph.blobs[top].shape[1:])
-        elif top != layer.bottoms[-1]:
-            return
-        first = self.graph.labels.setdefault(top, wanted)
-        if (first.n_classes, first.soft) != (wanted.n_classes, wanted.soft):
-            raise ShapeError(
-                f"it reads {top!r} as labels of {wanted.n_classes} classes, and an earlier layer reads them "
-                f"{'in another form' if first.n_classes == wanted.n_classes else f'as {first.n_classes} classes'}. "
-                "Check its bottoms, and the number of scores."
-            )
-        if first.ignore is None:
-            self.graph.labels[top] = wanted
-        elif wanted.ignore not in (None, first.ignore):
-            raise ConfigError(f"it has ignore_label={wanted.ignore}, and an earlier layer has {first.ignore}.")
+    def _note_labels(self, layer: Layer, wanted: Labels) -> None:
+        graph, blob = self.graph, layer.bottoms[-1]
+        self.read_as_labels.append((blob, wanted))
+        if (top := graph.label_sources.get(blob)) is None:
+            graph.computed_labels |= {} if wanted.soft else {layer.name: wanted.n_classes}
+        elif top == blob or not wanted.soft:
+            # The layers in between may cut or reshape the labels.
+            wanted = wanted if wanted.soft else replace(wanted, positions=graph.blobs[top].shape[1:])
+            graph.labels[top] = merged(graph.labels.get(top, wanted), wanted, top)
 
 
 def _blobs(result: object) -> tuple[Blob, ...]:

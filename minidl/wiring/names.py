@@ -101,17 +101,17 @@ def _sorted(layers: list[Layer], makers: Mapping[str, Layer]) -> list[Layer]:
     """As listed, but each after those that it reads from."""
     done: dict[str, Layer] = {}
     for first in layers:
-        path = {first.name: first}
-        while path:
-            layer = next(reversed(path.values()))
-            waits_for = next((makers[blob] for blob in _reads(layer) if makers[blob].name not in done), None)
-            if waits_for is None:
-                done[layer.name] = path.pop(layer.name)
-            elif waits_for.name in path:
-                cycle = [*list(path)[list(path).index(waits_for.name) :], waits_for.name]
-                raise WiringError(
-                    f"The layers form a cycle: {' → '.join(map(repr, cycle[::-1]))}. Check their bottoms."
-                )
+        stack, path = [(first, iter(_reads(first)))], {first.name}
+        while stack:
+            layer, reads = stack[-1]
+            maker = next((makers[blob] for blob in reads if makers[blob].name not in done), None)
+            if maker is None:
+                done[layer.name] = stack.pop()[0]
+            elif maker.name in path:
+                names = [each.name for each, _ in stack]
+                cycle = " → ".join(map(repr, [maker.name, *reversed(names[names.index(maker.name) :])]))
+                raise WiringError(f"The layers form a cycle: {cycle}. Check their bottoms.")
             else:
-                path[waits_for.name] = waits_for
+                stack.append((maker, iter(_reads(maker))))
+                path.add(maker.name)
     return list(done.values())

@@ -144,7 +144,7 @@ def test_the_deployment_stage_of_an_all_in_one_file_needs_no_data():
         ("Relu", "data", "y", "", "Did you mean 'ReLU'"),
         ("Dropout", "data", "y", "dropout_param { scale_train: false }", "scale_train"),
         ("Dropout", "data", "y", "phase: TRAIN", "phase"),
-        ("Pooling", "data", "y", "pooling_param { kernel_size: 2 ceil_mode: false }", "ceil_mode"),
+        ("Pooling", "data", "y", "pooling_param { kernel_size: 2 ceil_mode: false round_mode: CEIL }", "ceil_mode"),
         ("Pooling", "data", "y", "pooling_param { kernel_size: 2 pool: STOCHASTIC }", "STOCHASTIC"),
         ("Pooling", "data", "y mask", "pooling_param { kernel_size: 2 }", "2 `top`"),
         ("Pooling", "data", "y", "pooling_param { kernel_h: 2 }", "kernel_w"),

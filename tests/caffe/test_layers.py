@@ -50,12 +50,14 @@ for pool in ("MAX", "AVE"):
     single("Pooling", f"pool: {pool} kernel_size: 3 stride: 2 pad: 1", shape=(2, 4, 8, 7))
     single("Pooling", f"pool: {pool} kernel_size: 2 stride: 2 pad: 1")
     single("Pooling", f"pool: {pool} kernel_h: 4 kernel_w: 2 stride_h: 3 stride_w: 1 pad_h: 2 pad_w: 0")
+    single("Pooling", f"pool: {pool} kernel_size: 4 stride: 2 ceil_mode: true")
     single("Pooling", f"pool: {pool} global_pooling: true")
     whole = {"MAX": np.max, "AVE": np.mean}[pool]
     options = f"pool: {pool} kernel_size: 3 stride: 2"
     single("Pooling", options, shape=(2, 4, 2, 2), formula=lambda x, f=whole: f(x, (2, 3), keepdims=True))
-    options = f"pool: {pool} kernel_size: 2 stride: 2 round_mode: FLOOR"
-    single("Pooling", options, formula=lambda x, f=whole: f(x[..., :8, :6].reshape(2, 4, 4, 2, 3, 2), (3, 5)))
+    for floor in ("round_mode: FLOOR", "ceil_mode: false"):
+        options = f"pool: {pool} kernel_size: 2 stride: 2 {floor}"
+        single("Pooling", options, formula=lambda x, f=whole: f(x[..., :8, :6].reshape(2, 4, 4, 2, 3, 2), (3, 5)))
 
 for kind in ("ReLU", "Sigmoid", "TanH", "AbsVal", "BNLL", "ELU", "Dropout", "Softmax", "Flatten", "Exp"):
     single(kind)

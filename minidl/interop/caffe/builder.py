@@ -4,20 +4,37 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
 from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError, did_you_mean
 from minidl.graph import Blob, Shape
 from minidl.graph.primitives import Feed, describe
 from minidl.interop.caffe.definition import Definition, described
-from minidl.interop.caffe.schema import Message, choice
+from minidl.interop.caffe.schema import Message, choice, new
 from minidl.interop.export.names import Names
-from minidl.layers import Layer, Scope
-from minidl.layers.scope import Ledger
+from minidl.layers import Crop, Layer, Scope
+from minidl.layers.scope import Registry
 from minidl.layers.scores import Score
 
-Owners = dict[str, tuple[str, str, bool]]
-"""By the name of a shared `param`: the first layer to use it, what it is there, and whether it is transposed."""
+
+class SharedParameters:
+    """The named `param` entries of a net."""
+
+    def __init__(self, train: Definition) -> None:
+        # By name: the first layer to use it, what it is there, and whether it is transposed.
+        self.owners: dict[str, tuple[str, str, bool]] = {}
+        # By name and field. Caffe takes a multiplier from whichever layer of the training net states it.
+        self.multipliers: dict[tuple[str, str], float] = {}
+        for source in train.layers.values():
+            for spec, field in product(source.param, ("lr_mult", "decay_mult")):
+                if spec.name and spec.HasField(field):
+                    first = self.multipliers.setdefault((spec.name, field), value := getattr(spec, field))
+                    if first != value:
+                        raise ConfigError(
+                            f"{train.path}, in {described(source)}: the shared param {spec.name!r} has "
+                            f"`{field}: {value:g}` here and {first:g} in an earlier layer, which Caffe refuses too."
+                        )
 
 
 class Stored(NamedTuple):
@@ -35,7 +52,7 @@ class Builder:
     last keeps the blob's, and the n-th before it is `blob:n`.
     """
 
-    def __init__(self, definition: Definition, phase: str, owners: Owners) -> None:
+    def __init__(self, definition: Definition, phase: str, shared: SharedParameters) -> None:
         self.definition, self.phase = definition, phase
         self.layers: list[tuple[int, Layer]] = []  # each with the position of its source
         self.stored: list[tuple[str, Stored]] = []  # by minidl's name
@@ -43,8 +60,8 @@ class Builder:
         self.inputs: set[str] = set()
         self.implied = False  # the file has no data for this phase, so Caffe would never run it
         self.batch_size = 1  # as the file declares it
-        self._owners = owners
-        self._ledger = Ledger()
+        self._shared = shared
+        self._registry = Registry()
         self._values: dict[str, str] = {}  # by Caffe's name for the blob
         sources = definition.layers.values()
         self._writes_left = Counter(top for source in sources for top in source.top)
@@ -141,12 +158,18 @@ class Builder:
         self.layers.append((self.position, layer))
         if not isinstance(layer, Score):
             bottoms = [Blob(Feed(self.shapes[name], name)) for name in layer.bottoms]
+            scope = Scope(layer, self._registry, consulted=[self.shapes[name] for name in layer.consults])
             try:
-                tops = layer.forward(Scope(layer, self._ledger), *bottoms)
+                tops = layer.forward(scope, *bottoms)
             except ShapeError as error:
                 raise ShapeError(f"given {' and '.join(describe(x.shape) for x in bottoms)}, {error}") from None
             tops = [tops] if isinstance(tops, Blob) else tops
             self.shapes |= {name: top.shape for name, top in zip(layer.tops, tops, strict=True)}
+
+    def add_one(self, kind: type[Layer], **arguments: Any) -> None:
+        """For a source with one bottom and one top."""
+        self.takes([1], [1])
+        self.add(kind, **arguments)
 
     def finished(self) -> list[tuple[int, Layer]]:
         """The layers, in which the last value of an input that was overwritten is `blob:last`, as `predict` expects."""
@@ -154,6 +177,7 @@ class Builder:
 
         def renamed(layer: Layer) -> Layer:
             bottoms, tops = ([last.get(name, name) for name in names] for names in (layer.bottoms, layer.tops))
+            layer = replace(layer, like=last[layer.like]) if isinstance(layer, Crop) and layer.like in last else layer
             return replace(layer, bottoms=bottoms, tops=tops)
 
         return [(position, renamed(layer)) for position, layer in self.layers]
@@ -176,7 +200,7 @@ class Builder:
         for index, name in enumerate(names):
             own = self.name, name, transposed and not index
             shared = index < len(specs) and specs[index].name
-            owner, role, turned = self._owners.setdefault(shared, own) if shared else own
+            owner, role, turned = self._shared.owners.setdefault(shared, own) if shared else own
             if role != name:
                 self.refuse(f"sharing {shared!r} between its {name} and the {role} of {owner!r}")
             factor = 2 if name in ("mean", "variance") else None
@@ -185,3 +209,9 @@ class Builder:
             owners.append((owner, turned))
         self._repeats[self.source.name] += bool(names)
         return owners
+
+    def multipliers(self, index: int) -> list[float]:
+        """The `lr_mult` and `decay_mult` of the source's parameter. Of a shared one, those of its owner count."""
+        spec = self.source.param[index] if index < len(self.source.param) else new("Param")
+        stated = self._shared.multipliers if spec.name and self._shared.owners[spec.name][0] == self.name else {}
+        return [stated.get((spec.name, field), getattr(spec, field)) for field in ("lr_mult", "decay_mult")]

@@ -45,7 +45,7 @@ def tops_and_batch_size(phase: Definition, other: Definition) -> tuple[list[str]
 
 
 @dataclass
-class Entrance:
+class DataOptions:
     """What the caller has said about the data: `given` replaces the file's layers, and `shapes` its input shapes."""
 
     given: Sequence[Layer] | None
@@ -53,7 +53,7 @@ class Entrance:
     may_measure: bool  # there are no trained weights, which would depend on the very mean that they were trained with
     _opened: dict[int, Dataset] = field(default_factory=dict)
 
-    def enter(self, b: Builder, found: Mapping[int, Message]) -> None:
+    def add_data(self, b: Builder, found: Mapping[int, Message]) -> None:
         """Add the data layers `found` to a phase; if they are the other phase's, only their tops and transforms."""
         tops = Counter(top for source in found.values() for top in source.top)
         if repeated := [top for top, count in tops.items() if count > 1]:
@@ -185,8 +185,8 @@ def _batch_size(source: Message) -> int:
 
 
 def _options(source: Message) -> Message:
-    by_type = {"HDF5Data": source.hdf5_data_param, "ImageData": source.image_data_param}
-    return by_type.get(source.type, source.data_param)
+    by_type = {"HDF5Data": "hdf5_data_param", "ImageData": "image_data_param", "WindowData": "window_data_param"}
+    return getattr(source, by_type.get(source.type, "data_param"))
 
 
 def _transform_of(source: Message) -> Message:

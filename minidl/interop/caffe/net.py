@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from minidl.arguments import PathLike, as_path, listed
+from minidl.arguments import PathLike, as_path, checked, listed
 from minidl.backends import Backend, choose
 from minidl.errors import ConfigError, WiringError, did_you_mean
 from minidl.graph import Shape
 from minidl.interop.caffe import weights as stored_weights
-from minidl.interop.caffe.builder import Builder, Owners
-from minidl.interop.caffe.data import Entrance, is_readable, sources, tops_and_batch_size
+from minidl.interop.caffe.builder import Builder, SharedParameters
+from minidl.interop.caffe.data import DataOptions, is_readable, sources, tops_and_batch_size
 from minidl.interop.caffe.definition import Definition, definition, parse, stages_of
 from minidl.interop.caffe.translate import translate
 from minidl.layers import Layer
@@ -20,6 +20,7 @@ from minidl.net import Net
 from minidl.snapshots.description import describe
 
 
+@checked
 def from_caffe(
     prototxt: PathLike,
     weights: PathLike | None = None,
@@ -77,13 +78,13 @@ def build(
     if given is None and not is_readable(train) and sources(test) and is_readable(test):
         train = test  # a file that holds the net for deployment too
     trains = any(isinstance(layer, BatchedData) and layer.phase != "test" for layer in given or ())
-    entrance = Entrance(given, shapes, may_measure=trains and not weights)
-    owners: Owners = {}
-    phases = Builder(train, "train", owners), Builder(test, "test", owners)
+    options = DataOptions(given, shapes, may_measure=trains and not weights)
+    shared = SharedParameters(train)
+    phases = Builder(train, "train", shared), Builder(test, "test", shared)
     for builder, other in zip(phases, (test, train), strict=True):
         own = sources(builder.definition)
         builder.implied = not own
-        entrance.enter(builder, own or sources(other))
+        options.add_data(builder, own or sources(other))
         for position, source in builder.definition.layers.items():
             if position not in own:
                 with builder.at(position, source):

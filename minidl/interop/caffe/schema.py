@@ -50,7 +50,7 @@ _OPTIONS = {
     "memory_data": "batch_size:uint32 channels:uint32 height:uint32 width:uint32",
     "mvn": "normalize_variance:bool=true across_channels:bool eps:double=1e-9",
     "pooling": f"{_WINDOW} {_ENGINE} pool:MAX|AVE|STOCHASTIC pad:uint32 kernel_size:uint32 stride:uint32=1 "
-    "global_pooling:bool round_mode:CEIL|FLOOR",
+    "global_pooling:bool round_mode:CEIL|FLOOR ceil_mode:bool=true",
     "power": f"power:double=1 {_LINE}",
     "prelu": "filler:Filler channel_shared:bool",
     "python": "module:string layer:string param_str:string share_in_parallel:bool",
@@ -67,6 +67,8 @@ _OPTIONS = {
     "tile": "axis:int32=1 tiles:int32",
     "transform": "scale:double=1 mirror:bool crop_size:uint32 mean_file:string mean_value:double* force_color:bool "
     "force_gray:bool",
+    "window_data": f"{_SOURCE} fg_threshold:double bg_threshold:double fg_fraction:double context_pad:uint32 "
+    "crop_mode:string cache_images:bool root_folder:string",
 }
 
 _OLD_TYPES = (

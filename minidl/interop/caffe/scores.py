@@ -3,21 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from minidl import layers as core
 from minidl.graph.primitives import describe, row_size
-from minidl.interop.caffe import layers as own, learnt
+from minidl.interop.caffe import layers as own, weighted
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.schema import Message, choice
-from minidl.layers import (
-    Accuracy,
-    BinaryCrossEntropyLoss,
-    ContrastiveLoss,
-    HingeLoss,
-    Loss,
-    MultinomialLogisticLoss,
-    Reshape,
-    SoftmaxLoss,
-    SquareLoss,
-)
+from minidl.layers import Loss
 from minidl.layers.scores import same_rows
 
 
@@ -28,8 +19,8 @@ def _ignored(options: Message) -> int | None:
 def accuracy(b: Builder) -> None:
     b.takes([2], [0, 1])
     options = b.source.accuracy_param
-    learnt.on_channels(b, options)
-    b.add(Accuracy, top_k=options.top_k, ignore_label=_ignored(options))
+    weighted.on_channels(b, options)
+    b.add(core.Accuracy, top_k=options.top_k, ignore_label=_ignored(options))
 
 
 def _loss(b: Builder, kind: type[Loss], inputs: int = 2, **arguments: Any) -> None:
@@ -50,10 +41,10 @@ def _normalization(b: Builder, *supported: str) -> str:
 
 
 def _softmax_loss(b: Builder) -> None:
-    learnt.on_channels(b, b.source.softmax_param)
+    weighted.on_channels(b, b.source.softmax_param)
     mode, ignored = _normalization(b, "VALID", "BATCH_SIZE", "FULL"), _ignored(b.source.loss_param)
     if mode == "VALID":
-        _loss(b, SoftmaxLoss, ignore_label=ignored)
+        _loss(b, core.SoftmaxLoss, ignore_label=ignored)
     else:
         _loss(b, own.CaffeSoftmaxLoss, ignore_label=ignored, over="positions" if mode == "FULL" else "rows")
 
@@ -65,20 +56,20 @@ def _matched(b: Builder) -> list[str]:
     if same_rows(b.shape, b.shapes[target]) or row_size(b.shape) != row_size(b.shapes[target]):
         return [prediction, target]
     name = f"{b.name}:target"
-    b.add(Reshape, name=b.helper(name), bottoms=[target], tops=[top := b.spare(name)], shape=b.shape[1:])
+    b.add(core.Reshape, name=b.helper(name), bottoms=[target], tops=[top := b.spare(name)], shape=b.shape[1:])
     return [prediction, top]
 
 
 def _sigmoid_loss(b: Builder) -> None:
     _normalization(b, "BATCH_SIZE")
     ignored = _ignored(b.source.loss_param)
-    _loss(b, BinaryCrossEntropyLoss, bottoms=_matched(b), ignore_label=ignored, soft_labels=ignored is None)
+    _loss(b, core.BinaryCrossEntropyLoss, bottoms=_matched(b), ignore_label=ignored, soft_labels=ignored is None)
 
 
 def _contrastive_loss(b: Builder) -> None:
     if b.source.contrastive_loss_param.legacy_version:
         b.refuse("`legacy_version: true`")
-    _loss(b, ContrastiveLoss, inputs=3, margin=b.source.contrastive_loss_param.margin)
+    _loss(b, core.ContrastiveLoss, inputs=3, margin=b.source.contrastive_loss_param.margin)
 
 
 def _of_rows(b: Builder, kind: type[Loss], **arguments: Any) -> None:
@@ -90,9 +81,9 @@ def _of_rows(b: Builder, kind: type[Loss], **arguments: Any) -> None:
 
 LOSSES: dict[str, Callable[[Builder], None]] = {
     "ContrastiveLoss": _contrastive_loss,
-    "EuclideanLoss": lambda b: _loss(b, SquareLoss, bottoms=_matched(b)),
-    "HingeLoss": lambda b: _of_rows(b, HingeLoss, norm=b.source.hinge_loss_param.norm),
-    "MultinomialLogisticLoss": lambda b: _of_rows(b, MultinomialLogisticLoss),
+    "EuclideanLoss": lambda b: _loss(b, core.SquareLoss, bottoms=_matched(b)),
+    "HingeLoss": lambda b: _of_rows(b, core.HingeLoss, norm=b.source.hinge_loss_param.norm),
+    "MultinomialLogisticLoss": lambda b: _of_rows(b, core.MultinomialLogisticLoss),
     "SigmoidCrossEntropyLoss": _sigmoid_loss,
     "SoftmaxWithLoss": _softmax_loss,
 }

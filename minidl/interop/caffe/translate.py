@@ -2,29 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
+from minidl import layers as core
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph.primitives import describe, row_size
-from minidl.interop.caffe import layers as own, learnt, scores
+from minidl.interop.caffe import layers as own, scores, weighted
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.schema import Message, choice
-from minidl.layers import (
-    LRN,
-    Activation,
-    Concat,
-    Dropout,
-    ElementWise,
-    Flatten,
-    Identity,
-    Layer,
-    Power,
-    Reduction,
-    Rescale,
-    Slice,
-    Softmax,
-    neurons,
-)
+from minidl.layers import neurons
 
 MOST_REPEATS = 4096  # of `tiles` and `top_k`, each of which adds to the graph
 
@@ -55,60 +40,63 @@ _NEURONS: dict[str, Callable[[Message], neurons.Neuron]] = {
     "BNLL": lambda s: neurons.Softplus(),
     "Clip": lambda s: own.CaffeClip(s.clip_param.min, s.clip_param.max),
     "ELU": lambda s: neurons.ELU(s.elu_param.alpha),
-    "Exp": lambda s: own.CaffeExp(*(_log_of_base(s.exp_param) * n for n in (s.exp_param.scale, s.exp_param.shift))),
+    "Exp": lambda s: neurons.Exp(*(_log_of_base(s.exp_param) * n for n in (s.exp_param.scale, s.exp_param.shift))),
     "Log": lambda s: own.CaffeLog(s.log_param.scale, s.log_param.shift, 1 / _log_of_base(s.log_param)),
     "ReLU": lambda s: neurons.LeakyReLU(slope) if (slope := s.relu_param.negative_slope) else neurons.ReLU(),
     "Sigmoid": lambda s: neurons.Sigmoid(),
-    "Swish": lambda s: own.CaffeSwish(s.swish_param.beta),
+    "Swish": lambda s: neurons.SiLU(s.swish_param.beta),
     "TanH": lambda s: neurons.Tanh(),
     "Threshold": lambda s: own.CaffeThreshold(s.threshold_param.threshold),
 }
 
 
-def _one_to_one(b: Builder, kind: type[Layer], **arguments: Any) -> None:
-    b.takes([1], [1])
-    b.add(kind, **arguments)
-
-
 def _activation(b: Builder) -> None:
-    _one_to_one(b, Activation, neuron=_NEURONS[b.source.type](b.source))
+    b.add_one(core.Activation, neuron=_NEURONS[b.source.type](b.source))
 
 
 def _power(b: Builder) -> None:
     options = b.source.power_param
-    _one_to_one(b, Power, power=options.power, scale=options.scale, shift=options.shift)
+    b.add_one(core.Power, power=options.power, scale=options.scale, shift=options.shift)
 
 
 def _dropout(b: Builder) -> None:
-    _one_to_one(b, Dropout, ratio=0 if b.own_phase() == "test" else b.source.dropout_param.dropout_ratio)
+    b.add_one(core.Dropout, ratio=0 if b.own_phase() == "test" else b.source.dropout_param.dropout_ratio)
 
 
 def _pooling(b: Builder) -> None:
     options = b.source.pooling_param
     if choice(options, "pool") == "STOCHASTIC":
         b.refuse("`pool: STOCHASTIC`")
-    rank, mode = learnt.spatial_rank(b), "max" if choice(options, "pool") == "MAX" else "mean"
-    stride, pad = learnt.sizes(options, "stride", rank, 1), learnt.sizes(options, "pad", rank, 0)
+    rank, mode = weighted.spatial_rank(b), "max" if choice(options, "pool") == "MAX" else "mean"
+    stride, pad = weighted.sizes(options, "stride", rank, 1), weighted.sizes(options, "pad", rank, 0)
     if not options.global_pooling:
-        kernel, rounding = learnt.sizes(options, "kernel_size", rank, None), choice(options, "round_mode").lower()
-        _one_to_one(b, own.CaffePooling, kernel=kernel, stride=stride, pad=pad, mode=mode, rounding=rounding)
-    elif any(pad) or set(stride) != {1} or any(learnt.sizes(options, "kernel_size", rank, 0)):
+        kernel, rounding = weighted.sizes(options, "kernel_size", rank, None), _rounding(options)
+        b.add_one(core.Pooling, kernel=kernel, stride=stride, pad=pad, mode=mode, rounding=rounding)
+    elif any(pad) or set(stride) != {1} or any(weighted.sizes(options, "kernel_size", rank, 0)):
         raise ConfigError("`global_pooling` takes no `kernel_size`, `pad` or `stride`.")
     else:
-        _one_to_one(b, own.CaffeGlobalPooling, mode=mode)
+        b.add_one(core.GlobalPooling, mode=mode, keepdims=True)
+
+
+def _rounding(options: Message) -> str:
+    """Several forks have `ceil_mode` in place of `round_mode`."""
+    floors = choice(options, "round_mode") == "FLOOR"
+    if options.HasField("ceil_mode") and options.HasField("round_mode") and options.ceil_mode == floors:
+        raise ConfigError("`ceil_mode` and `round_mode` disagree. Keep one of them.")
+    return "floor" if floors or not options.ceil_mode else "caffe"
 
 
 def _lrn(b: Builder) -> None:
     options = b.source.lrn_param
     across = choice(options, "norm_region") == "ACROSS_CHANNELS"
     mode, k = ("across", options.k) if across else ("within", 1)  # within a channel, Caffe does not read k
-    _one_to_one(b, LRN, size=options.local_size, alpha=options.alpha, beta=options.beta, k=k, mode=mode)
+    b.add_one(core.LRN, size=options.local_size, alpha=options.alpha, beta=options.beta, k=k, mode=mode)
 
 
 def _mvn(b: Builder) -> None:
     options = b.source.mvn_param
     axis = 1 if options.across_channels else 2
-    _one_to_one(b, own.CaffeMVN, axis=axis, variance=options.normalize_variance, eps=options.eps)
+    b.add_one(own.CaffeMVN, axis=axis, variance=options.normalize_variance, eps=options.eps)
 
 
 def _eltwise(b: Builder) -> None:
@@ -120,7 +108,7 @@ def _eltwise(b: Builder) -> None:
     if options.coeff and operation == "multiply":
         raise ConfigError("`coeff` goes with `operation: SUM` alone.")
     coefficients = tuple(options.coeff) if options.coeff and operation == "add" else None
-    b.add(ElementWise, operation=operation, coefficients=coefficients)
+    b.add(core.ElementWise, operation=operation, coefficients=coefficients)
 
 
 def _axis(b: Builder, options: Message, older: str) -> int:
@@ -130,20 +118,20 @@ def _axis(b: Builder, options: Message, older: str) -> int:
 
 def _concat(b: Builder) -> None:
     b.takes(None, [1])
-    b.add(Concat, axis=_axis(b, b.source.concat_param, "concat_dim"))
+    b.add(core.Concat, axis=_axis(b, b.source.concat_param, "concat_dim"))
 
 
 def _slice(b: Builder) -> None:
     b.takes([1], None)
     options = b.source.slice_param
-    b.add(Slice, axis=_axis(b, options, "slice_dim"), points=tuple(options.slice_point) or None)
+    b.add(core.Slice, axis=_axis(b, options, "slice_dim"), points=tuple(options.slice_point) or None)
 
 
 def _split(b: Builder) -> None:
     b.takes([1], None)
     bottoms = b.bottoms
     for index, top in enumerate(b.source.top):
-        b.add(Identity, name=b.helper(b.name) if index else b.name, bottoms=bottoms, tops=[b.written(top)])
+        b.add(core.Identity, name=b.helper(b.name) if index else b.name, bottoms=bottoms, tops=[b.written(top)])
 
 
 def _repeats(b: Builder, options: Message, field: str) -> int:
@@ -154,7 +142,7 @@ def _repeats(b: Builder, options: Message, field: str) -> int:
 
 def _tile(b: Builder) -> None:
     options = b.source.tile_param
-    _one_to_one(b, Concat, bottoms=b.bottoms * _repeats(b, options, "tiles"), axis=b.axis(options.axis))
+    b.add_one(core.Concat, bottoms=b.bottoms * _repeats(b, options, "tiles"), axis=b.axis(options.axis))
 
 
 def _crop(b: Builder) -> None:
@@ -166,15 +154,18 @@ def _crop(b: Builder) -> None:
         raise ConfigError(f"it needs one `offset`, or one for each of the {count} axes from `axis` on.")
     if count == rank and offset[0]:
         b.refuse("an `offset` along the rows")
-    b.add(own.CaffeCrop, offset=offset[count == rank :])
+    x, like = b.bottoms
+    if len(b.shapes[like]) != rank:
+        raise ShapeError(f"{describe(b.shape)} and {describe(b.shapes[like])} must have the same number of axes.")
+    b.add(core.Crop, bottoms=[x], like=like, offset=offset[count == rank :])
 
 
 def _flatten(b: Builder) -> None:
     options = b.source.flatten_param
     if len(b.shape) == 1 or (b.axis(options.axis), b.axis(options.end_axis, "end_axis")) == (1, len(b.shape) - 1):
-        _one_to_one(b, Flatten)
+        b.add_one(core.Flatten)
     else:
-        _one_to_one(b, own.CaffeReshape, shape=(-1,), axis=b.axis(options.axis), stop=b.axis(options.end_axis) + 1)
+        b.add_one(core.Reshape, shape=(-1,), span=(b.axis(options.axis), b.axis(options.end_axis) + 1))
 
 
 def _reshape(b: Builder) -> None:
@@ -190,7 +181,7 @@ def _reshape(b: Builder) -> None:
         if not stop or not (whole_rows or shape[:1] in ((0,), (b.batch_size,))):
             b.refuse(f"the `shape` {shape}, which mixes the rows of {describe(b.shape)}", "Begin it with `dim: 0`.")
         shape, axis = shape[1:], 1
-    _one_to_one(b, own.CaffeReshape, shape=shape, axis=axis, stop=stop)
+    b.add_one(core.Reshape, shape=shape, span=(axis, stop))
 
 
 def _reduction(b: Builder) -> None:
@@ -199,16 +190,16 @@ def _reduction(b: Builder) -> None:
     operation = {"SUM": "sum", "ASUM": "abs_sum", "SUMSQ": "square_sum", "MEAN": "mean"}[choice(options, "operation")]
     axes = tuple(range(b.axis(options.axis), len(b.shape)))
     if options.coeff == 1:
-        b.add(Reduction, operation=operation, axes=axes)
+        b.add(core.Reduction, operation=operation, axes=axes)
     else:
-        b.add(Reduction, operation=operation, axes=axes, tops=[unscaled := b.spare(f"{b.name}:unscaled")])
-        b.add(Rescale, name=b.helper(f"{b.name}:coeff"), bottoms=[unscaled], scale=options.coeff)
+        b.add(core.Reduction, operation=operation, axes=axes, tops=[unscaled := b.spare(f"{b.name}:unscaled")])
+        b.add(core.Rescale, name=b.helper(f"{b.name}:coeff"), bottoms=[unscaled], scale=options.coeff)
 
 
 def _argmax(b: Builder) -> None:
     options = b.source.argmax_param
     axis = b.axis(options.axis) if options.HasField("axis") else None
-    _one_to_one(b, own.CaffeArgMax, axis=axis, top_k=_repeats(b, options, "top_k"), values=options.out_max_val)
+    b.add_one(own.CaffeArgMax, axis=axis, top_k=_repeats(b, options, "top_k"), values=options.out_max_val)
 
 
 TYPES: dict[str, Callable[[Builder], None]] = {
@@ -216,27 +207,27 @@ TYPES: dict[str, Callable[[Builder], None]] = {
     **dict.fromkeys(_NEURONS, _activation),
     "Accuracy": scores.accuracy,
     "ArgMax": _argmax,
-    "BatchNorm": learnt.batch_norm,
-    "Bias": learnt.scale,
+    "BatchNorm": weighted.batch_norm,
+    "Bias": weighted.scale,
     "Concat": _concat,
-    "Convolution": learnt.convolution,
+    "Convolution": weighted.convolution,
     "Crop": _crop,
-    "Deconvolution": learnt.convolution,
+    "Deconvolution": weighted.convolution,
     "Dropout": _dropout,
     "Eltwise": _eltwise,
     "Flatten": _flatten,
-    "InnerProduct": learnt.inner_product,
+    "InnerProduct": weighted.inner_product,
     "LRN": _lrn,
     "MVN": _mvn,
     "Pooling": _pooling,
     "Power": _power,
-    "PReLU": learnt.prelu,
+    "PReLU": weighted.prelu,
     "Reduction": _reduction,
     "Reshape": _reshape,
-    "Scale": learnt.scale,
+    "Scale": weighted.scale,
     "Silence": lambda b: None,
     "Slice": _slice,
-    "Softmax": lambda b: _one_to_one(b, Softmax, axis=b.axis(b.source.softmax_param.axis)),
+    "Softmax": lambda b: b.add_one(core.Softmax, axis=b.axis(b.source.softmax_param.axis)),
     "Split": _split,
     "Tile": _tile,
 }

@@ -7,9 +7,10 @@ from minidl.graph import Shape
 from minidl.graph.primitives import describe
 from minidl.interop.caffe import layers as own
 from minidl.interop.caffe.builder import Builder
-from minidl.interop.caffe.schema import Message, new
-from minidl.layers import Convolution, Deconvolution, InnerProduct, Layer, initializers
-from minidl.layers.scope import Start
+from minidl.interop.caffe.schema import Message
+from minidl.layers import Activation, BatchNorm, Convolution, Deconvolution, InnerProduct, Layer, Scale, initializers
+from minidl.layers.initializers import Start
+from minidl.layers.neurons import PReLU
 
 
 def sizes(options: Message, field: str, rank: int, default: int | None) -> Shape:
@@ -54,8 +55,7 @@ def _start(b: Builder, filler: Message, transposed: bool = False) -> Start:
 
 def _learning(b: Builder, role: str, index: int, start: Start) -> dict[str, Any]:
     """Both multipliers default to 1, for a bias too."""
-    spec = b.source.param[index] if index < len(b.source.param) else new("Param")
-    return {f"{role}_init": start, f"{role}_lr": spec.lr_mult, f"{role}_decay_mult": spec.decay_mult}
+    return dict(zip((f"{role}_init", f"{role}_lr", f"{role}_decay_mult"), (start, *b.multipliers(index)), strict=True))
 
 
 def _key(b: Builder, owner: str) -> str | None:
@@ -83,7 +83,7 @@ def _add_weighted(
     unbiased, axes = b.spare(f"{b.name}:unbiased"), {key: arguments.get(key, 1) for key in ("axis", "n_axes")}
     b.add(kind, tops=[unbiased], bias=False, param_key=_key(b, owner), **arguments)
     name = b.helper(f"{b.name}:bias")
-    b.add(own.CaffeScale, name=name, bottoms=[unbiased], multiply=False, param_key=bias[0][0], **axes, **offset)
+    b.add(Scale, name=name, bottoms=[unbiased], scale=False, param_key=bias[0][0], **axes, **offset)
 
 
 def on_channels(b: Builder, options: Message) -> None:
@@ -132,7 +132,8 @@ def batch_norm(b: Builder) -> None:
     if others:
         b.refuse("sharing only some of a BatchNorm's three `param` entries")
     b.add(
-        own.CaffeBatchNorm,
+        BatchNorm,
+        debias=True,
         affine=False,
         eps=options.eps,
         momentum=options.moving_average_fraction,
@@ -148,13 +149,13 @@ def scale(b: Builder) -> None:
     axes = {"axis": b.axis(options.axis, least=0), "n_axes": options.num_axes}
     if multiply and len(b.bottoms) == 1:
         start = _start(b, options.filler) if options.HasField("filler") else 1.0
-        _add_weighted(b, own.CaffeScale, start, options.bias_filler if options.bias_term else None, "scale", **axes)
+        _add_weighted(b, Scale, start, options.bias_filler if options.bias_term else None, "scale", **axes)
     elif options.bias_term if multiply else len(b.bottoms) == 1:
         ((owner, _),) = b.parameters("bias")
         offset = _learning(b, "bias", 0, _start(b, options.bias_filler if multiply else options.filler))
-        b.add(own.CaffeScale, multiply=multiply, param_key=_key(b, owner), **axes, **offset)
+        b.add(Scale, scale=multiply, param_key=_key(b, owner), **axes, **offset)
     else:
-        b.add(own.CaffeScale, multiply=multiply, bias=False, **axes)
+        b.add(Scale, scale=multiply, bias=False, **axes)
 
 
 def prelu(b: Builder) -> None:
@@ -162,4 +163,5 @@ def prelu(b: Builder) -> None:
     b.axis(1)
     options = b.source.prelu_param
     start = _start(b, options.filler) if options.HasField("filler") else 0.25
-    _add_weighted(b, own.CaffePReLU, start, None, "slope", shared=options.channel_shared)
+    ((owner, _),) = b.parameters("slope")
+    b.add(Activation, neuron=PReLU(start, options.channel_shared, *b.multipliers(0)), param_key=_key(b, owner))
