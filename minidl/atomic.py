@@ -1,9 +1,10 @@
 """Files that appear whole or not at all."""
 
+import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,9 +13,23 @@ from minidl.errors import MinidlError
 PARTIAL = ".minidl-partial"
 
 
+def refuse_input(path: Path, reads: Iterable[os.PathLike[str] | str], error_type: type[MinidlError]) -> None:
+    """Raises if `path` is one of the files in `reads`, under any name."""
+    for each in reads:
+        with suppress(OSError):  # one of the two does not exist
+            if path.samefile(each):
+                raise error_type(f"cannot write {path}: data is read from that file. Choose another name.")
+
+
 @contextmanager
-def replacing(path: Path, error_type: type[MinidlError]) -> Iterator[Path]:
-    """Gives a path to write to. Afterwards `path` holds that whole file, or whatever it held before."""
+def replacing(
+    path: Path, error_type: type[MinidlError], reads: Iterable[os.PathLike[str] | str] = ()
+) -> Iterator[Path]:
+    """Gives a path to write to. Afterwards `path` holds that whole file, or whatever it held before.
+
+    `reads` are the files that the job reads, which it must never replace.
+    """
+    refuse_input(path, reads, error_type)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         target = path.resolve()
@@ -37,6 +52,13 @@ def replacing(path: Path, error_type: type[MinidlError]) -> Iterator[Path]:
         ) from error
     with suppress(OSError):  # not every system can sync a folder
         _sync(target.parent)
+
+
+def free_name(path: Path, pattern: str) -> Path:
+    """A name beside `path` that is not taken. `pattern` may use its `stem`, `suffix` and `name`, and a `number`."""
+    parts = {"stem": path.stem, "suffix": path.suffix, "name": path.name}
+    names = (path.with_name(pattern.format(**parts, number=number)) for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _sync(path: Path) -> None:

@@ -1,71 +1,125 @@
-"""A net's parameters, and programs that stay in step with them."""
+"""The one owner of a net's weights, and programs that run on them.
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+A value never changes: assigning or training replaces it. So a snapshot of all the weights costs nothing, and any
+thread can use one while training goes on. What training makes stays in the program's layout until an array is needed.
+"""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from minidl.backends import Backend, Program, Reference
+from minidl.backends import Backend, Reference
 from minidl.backends.base import Exchange
 from minidl.errors import ConfigError, ShapeError, UnknownKey, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.graph.memory import too_large
 from minidl.layers.scope import Parameter
+from minidl.snapshots.file import is_finite
+from minidl.system import available_memory
 
 STARTING_BYTES = 32  # for each value of a parameter, while its random start is drawn
+
+_serials = itertools.count()
+_lock = threading.RLock()  # held while values are replaced, and never while a program runs
+
+
+def _renew_lock() -> None:
+    """Another thread of the parent may have held it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class _Value:
+    """An array, a program's copy of one, or both. A starting value is neither until it is first needed."""
+
+    def __init__(self, array: np.ndarray | None = None, copy: Any = None) -> None:
+        self.array, self.copy, self.serial = array, copy, next(_serials)
+
+
+class Weights(Mapping[str, np.ndarray]):
+    """All the parameters as they were at one moment, which is never within an iteration."""
+
+    def __init__(self, owner: "Parameters", version: int, values: Mapping[str, _Value]) -> None:
+        self._owner, self.version, self._values = owner, version, values
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        shape = self._owner._find(name).shape
+        value = self._values[name]
+        if value.array is None and value.copy is None:
+            self._owner._make_start(name, self._values)
+        elif value.array is None:
+            value.array = _read_only(np.asarray(value.copy), shape)
+        return value.array  # type: ignore[return-value]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def are_finite(self) -> bool:
+        """Only training can have made one that is not."""
+        return all(is_finite(value.copy) for value in self._values.values() if value.copy is not None)
 
 
 class Parameters(MutableMapping[str, np.ndarray]):
     """Read-only arrays by names such as `"conv1/weight"`. Assigning to a name sets that parameter.
 
-    An array never changes: a new value is a new array. Each is made, measured or fetched from a program only when it
-    is first read.
+    A copy or a pickle of it is a plain dict of the arrays.
     """
 
     def __init__(
         self, known: Mapping[str, Parameter], backend: Backend, measure: Callable[[str, "Parameters"], dict[str, Any]]
     ) -> None:
-        self.known = known
-        self.version = 0  # rises with every change
-        self._backend, self._measure = backend, measure
+        self.known, self.backend, self._measure = known, backend, measure
+        self.assigned: frozenset[str] = frozenset()  # the names that have been given a value
         self._dtype = np.float64 if isinstance(backend, Reference) else np.float32
-        self._values: dict[str, np.ndarray] = {}
-        self._ahead: SyncedProgram | None = None  # holds newer values than these
+        self._present = next(_serials), {name: _Value() for name in known}  # a version, and its values
+        self._newer: TrainingProgram | None = None  # has newer values, and is between two iterations
+        self._asked = False  # since training last began a run of iterations
 
     @property
     def shapes(self) -> dict[str, Shape]:
         return {name: parameter.shape for name, parameter in self.known.items()}
 
-    def compile(
-        self, step: Step, rows: int, exchange: Exchange | None = None, backend: Backend | None = None
-    ) -> "SyncedProgram":
-        return SyncedProgram((backend or self._backend).compile(step, rows, exchange), step, self)
+    def snapshot(self) -> Weights:
+        """The present weights. While another thread trains, those of a recent iteration: it never waits for that."""
+        self._asked = True
+        if self._newer is not None:
+            self._fetch()
+        return Weights(self, *self._present)
+
+    def compile(self, step: Step, rows: int, backend: Backend | None = None) -> "BoundProgram":
+        return BoundProgram(self, step, rows, backend)
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        """Set all of these parameters at once, or none if one does not fit."""
+        given = dict(other.snapshot() if isinstance(other, Parameters) else other, **more)
+        values = {name: _Value(self._checked(name, value)) for name, value in given.items()}
+        self._replace(values)
+        self.assigned |= values.keys()
+
+    def restore(self, weights: Weights, names: Iterable[str]) -> None:
+        """Give the parameters `names` the values that they had in an earlier snapshot."""
+        self._fetch()
+        self._replace({name: weights._values[name] for name in names})
 
     def __getitem__(self, name: str) -> np.ndarray:
-        start = self._find(name).start
-        self._catch_up()
-        if name not in self._values:
-            self._check_room(name)
-            for each, value in ({name: start()} if start else self._measure(name, self)).items():
-                if each not in self._values:
-                    self._store(each, value)
-        return self._values[name]
+        return self.snapshot()[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        shape = self._find(name).shape
-        try:
-            array = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise ConfigError(f"{name!r} needs an array of real numbers: {error}") from None
-        if array.dtype.kind not in "biuf":
-            raise ConfigError(f"{name!r} needs an array of real numbers, not of {array.dtype}.")
-        if array.shape != shape:
-            fix = " Transpose it." if array.shape[::-1] == shape else ""
-            raise ShapeError(f"{name!r} has the shape {shape}, and was given an array of shape {array.shape}.{fix}")
-        self._catch_up()
-        self._store(name, array)
-        self.version += 1
+        self.update({name: value})
 
     def __delitem__(self, name: str) -> None:
         raise ConfigError(f"{name!r} cannot be removed: the net's layers need it.")
@@ -79,73 +133,153 @@ class Parameters(MutableMapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self.known)
 
+    def items(self) -> ItemsView[str, np.ndarray]:
+        return self.snapshot().items()
+
+    def values(self) -> ValuesView[np.ndarray]:
+        return self.snapshot().values()
+
     def __repr__(self) -> str:
         return f"Parameters({self.shapes})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self.snapshot()),)
 
     def _find(self, name: str) -> Parameter:
         if name not in self.known:
             raise UnknownKey(f"The net has no parameter {name!r}. {did_you_mean(name, self.known)}")
         return self.known[name]
 
-    def _check_room(self, name: str) -> None:
-        if (drawing := STARTING_BYTES * prod(self.known[name].shape)) < 2**26:
-            return
-        from minidl.backends.cpu.processor import available_memory  # loads numba
+    def _checked(self, name: str, value: Any) -> np.ndarray:
+        shape = self._find(name).shape
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ConfigError(f"{name!r} needs an array of real numbers: {error}") from None
+        if array.dtype.kind not in "biuf":
+            raise ConfigError(f"{name!r} needs an array of real numbers, not of {array.dtype}.")
+        if array.shape != shape:
+            fix = " Transpose it." if array.shape[::-1] == shape else ""
+            raise ShapeError(f"{name!r} has the shape {shape}, and was given an array of shape {array.shape}.{fix}")
+        if np.ma.is_masked(value) or not is_finite(array):
+            raise ConfigError(f"{name!r} was given NaN, a masked value or one beyond float32. Nothing was assigned.")
+        return _read_only(np.array(array, self._dtype, order="C"), shape)
 
-        missing = (each for each in self.known.values() if each.name not in self._values)
-        sizes = {each.blob: prod(each.shape) * np.dtype(self._dtype).itemsize for each in missing}
-        if (needed := sum(sizes.values()) + drawing) > (available := available_memory()):
-            raise too_large(needed, available, sizes, "memory")
+    def _replace(self, values: dict[str, _Value]) -> None:
+        with _lock:
+            if values:
+                self._present = next(_serials), self._present[1] | values
 
-    def _store(self, name: str, value: np.ndarray) -> np.ndarray:
-        array: np.ndarray = np.array(value, self._dtype, order="C")
-        array.flags.writeable = False  # before the view is taken, so that the view cannot be made writeable
-        self._values[name] = array.reshape(self.known[name].shape)
-        return self._values[name]
+    def _fetch(self) -> None:
+        with _lock:
+            if self._newer is not None:
+                self._newer._hand_over()
+                self._newer = None
 
-    def _catch_up(self) -> None:
-        if (program := self._ahead) is not None:
-            for name in program.changes:
-                program.holds[name] = self._store(name, program.inner.read(name))
-            self._ahead = None
+    def _make_start(self, name: str, values: Mapping[str, _Value]) -> None:
+        """Measuring one statistic gives others too. Two threads that both come here make the same."""
+        unmade = {each: value for each, value in values.items() if value.array is None and value.copy is None}
+        if (drawing := STARTING_BYTES * prod(self.known[name].shape)) >= 2**26:
+            sizes = {self.known[each].blob: prod(self.known[each].shape) * self._dtype().itemsize for each in unmade}
+            if (needed := sum(sizes.values()) + drawing) > (available := available_memory()):
+                raise too_large(needed, available, sizes, "memory")
+        start = self.known[name].start
+        for each, array in ({name: start()} if start else self._measure(name, self)).items():
+            if each in unmade:
+                unmade[each].array = _read_only(np.array(array, self._dtype, order="C"), self.known[each].shape)
 
 
-class SyncedProgram(Program):
-    """A program that runs with the net's present parameters, and whose updates become the net's."""
+def _read_only(array: np.ndarray, shape: Shape) -> np.ndarray:
+    array.flags.writeable = False  # before the view is taken, so that the view cannot be made writeable
+    return array.reshape(shape)
 
-    def __init__(self, inner: Program, step: Step, parameters: Parameters) -> None:
-        self.inner, self._parameters = inner, parameters
+
+class BoundProgram:
+    """A step that runs on the net's weights, and on its backend unless given another. For one thread at a time."""
+
+    def __init__(self, parameters: Parameters, step: Step, rows: int, backend: Backend | None = None) -> None:
+        self._parameters, self._step, self._rows, self._other_backend = parameters, step, rows, backend
         self._shapes = {name: shape for name, shape in step.variables().items() if name in parameters}
-        self.changes = [name for name in step.updates if name in parameters]
-        self.holds: dict[str, np.ndarray] = {}
-        self._version = -1
-
-    def write(self, name: str, value: np.ndarray) -> None:
-        if name in self._shapes:
-            self._parameters[name] = np.reshape(value, self._parameters.known[name].shape)
-        else:
-            self.inner.write(name, value)
-
-    def read(self, name: str) -> np.ndarray:
-        if self._version != self._parameters.version:
-            self._refresh()
-        return self.inner.read(name)
+        self._compile()
 
     def run(
-        self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0
+        self,
+        feeds: Mapping[str, np.ndarray],
+        steps: int,
+        rows: int,
+        iteration: int = 0,
+        first_row: int = 0,
+        weights: Weights | None = None,
     ) -> dict[str, np.ndarray]:
-        parameters = self._parameters
-        if self._version != parameters.version:
-            self._refresh()
-        if self.changes:
-            self._version = parameters.version = parameters.version + 1
-            parameters._ahead = self
-        return self.inner.run(feeds, steps, rows, iteration, first_row)
+        """As `Program.run`, on `weights` or else the present ones."""
+        if self._backend is not self._parameters.backend:  # MPI ranks have divided the machine since
+            self._compile()
+        self._load(self._parameters.snapshot() if weights is None else weights)
+        return self.program.run(feeds, steps, rows, iteration, first_row)
 
-    def _refresh(self) -> None:
-        self._parameters._catch_up()
+    def _compile(self, exchange: Exchange | None = None) -> None:
+        self._version: int | None = None
+        self._serials: dict[str, int] = {}  # of the values that the program was given
+        self.program = (self._other_backend or self._parameters.backend).compile(self._step, self._rows, exchange)
+        self._backend = self._parameters.backend
+
+    def _load(self, weights: Weights) -> None:
+        if weights.version == self._version:
+            return
+        self._version = None  # in case this is interrupted
         for name, shape in self._shapes.items():
-            if (value := self._parameters[name]) is not self.holds.get(name):
-                self.inner.write(name, value.reshape(shape))
-                self.holds[name] = value
-        self._version = self._parameters.version
+            value = weights._values[name]
+            if self._serials.pop(name, None) != value.serial:
+                as_array = value.copy is None or self._other_backend
+                self.program.write(name, weights[name].reshape(shape) if as_array else value.copy)
+            self._serials[name] = value.serial
+        self._version = weights.version
+
+
+class TrainingProgram(BoundProgram):
+    """Its updates become the net's. Run `program` between `begin` and `commit`, for whole iterations."""
+
+    def __init__(self, parameters: Parameters, step: Step, rows: int, exchange: Exchange | None = None) -> None:
+        self._exchange = exchange
+        super().__init__(parameters, step, rows)
+        self._updated = [name for name in step.updates if name in parameters]
+
+    def is_current(self) -> bool:
+        """False if anything but this program has changed the weights since it last began."""
+        return self._parameters._newer in (None, self) and self._parameters._present[0] == self._version
+
+    def begin(self) -> None:
+        """Take in what was assigned meanwhile. From now on, no other thread reads from the program."""
+        with _lock:
+            if self._parameters._newer is self:
+                self._parameters._newer = None
+            weights, self._parameters._asked = self._parameters.snapshot(), False
+        self._load(weights)
+
+    def commit(self) -> None:
+        """The weights are copied out only when someone asks for them, or has asked while the program ran."""
+        self._parameters._newer = self
+        if self._parameters._asked:
+            self._parameters._fetch()
+
+    def roll_back(self, weights: Weights) -> None:
+        """Discard all updates since the snapshot `weights`."""
+        with _lock:
+            self._parameters._newer, self._version, self._serials = None, None, {}
+            self._parameters.restore(weights, self._updated)
+
+    def copy(self, name: str) -> Any:
+        return getattr(self.program, "copy", self.program.read)(name)
+
+    def _compile(self, exchange: Exchange | None = None) -> None:
+        super()._compile(self._exchange)
+
+    def _hand_over(self) -> None:
+        """A value that was assigned in the meantime wins over the program's."""
+        version, present = self._parameters._present
+        kept = (name for name in self._updated if present[name].serial == self._serials.get(name))
+        copies = {name: _Value(copy=self.copy(name)) for name in kept}
+        self._parameters._replace(copies)
+        self._serials |= {name: value.serial for name, value in copies.items()}
+        if version == self._version:
+            self._version = self._parameters._present[0]

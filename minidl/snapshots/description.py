@@ -57,6 +57,17 @@ def _module(kind: type) -> str:
     return "minidl" if kind.__module__.partition(".")[0] == "minidl" else kind.__module__
 
 
+def without_initializers(node: Json) -> Json:
+    """Starting weights are compared themselves, however they were obtained."""
+    if isinstance(node, list):
+        return [without_initializers(each) for each in node]
+    if not (isinstance(node, dict) and "arguments" in node):
+        return node
+    dropped = ("init",) if (node["class"], node["module"]) == ("PReLU", "minidl") else ("weight_init", "bias_init")
+    kept = {name: without_initializers(each) for name, each in node["arguments"].items() if name not in dropped}
+    return node | {"arguments": kept}
+
+
 def has_own_code(description: Json) -> bool:
     """Whether it names a class or function that is not minidl's, and so does not say all that is computed."""
     if isinstance(description, dict):

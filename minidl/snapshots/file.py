@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +13,40 @@ from urllib.parse import quote, unquote
 import h5py
 import numpy as np
 
+from minidl.arguments import PathLike
 from minidl.atomic import replacing
+from minidl.data import kinds
 from minidl.errors import SnapshotError
+from minidl.snapshots import format_1
+from minidl.text import printable, shortened
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 2**26
 MAX_DEPTH = 64
 MAX_ENTRIES = 10**6
 
 # These versions of HDF5's structures carry checksums, so damage to them is found before it is acted on.
 _HDF5_VERSIONS = ("v110", "v110")
+_LARGEST = float(np.finfo(np.float32).max)
+
+_DATA = "If it holds data, pack it with `minidl pack`, and give that to a data layer or to predict."
+_WEIGHTS = "To use weights from it, read them as arrays and call net.parameters.update({name: array})."
+_ADVICE = {
+    kinds.TABLE: _DATA,
+    kinds.PARQUET: _DATA,
+    kinds.ZIP: _WEIGHTS,
+    kinds.SAFETENSORS: _WEIGHTS,
+    kinds.ONNX: "minidl writes ONNX, and does not read it. Load the file that net.save wrote.",
+    kinds.GIT_LFS: "Fetch the file itself with `git lfs pull`.",
+}
 
 
-class DamagedError(SnapshotError):
-    """A file that is not as it was written. Resuming passes over it."""
+class UnusableError(SnapshotError):
+    """A file that is not what its name says. Resuming passes over it."""
+
+
+class DamagedError(UnusableError):
+    """A file of minidl's that is not as it was written."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +78,14 @@ def digest(arrays: Mapping[str, np.ndarray]) -> str:
     return total.hexdigest()
 
 
-def write(path: Path, contents: Contents) -> None:
+def is_finite(values: Any) -> bool:
+    """As float32, so that every backend diverges alike and can load the others' files. Takes a program's copy too."""
+    if hasattr(values, "is_finite"):
+        return bool(values.is_finite())
+    return bool(float(np.min(values, initial=0)) >= -_LARGEST and float(np.max(values, initial=0)) <= _LARGEST)
+
+
+def write(path: Path, contents: Contents, reads: Iterable[Path] = ()) -> None:
     arrays = contents.stored()
     # HDF5 does not recover from a failed write, so it writes to memory and never meets a full disk.
     image = io.BytesIO()
@@ -68,12 +95,12 @@ def write(path: Path, contents: Contents) -> None:
         file.attrs["digest"] = np.bytes_(digest(arrays))
         for name, array in arrays.items():
             file.create_dataset(_escaped(name), data=array)
-    write_whole(path, image.getbuffer())
+    write_whole(path, image.getbuffer(), reads)
 
 
-def write_whole(path: Path, content: bytes | memoryview) -> None:
-    """Afterwards `path` holds all of `content`, or whatever it held before."""
-    with replacing(path, SnapshotError) as partial:
+def write_whole(path: Path, content: bytes | memoryview, reads: Iterable[Path] = ()) -> None:
+    """Afterwards `path` holds all of `content`, or whatever it held before. It may not be one of `reads`."""
+    with replacing(path, SnapshotError, reads) as partial:
         partial.write_bytes(content)
 
 
@@ -101,7 +128,15 @@ def read(path: Path) -> Contents:
         arrays = {_unescaped(name): dataset[...] for name, dataset in _datasets(file).items()}
         if digest(arrays).encode() != file.attrs["digest"]:
             raise ValueError("its contents do not match their digest")
-        return Contents(_parsed(arrays.pop("header")), arrays)
+        header = _parsed(arrays.pop("header"))
+        return Contents(format_1.upgraded(header, arrays) if version == 1 else header, arrays)
+
+
+def is_model(path: Path) -> bool:
+    """Whether it is a file of minidl's that holds no run. It need not be whole."""
+    with suppress(SnapshotError), _opened(path) as file:
+        return "lineage" not in file
+    return False
 
 
 def holds(path: Path, contents: Contents) -> bool:
@@ -111,13 +146,13 @@ def holds(path: Path, contents: Contents) -> bool:
 
 
 @contextmanager
-def understood(path: Path) -> Iterator[None]:
+def understood(path: PathLike) -> Iterator[None]:
     """For code that takes a file apart: a part that is missing or of the wrong kind is the file's fault."""
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, ArithmeticError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise DamagedError(f"{path} is damaged, or is not a minidl model or snapshot: {reason}.") from error
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DamagedError(f"{path} is damaged: {printable(shortened(reason, 300))}.") from error
 
 
 @contextmanager
@@ -125,13 +160,21 @@ def _opened(path: Path) -> Iterator[h5py.File]:
     try:
         if not path.is_file():
             raise SnapshotError(f"there is no file {path}. Check the path; the working folder is {Path.cwd()}.")
-        stream = path.open("rb")
+        kind, stream = kinds.kind_of(path), path.open("rb")
     except OSError as error:
         raise SnapshotError(f"cannot read {path}: {error.strerror}.") from error
-    with stream, understood(path), h5py.File(stream, "r") as file:
-        if file.attrs.get("format") != b"minidl":
-            raise ValueError("it is some other HDF5 file, such as one of data")
-        yield file
+    with stream, understood(path):
+        if kind != kinds.HDF5:
+            what = kind or ("not an HDF5 file" if path.stat().st_size else "empty")
+            advice = _ADVICE.get(kind or "", "Give a file that net.save or a solver wrote.")
+            raise UnusableError(f"{path} is not a minidl model or snapshot: it is {what}. {advice}")
+        with h5py.File(stream, "r") as file:
+            if not (isinstance(mark := file.attrs.get("format"), bytes) and mark == b"minidl"):
+                raise UnusableError(
+                    f"{path} is not a minidl model or snapshot: it is some other HDF5 file, such as one of data. "
+                    "Give a file that net.save or a solver wrote."
+                )
+            yield file
 
 
 def _datasets(file: h5py.File) -> dict[str, h5py.Dataset]:

@@ -1,22 +1,21 @@
 """A run's folder: which files are its snapshots, the lock, and pruning."""
 
-import itertools
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from minidl.atomic import PARTIAL
+from minidl.atomic import PARTIAL, free_name, refuse_input
 from minidl.errors import SnapshotError
 from minidl.snapshots import file
-from minidl.snapshots.file import Contents, DamagedError
+from minidl.snapshots.file import Contents, UnusableError
 
 
 def read_snapshot(path: Path) -> Contents:
     contents = file.read(path)
     if "solver" not in contents.header:
-        raise DamagedError(
+        raise UnusableError(
             f"{path} is a saved model, not a snapshot: it has no solver state. "
             "To train on from its weights, call net.load_weights(path)."
         )
@@ -24,8 +23,10 @@ def read_snapshot(path: Path) -> Contents:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """`reads` are files of data, which it must leave alone even if they have the name of one of its own."""
+
+    def __init__(self, path: Path, reads: Collection[Path] = ()) -> None:
+        self.path, self.reads = path, reads
         self.best = path / "best.h5"
         self._written: set[Path] = set()
 
@@ -44,7 +45,7 @@ class Folder:
         for _, path in self.snapshots():
             try:
                 contents = read_snapshot(path)
-            except DamagedError as error:
+            except UnusableError as error:
                 damage.append(str(error))
             except SnapshotError:
                 if path.exists():
@@ -56,8 +57,28 @@ class Folder:
                 return path, contents
         if damage:
             way_out = f"No snapshot in {self.path} is whole. To start afresh, choose another folder."
-            raise SnapshotError("\n".join([*damage, way_out]))
+            raise UnusableError("\n".join([*damage[:10], way_out]))
         return None
+
+    def model(self, say: Callable[[str], None]) -> tuple[Path, Contents]:
+        """The file that speaks for the run: best.h5, unless training went on without KeepBest."""
+        try:
+            newest = self.newest(say)
+        except UnusableError as error:
+            if not self.best.exists():
+                raise
+            say(f"{error} {self.best.name} is used instead.")
+            newest = None
+        if newest is not None:
+            with file.understood(newest[0]):
+                solver = newest[1].header["solver"]
+                if solver["best_until"] < solver["iteration"] or not self.best.exists():
+                    return newest
+        if not self.best.exists():
+            raise SnapshotError(
+                f"{self.path} holds no best.h5 and no snapshot iter_<n>.h5. Give a run's folder, or a file."
+            )
+        return self.best, file.read(self.best)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -88,9 +109,10 @@ class Folder:
     def write(self, iteration: int, contents: Contents) -> Path:
         path = self.path / f"iter_{iteration:06d}.h5"
         if path.exists() and not self._is_whole(path):
-            names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in itertools.count())
+            refuse_input(path, self.reads, SnapshotError)
+            aside = path.with_name(f"{path.name}.damaged")
             with self._changing():
-                path.rename(next(name for name in names if not name.exists()))
+                path.rename(free_name(aside, "{name}{number}") if aside.exists() else aside)
         file.write(path, contents)
         self._written.add(path)
         return path

@@ -1,15 +1,17 @@
 """A net as a file holds it. A snapshot is such a file with the solver's state added."""
 
+import os
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minidl.arguments import PathLike, as_path
-from minidl.errors import MinidlError, SnapshotError
+from minidl.atomic import refuse_input
+from minidl.errors import ConfigError, MinidlError, SnapshotError
 from minidl.layers.base import Layer
 from minidl.layers.initializers import Initializer
 from minidl.layers.neurons import Neuron
@@ -27,15 +29,25 @@ class Model:
     seed: int
     classes: Any
     values: Mapping[str, np.ndarray]
+    probes: dict[str, list[float]] = field(default_factory=dict)  # of the layers with users' code
 
     def contents(self) -> Contents:
         arguments: dict[str, np.ndarray] = {}
         net = {name: describe(getattr(self, name), arguments) for name in ("layers", "seed", "classes")}
-        return Contents({"net": net}, file.grouped("parameters", self.values) | file.grouped("arguments", arguments))
+        arrays = file.grouped("parameters", self.values) | file.grouped("arguments", arguments)
+        return Contents({"net": net | {"probes": self.probes}}, arrays)
 
 
-def save(path: PathLike, model: Model) -> None:
-    file.write(as_path(path), model.contents())
+def save(path: PathLike, model: Model, force: bool = False, reads: Collection[Path] = ()) -> None:
+    """Replaces only a model or an empty file unless forced, and never one of the files in `reads`."""
+    path = as_path(path)
+    refuse_input(path, reads, SnapshotError)
+    if not force and os.path.isfile(path) and path.stat().st_size and not file.is_model(path):  # noqa: PTH113
+        raise SnapshotError(
+            f"{path} exists, and is not a saved model: it may hold data, or the state of a run. "
+            "Choose another name, or give force=True to replace it."
+        )
+    file.write(path, model.contents())
 
 
 def load(path: PathLike) -> Model:
@@ -51,21 +63,30 @@ def load(path: PathLike) -> Model:
             raise SnapshotError(f"cannot load {path}: {error}") from error
         if not all(isinstance(layer, Layer) for layer in layers):
             raise ValueError("its list of layers holds something else")
-    return Model(layers, seed, classes, contents.under("parameters"))
+        return Model(layers, seed, classes, _values(path, contents), dict(contents.header["net"]["probes"]))
 
 
-def load_values(path: PathLike) -> dict[str, np.ndarray]:
-    """The parameters alone, for which no layer's class is needed."""
-    return _read(path)[1].under("parameters")
+def load_values(path: PathLike, needed: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    """The parameters alone, for which no layer's class is needed. Those not in `needed` may hold anything."""
+    return _values(*_read(path), needed)
+
+
+def _values(path: Path, contents: Contents, needed: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    values = contents.under("parameters")
+    for name in values:
+        if (needed is None or name in needed) and not file.is_finite(values[name]):
+            raise SnapshotError(
+                f"cannot load {path}: its parameter {name!r} holds NaN or infinity. To use the others, "
+                f"build the net and call net.load_weights(path, skip=[{name.rpartition('/')[0]!r}])."
+            )
+    return values
 
 
 def _read(given: PathLike) -> tuple[Path, Contents]:
+    if isinstance(given, Mapping):
+        raise ConfigError(
+            f"A model is read from a path, and this is a {type(given).__name__} of {len(given):,} entries. "
+            "To set weights from arrays by name, call net.parameters.update(arrays)."
+        )
     path = as_path(given)
-    if not path.is_dir():
-        return path, file.read(path)
-    folder = Folder(path)
-    if folder.best.exists():
-        return folder.best, file.read(folder.best)
-    if newest := folder.newest(warnings.warn):
-        return newest
-    raise SnapshotError(f"{path} holds no best.h5 and no snapshot iter_<n>.h5. Give a run's folder, or a file.")
+    return Folder(path).model(warnings.warn) if path.is_dir() else (path, file.read(path))

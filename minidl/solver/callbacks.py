@@ -3,20 +3,54 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
+from minidl.arguments import Checked, whole
 from minidl.errors import ConfigError, SnapshotError
-from minidl.solver.arguments import at_least_zero, require, whole
-
-if TYPE_CHECKING:
-    from minidl.solver.solver import Solver
+from minidl.net import Net
+from minidl.solver.history import History
+from minidl.solver.schedules import Schedule
 
 _BEST = "best/"
 
 
-class Callback:
+class SolverView(Protocol):
+    """What callbacks and the loop use of an `md.Solver`, which documents each member."""
+
+    net: Net
+    snapshots: Path | None
+    resume_from: Path | None
+    snapshot_every: int | None
+    validate_every: int | None
+    callbacks: tuple["Callback", ...]
+    keep: int
+    progress: bool
+    rank: int
+    stopped: bool
+
+    @property
+    def iteration(self) -> int: ...
+    @property
+    def history(self) -> History: ...
+    @property
+    def schedule(self) -> Schedule: ...
+    @property
+    def changed_at(self) -> int: ...
+    @property
+    def best_until(self) -> int: ...
+    def trained(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]: ...
+    def memory(self, callback: "Callback") -> dict[str, Any]: ...
+    def stop(self, reason: str) -> None: ...
+    def say(self, message: str) -> None: ...
+    def evaluate(self) -> Mapping[str, Any]: ...
+    def higher_is_better(self, metric: str, asked_by: object) -> bool: ...
+    def save_best(self, values: dict[str, np.ndarray]) -> None: ...
+
+
+class Callback(Checked):
     """Override the methods that you need. What must survive a resume goes into `solver.memory(self)`."""
 
     every: int | None = None
@@ -27,25 +61,25 @@ class Callback:
         """The name under which snapshots hold its memory."""
         return type(self).__name__
 
-    def check(self, solver: "Solver") -> None:
+    def check(self, solver: SolverView) -> None:
         """When the solver is made: raise a `ConfigError` if the callback cannot work with it."""
 
-    def on_resume(self, solver: "Solver") -> None:
+    def on_resume(self, solver: SolverView) -> None:
         """After a snapshot has been loaded."""
 
-    def on_start(self, solver: "Solver") -> None:
+    def on_start(self, solver: SolverView) -> None:
         """At the start of each `solve`."""
 
-    def on_validation(self, solver: "Solver", report: Mapping[str, Any]) -> None:
+    def on_validation(self, solver: SolverView, report: Mapping[str, Any]) -> None:
         """After each validation, which is in `solver.history` by then."""
 
-    def on_interval(self, solver: "Solver") -> None:
+    def on_interval(self, solver: SolverView) -> None:
         """After each `every` iterations: after the validation and before the snapshot, if those are due too."""
 
-    def on_end(self, solver: "Solver") -> None:
+    def on_end(self, solver: SolverView) -> None:
         """However `solve` ends, after its last snapshot."""
 
-    def weights_to_leave(self, solver: "Solver") -> dict[str, Any]:
+    def weights_to_leave(self, solver: SolverView) -> dict[str, Any]:
         """Parameters that the net is to hold between one `solve` and the next, in place of the last iteration's."""
         return {}
 
@@ -53,11 +87,11 @@ class Callback:
 class Every(Callback):
     """Calls `function(solver)` after each `iterations` iterations."""
 
-    def __init__(self, iterations: int, function: Callable[["Solver"], object]) -> None:
-        require(self, "function", function, callable(function), "a function that takes the solver")
+    def __init__(self, iterations: int, function: Callable[[Any], object]) -> None:
         self.every, self.function = whole(self, "iterations", iterations), function
+        self.require("function", callable(function), "a function that takes the solver")
 
-    def on_interval(self, solver: "Solver") -> None:
+    def on_interval(self, solver: SolverView) -> None:
         self.function(solver)
 
 
@@ -74,69 +108,73 @@ class KeepBest(Callback):
     min_delta: float = 0
 
     def __post_init__(self) -> None:
-        require(self, "metric", self.metric, isinstance(self.metric, str), "the name of a loss or metric layer")
-        at_least_zero(self, "min_delta")
+        self.require("metric", isinstance(self.metric, str), "the name of a loss or metric layer")
+        self.require_number("min_delta", least=0)
         if self.patience is not None:
-            whole(self, "patience", self.patience)
+            self.require_whole("patience")
 
     @property
     def key(self) -> str:
         return f"KeepBest {self.metric}"
 
-    def check(self, solver: "Solver") -> None:
+    def check(self, solver: SolverView) -> None:
         solver.higher_is_better(self.metric, asked_by=self)
         if sum(isinstance(each, KeepBest) for each in solver.callbacks) > 1:
             raise ConfigError("A solver takes one KeepBest: there is one best.h5, and one net to leave it in.")
 
-    def on_resume(self, solver: "Solver") -> None:
+    def on_resume(self, solver: SolverView) -> None:
         """The test data may have changed, and a new score can only be held against one on the same rows."""
         memory, parameters = solver.memory(self), solver.net.parameters
-        best = self.weights_to_leave(solver)
-        if any(np.ndim(memory.get(name, 0)) for name in ("gain", "record", "stalled")) or (
+        best, unwatched = self.weights_to_leave(solver), solver.best_until < solver.iteration
+        if any(np.ndim(memory.get(name, 0)) for name in ("gain", "since", "baseline")) or (
             best and "gain" not in memory
         ):
             raise SnapshotError(f"The snapshot's record of {self} is damaged. Resume without that callback.")
+        afresh = unwatched or solver.changed_at == solver.iteration
         if best:
-            last = {name: parameters[name] for name in best}
+            last = parameters.snapshot()
             parameters.update(best)
             try:
                 gain = self._gain(solver, solver.evaluate())
             finally:
-                parameters.update(last)
+                parameters.restore(last, best)
             if not math.isclose(gain, memory["gain"], rel_tol=1e-5) and math.isfinite(gain):
-                memory["gain"] = memory["record"] = gain
-            if solver.changed_at == solver.iteration:  # new settings get their own chance
-                memory["stalled"] = 0
+                memory["gain"], afresh = gain, True
+        if unwatched:  # the run has gone on without KeepBest
+            self._keep_if_best(solver, solver.evaluate())
+        if afresh and "gain" in memory:  # patience starts again
+            memory.update(since=solver.iteration + 1, baseline=memory["gain"])
 
-    def on_start(self, solver: "Solver") -> None:
-        solver.save_best(
-            self.weights_to_leave(solver)
-        )  # a run that was killed may have got further than its last snapshot
+    def on_start(self, solver: SolverView) -> None:
+        """A run that was killed may have left a best.h5 from after its last snapshot."""
+        solver.save_best(self.weights_to_leave(solver))
         self._stop_if_stalled(solver)
 
-    def on_validation(self, solver: "Solver", report: Mapping[str, Any]) -> None:
-        memory, gain = solver.memory(self), self._gain(solver, report)
-        if gain > memory.get("gain", -math.inf):
-            memory.update({_BEST + name: solver.net.parameters[name] for name in solver.parameter_names})
-            memory.update(gain=gain, iteration=solver.iteration)
+    def on_validation(self, solver: SolverView, report: Mapping[str, Any]) -> None:
+        if self._keep_if_best(solver, report):
             solver.save_best(self.weights_to_leave(solver))
-        # A validation at the end of a `solve` does not count, or stopping would depend on where the run paused.
-        if solver.validate_every and solver.iteration % solver.validate_every == 0:
-            record = memory.get("record", -math.inf)
-            memory["stalled"] = 0 if gain > record + self.min_delta else memory.get("stalled", 0) + 1
-            if gain > record + self.min_delta:
-                memory["record"] = gain
-            self._stop_if_stalled(solver)
+        self._stop_if_stalled(solver)
 
-    def _gain(self, solver: "Solver", report: Mapping[str, Any]) -> float:
+    def weights_to_leave(self, solver: SolverView) -> dict[str, Any]:
+        saved = solver.memory(self).items()
+        return solver.trained({name.removeprefix(_BEST): each for name, each in saved if name.startswith(_BEST)})
+
+    def _gain(self, solver: SolverView, report: Mapping[str, Any]) -> float:
         """The score, with the sign that makes more better."""
         return float(report[self.metric]) * (1 if solver.higher_is_better(self.metric, asked_by=self) else -1)
 
-    def weights_to_leave(self, solver: "Solver") -> dict[str, Any]:
-        saved = solver.memory(self).items()
-        return solver.fitting({name.removeprefix(_BEST): each for name, each in saved if name.startswith(_BEST)})
+    def _keep_if_best(self, solver: SolverView, report: Mapping[str, Any]) -> bool:
+        memory, gain = solver.memory(self), self._gain(solver, report)
+        if is_best := bool(gain > memory.get("gain", -math.inf)):
+            memory.update({_BEST + name: each for name, each in solver.trained(solver.net.parameters).items()})
+            memory.update(gain=gain, iteration=solver.iteration)
+        return is_best
 
-    def _stop_if_stalled(self, solver: "Solver") -> None:
-        memory = solver.memory(self)
-        if self.patience is not None and memory.get("stalled", 0) >= self.patience:
-            solver.stop(f"{self.metric} has not improved in {memory['stalled']} validations")
+    def _stop_if_stalled(self, solver: SolverView) -> None:
+        if self.patience is None:
+            return
+        memory, higher = solver.memory(self), solver.higher_is_better(self.metric, asked_by=self)
+        since, baseline = memory.get("since", solver.changed_at), memory.get("baseline", -math.inf)
+        _, stalled = solver.history.stalls(self.metric, higher, since, self.min_delta, baseline)
+        if len(stalled) and stalled[-1] >= self.patience:
+            solver.stop(f"{self.metric} has not improved in {stalled[-1]} validations")

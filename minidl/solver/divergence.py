@@ -1,6 +1,6 @@
 """Why training produced NaN or infinity: the bad iteration is run again on `reference`, rounded to float32."""
 
-from collections.abc import Mapping
+from collections import ChainMap
 
 import numpy as np
 
@@ -8,12 +8,12 @@ from minidl.backends.reference import ReferenceProgram
 from minidl.errors import DivergenceError
 from minidl.graph import Blob, Step
 from minidl.graph.primitives import Map
-from minidl.net import Net
-from minidl.solver.history import History
+from minidl.snapshots.file import is_finite
+from minidl.solver.experiment import Experiment
 from minidl.solver.schedules import Schedule
-from minidl.solver.step import TrainingStep, training_data
+from minidl.solver.state import State
+from minidl.solver.step import TrainingStep
 
-_LARGEST = float(np.finfo(np.float32).max)
 _UNSCALED = 5.0  # the root mean square from which inputs or targets are called unscaled
 _PARTS = {"forward": "forward pass", "backward": "backward pass (its gradient)", "update": "update"}
 _UNDEFINED = {
@@ -25,17 +25,10 @@ _UNDEFINED = {
 Values = dict[Blob, np.ndarray]
 
 
-def in_range(values: np.ndarray) -> bool:
-    """Finite as float32, so that every backend diverges alike and can load the others' snapshots."""
-    return bool(np.min(values, initial=0) >= -_LARGEST and np.max(values, initial=0) <= _LARGEST)
-
-
-def explain(
-    net: Net, step: TrainingStep, schedule: Schedule, history: History, variables: Mapping[str, np.ndarray]
-) -> DivergenceError:
-    """The error for the iteration that follows `history` and starts from `variables`."""
-    iteration = len(history.loss)
-    culprit, values = _replay(net, step, schedule, iteration, variables)
+def explain(experiment: Experiment, step: TrainingStep, schedule: Schedule, state: State) -> DivergenceError:
+    """The error for the iteration that follows `state`, on the net's present weights."""
+    history, iteration = state.history, state.iteration
+    culprit, values = _replay(experiment, step, schedule, state)
     layer, part = culprit.origin
     place = f"the {_PARTS[part]} of layer {layer!r}" if layer else "the total of the losses or gradients"
     lines = [f"training diverged at iteration {iteration}: NaN or infinity first appeared in {place}."]
@@ -44,23 +37,23 @@ def explain(
     if iteration:
         lines.append(f"  recent losses  {', '.join(f'{loss:.4g}' for loss in history.loss[-6:])}")
     lines.append(f"  learning rate  {schedule(iteration):.4g}")
-    lines.append(f"Likely cause: {_cause(net, step, culprit, values)}")
+    lines.append(f"Likely cause: {_cause(experiment, step, culprit, values)}")
     lines.append("The net keeps the weights that it had before that iteration.")
     return DivergenceError("\n".join(lines), iteration, layer or step.first_layer)
 
 
-def _replay(
-    net: Net, step: TrainingStep, schedule: Schedule, iteration: int, variables: Mapping[str, np.ndarray]
-) -> tuple[Blob, Values]:
-    program, data = ReferenceProgram(step.step), training_data(net)
+def _replay(experiment: Experiment, step: TrainingStep, schedule: Schedule, state: State) -> tuple[Blob, Values]:
+    program, rows = ReferenceProgram(step.step), experiment.dataset.batch_size
+    variables = ChainMap(state.method, experiment.core.parameters)
     for name in step.step.variables().keys() & variables.keys():
-        program.write(name, variables[name])
-    first = iteration * step.accumulate
-    with data.stream(net.seed, first) as stream, np.errstate(all="ignore"):
+        program.write(name, np.asarray(variables[name]))
+    first = state.iteration * step.accumulate
+    with experiment.stream(first) as stream, np.errstate(all="ignore"):
         for number in range(first, first + step.accumulate):
-            feeds = stream.take(1)[1] | step.tables(schedule, number, 1)
+            stream.ready()
+            feeds = stream.take(1) | step.tables(schedule, number, 1)
             values: Values = {}
-            for blob, value in program.trace({name: feed[0] for name, feed in feeds.items()}, data.batch_size, number):
+            for blob, value in program.trace({name: feed[0] for name, feed in feeds.items()}, rows, number):
                 if value.flags.writeable:  # the others are views of values that are rounded already
                     value[...] = value.astype(np.float32)
                 values[blob] = value
@@ -75,10 +68,10 @@ def _replay(
 def _first_to_blame(step: Step, values: Values) -> list[Blob]:
     """The first blob whose NaN or infinity reached a result, if any did. One that a layer masks is harmless."""
     for results in (step.outputs, step.updates):
-        blamed = {blob for blob in results.values() if not in_range(values[blob])}
+        blamed = {blob for blob in results.values() if not is_finite(values[blob])}
         for blob in reversed(values):
             if blob in blamed:
-                blamed.update(each for each in blob.inputs if not in_range(values[each]))
+                blamed.update(each for each in blob.inputs if not is_finite(values[each]))
         if blamed:
             return [next(blob for blob in values if blob in blamed)]
     return []
@@ -97,9 +90,19 @@ def _is_unscaled(values: np.ndarray) -> bool:
     return bool(np.sqrt(np.mean(values**2)) > _UNSCALED)
 
 
-def _cause(net: Net, step: TrainingStep, culprit: Blob, values: Values) -> str:
+def _cause(experiment: Experiment, step: TrainingStep, culprit: Blob, values: Values) -> str:
+    graph = experiment.recipe.graph
     if not culprit.inputs:
         return "a parameter or constant of that layer was not finite to begin with."
+    for layer in experiment.core.training_layers:
+        if layer.name == culprit.origin.layer and (classes := graph.computed_labels.get(layer.name)):
+            labels = values.get(graph.blobs[layer.bottoms[-1]], np.zeros(0))
+            valid = np.isin(labels, range(classes)) | (labels == getattr(layer, "ignore_label", None))
+            for label in labels[~valid & np.isfinite(labels)][:1]:
+                return (
+                    f"the blob {layer.bottoms[-1]!r} holds the label {label:g}, but labels must be 0 … {classes - 1}. "
+                    "It is computed by the net, so classes= cannot apply to it."
+                )
     slower = "Lower the learning rate, warm it up with md.schedules.WarmUp, or give the Solver clip_norm=1."
     for data in _inputs(step.first_layer, values)[:1]:
         if _is_unscaled(data):
@@ -107,7 +110,7 @@ def _cause(net: Net, step: TrainingStep, culprit: Blob, values: Values) -> str:
                 f"unscaled input. The data that reaches {step.first_layer!r} {_range(data)}. Put "
                 f'md.Standardize(name="standardized") or md.Rescale before that layer. If that is not enough: {slower}'
             )
-    for layer in net.training_layers:
+    for layer in experiment.core.training_layers:
         if getattr(layer, "standardize", None) is False:
             for blob, target in values.items():
                 if getattr(blob.primitive, "name", None) == layer.bottoms[-1] and _is_unscaled(target):

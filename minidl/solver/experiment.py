@@ -1,138 +1,190 @@
-"""What makes two runs the same experiment, as JSON, and how two such records differ."""
+"""What makes two runs the same experiment, and how a snapshot's record of one differs from the present one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
 from minidl.backends.reference import ReferenceProgram
+from minidl.data import Dataset, Stream
+from minidl.errors import ConfigError
 from minidl.graph import Blob, Step, ops
 from minidl.graph.hashing import key_of
 from minidl.graph.primitives import Variable
-from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.initializers import Draws
 from minidl.layers.scope import Parameter
-from minidl.layers.scores import Loss
-from minidl.net import Net
-from minidl.snapshots.description import Json, as_typed, describe, differences, has_own_code
-from minidl.snapshots.file import digest
+from minidl.net.core import NetCore
+from minidl.snapshots import file, probes
+from minidl.snapshots.description import Json, as_typed, describe, differences, has_own_code, without_initializers
+from minidl.snapshots.probes import PROBED_VALUES, ROUNDING, Probes, sketch
 from minidl.solver.schedules import as_schedule
-from minidl.solver.step import Recipe, TrainingStep, training_data
+from minidl.solver.state import Snapshot
+from minidl.solver.step import Recipe, TrainingStep
+from minidl.text import table
 from minidl.wiring import Graph
 
-_PROBED_VALUES = 2**14  # of data, go through the reference backend
-_ROUNDING = 2e-5
+_MOST_LISTED = 40
+_TRANSFORM = "the transform (of {!r})"
 
 Difference = tuple[str, str]  # where, and what
 
 
-def record(net: Net, recipe: Recipe) -> dict[str, Json]:
-    """All that can be compared exactly, but for the starting weights."""
-    data = training_data(net)
-    layers = [layer for layer in net.training_layers if not isinstance(layer, DataLayer)]
-    return {
-        "layers": [_described(layer) for layer in layers],
-        "shapes": {each.name: list(each.shape) for each in _parameters(net, recipe)},
-        "settings": {
-            "seed": describe(net.seed, {}),
-            "classes": describe(net.classes, {}),
-            "method": describe(recipe.method, {}),
-            "clip_norm": describe(recipe.clip_norm, {}),
+class Experiment:
+    """A net, its training data and a recipe. Throughout, `there` is a record that `stored` once gave."""
+
+    def __init__(self, core: NetCore, recipe: Recipe, recorded: bool) -> None:
+        if core.train.data is None:
+            raise ConfigError(
+                "This net has no training data. Give it md.HDF5Data or md.MemoryData; to train a loaded model, "
+                "build a net with such a layer and call net.load_weights(path)."
+            )
+        if recipe.graph.loss is None:
+            raise ConfigError("This net has no loss in its training phase. Add one, such as md.SoftmaxLoss.")
+        self.core, self.recipe = core, recipe
+        self.data = _Shim(self.dataset)
+        self._layers = [layer for layer in core.training_layers if not isinstance(layer, DataLayer)]
+        names = {layer.name for layer in self._layers}
+        parameters = [each for each in recipe.graph.parameters.values() if not names.isdisjoint(each.layers)]
+        self._shapes = {each.name: each.shape for each in parameters}
+        self.figures = [each.name for each in parameters if each.kind == "measured"]
+        self._behaviour: Probes | None = None
+
+    @property
+    def dataset(self) -> Dataset:
+        assert self.core.train.data is not None
+        return self.core.train.data
+
+    def stream(self, step: int, part: slice | None = None) -> Stream:
+        return self.data.stream(self.core.seed, step, part, self.core.parameters.backend.values_per_call)
+
+    def digest(self, values: Mapping[str, np.ndarray]) -> int:
+        """The same for the same weights on any backend. Figures measured on the data are left out: they round."""
+        names = (name for name in self._shapes if name in values and name not in self.figures)
+        return int(file.digest({name: np.asarray(values[name], np.float32) for name in names})[:15], 16)
+
+    def record(self, hurry: bool = False) -> Json:
+        """All that can be compared exactly, but for the starting weights."""
+        return self._declared | {"data": self.data.fingerprint(hurry)}
+
+    def stored(self, hurry: bool) -> Json:
+        """The record, and what users' code computes."""
+        if self._behaviour is None:
+            self._behaviour = self._behave(self.core.parameters.snapshot())
+        return self.record(hurry) | {"behaviour": self._behaviour, "probes": self._probes}
+
+    def layer_differences(self, there: Json) -> list[Difference]:
+        old, new = (
+            {str(layer["arguments"]["name"]): without_initializers(layer) for layer in each["layers"]}
+            for each in (there, self._declared)
+        )
+        found = []
+        for name in old | new:
+            if name not in old or name not in new:
+                found.append((name, f"a {(old | new)[name]['class']} layer {'there' if name in old else 'here'} only"))
+            else:
+                found += [(name, each) for each in differences(old[name], new[name])]
+        for name, shape in self._declared["shapes"].items():
+            if there["shapes"].get(name, shape) != shape:
+                found.append((name, f"shape {as_typed(there['shapes'][name])} there, {as_typed(shape)} here"))
+            elif name not in there["shapes"] and name.rpartition("/")[0] in old:
+                found.append((name, "a parameter here only"))
+        return found
+
+    def recorded_differences(self, there: Json) -> list[Difference]:
+        settings = self._declared["settings"].items()
+        return [
+            *self.layer_differences(there),
+            *((name, each) for name, value in settings for each in differences(there["settings"][name], value)),
+            *(("training data", each) for each in self.data.differences(there["data"])),
+        ]
+
+    def differences(self, snapshot: Snapshot) -> list[Difference]:
+        """In all but the weights. Users' code is run only if nothing else differs."""
+        there = snapshot.experiment
+        with file.understood(snapshot.path):
+            if found := self.recorded_differences(there):
+                return found
+            if misfits := self.misfits(snapshot):
+                raise ValueError(f"it lacks {misfits[0]!r}, or has it in another shape")
+        # Layers by themselves come first, since on the sample a change shows in all the layers after it too.
+        alone, self._behaviour = self._probes, self._behave(snapshot.values)
+        with file.understood(snapshot.path):
+            # Format 1 fed labels as stored if they reached the loss through pooling, and took only a sample of them.
+            raw = [top for top in self.dataset.labels if f"sample of {top}" in there["data"]]
+            sampled = there["behaviour"] | {
+                _TRANSFORM.format(top): self._behaviour[_TRANSFORM.format(top)] for top in raw
+            }
+            names = [*probes.changed(there["probes"], alone)] or [*probes.changed(sampled, self._behaviour)]
+        hint = "; it must take its random numbers from `rng`"
+        return [(name, "computes something else here" + hint * name.startswith("the transform")) for name in names]
+
+    def figure_differences(self, snapshot: Snapshot) -> list[Difference]:
+        """Figures that were loaded or assigned, there or here, are starting weights like any others."""
+        state, here = snapshot.state, self.core.parameters
+        if state.changed_at or (not state.figures_given and here.assigned.isdisjoint(self.figures)):
+            return []  # a continuation keeps the figures of the data that it began on
+        return [
+            ("starting weights", f"{name} differs: it was loaded from elsewhere, or measured on other rows")
+            for name, old in snapshot.values.items()
+            if name in self.figures and not np.allclose(old, here[name], ROUNDING, ROUNDING * abs(old).max() + 1e-6)
+        ]
+
+    def misfits(self, snapshot: Snapshot) -> list[str]:
+        saved = {name: value.shape for name, value in snapshot.values.items()}
+        return [name for name, shape in self._shapes.items() if saved.get(name) != shape]
+
+    @cached_property
+    def _declared(self) -> Json:
+        recipe, layers = self.recipe, [without_initializers(describe(layer, {})) for layer in self._layers]
+        for layer in layers:
+            del layer["arguments"]["phase"]
+        settings = {
+            "seed": self.core.seed,
+            "classes": self.core.classes,
+            "method": recipe.method,
+            "clip_norm": recipe.clip_norm,
             "freeze": sorted(recipe.freeze),
             "accumulate": recipe.accumulate,
-            "batch_size": describe(data.batch_size, {}),
-            "shuffle": bool(data.shuffle),
-        },
-        "data": data.fingerprint(),
-    }
+            "batch_size": self.dataset.batch_size,
+            "shuffle": bool(self.dataset.shuffle),
+        }
+        return {
+            "layers": layers,
+            "shapes": {name: list(shape) for name, shape in self._shapes.items()},
+            "settings": {name: describe(value, {}) for name, value in settings.items()},
+        }
+
+    @cached_property
+    def _probes(self) -> Probes:
+        return probes.of_layers(self._layers, self.recipe.graph, backward=True)
+
+    def _behave(self, values: Mapping[str, np.ndarray]) -> Probes:
+        """What users' code computes on a sample of the real rows. `values` has the measured figures."""
+        graph, sample = self.recipe.graph, self.data.sample(self.core.seed)
+        found = {_TRANSFORM.format(top): sketch(rows) for top, rows in sample.items()}
+        own = [layer for layer in self._layers if probes.has_code(layer)]
+        tops = {f"layer {layer.name!r} (top {top!r})": graph.blobs[top] for layer in own for top in layer.tops}
+        tops |= {
+            f"layer {each.name!r} (its loss)": graph.losses[each.name] for each in own if each.name in graph.losses
+        }
+        if tops and (available := len(next(iter(sample.values())))):
+            step = Step(tops)
+            program = ReferenceProgram(step)
+            for name in step.variables():
+                program.write(name, values[name] if name in self.figures else _stand_in(graph.parameters[name]))
+            rows = min(available, max(2, PROBED_VALUES // self.dataset.row_values))
+            picked = np.arange(rows) * available // rows
+            results = program.run({top: each[None, picked] for top, each in sample.items()}, 1, rows)
+            found |= {name: sketch(result) for name, result in results.items()}
+        if has_own_code(self._declared["settings"]["method"]):
+            found |= _method_behaviour(self.recipe)
+        return found
 
 
-def _parameters(net: Net, recipe: Recipe) -> list[Parameter]:
-    """Those that affect training."""
-    layers = {layer.name for layer in net.training_layers}
-    return [each for each in recipe.graph.parameters.values() if not layers.isdisjoint(each.layers)]
-
-
-def _described(layer: Layer) -> Json:
-    """Without its phase and initializers: the starting weights are compared themselves, however they were obtained."""
-    description = describe(layer, {})
-    arguments = description["arguments"]
-    for name in ("phase", "weight_init", "bias_init"):
-        arguments.pop(name, None)
-    return description
-
-
-def layer_differences(there: Json, here: Json) -> Iterator[Difference]:
-    old, new = ({str(layer["arguments"]["name"]): layer for layer in each["layers"]} for each in (there, here))
-    for name in old | new:
-        if name not in old or name not in new:
-            yield name, f"a {(old | new)[name]['class']} layer {'there' if name in old else 'here'} only"
-        else:
-            yield from ((name, each) for each in differences(old[name], new[name]))
-    for name, shape in here["shapes"].items():
-        if there["shapes"].get(name, shape) != shape:
-            yield name, f"shape {as_typed(there['shapes'][name])} there, {as_typed(shape)} here"
-        elif name not in there["shapes"] and name.rpartition("/")[0] in old:
-            yield name, "a parameter here only"
-
-
-def setting_differences(there: Json, here: Json) -> Iterator[Difference]:
-    for name, value in here["settings"].items():
-        yield from ((name, each) for each in differences(there["settings"][name], value))
-    for name in there["data"] | here["data"]:
-        yield from (
-            ("training data", each) for each in differences(there["data"].get(name), here["data"].get(name), name)
-        )
-
-
-def all_differences(there: Json, here: Json) -> list[Difference]:
-    return [*layer_differences(there, here), *setting_differences(there, here)]
-
-
-def weights_key(net: Net, recipe: Recipe, values: Mapping[str, np.ndarray]) -> int:
-    """The same for the same weights on any backend. Figures measured on the data are left out: they round."""
-    names = [each.name for each in _parameters(net, recipe) if each.kind != "measured"]
-    return int(digest({name: np.asarray(values[name], np.float32) for name in names if name in values})[:15], 16)
-
-
-def measured_differences(net: Net, recipe: Recipe, there: Mapping[str, np.ndarray]) -> Iterator[Difference]:
-    """Such figures may have been loaded or assigned, and are then starting weights like any others."""
-    for name in (each.name for each in _parameters(net, recipe) if each.kind == "measured"):
-        if not np.allclose(
-            there[name], net.parameters[name], rtol=_ROUNDING, atol=_ROUNDING * abs(there[name]).max() + 1e-6
-        ):
-            yield "starting weights", f"{name} differs: it was loaded from elsewhere, or measured on other rows"
-
-
-def behaviour(net: Net, recipe: Recipe, values: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
-    """A few numbers for what each piece of the user's own code computes. `values` has the measured figures."""
-    sample = training_data(net).sample(net.seed)
-    found = {f"the transform (of {top!r})": _sketch(rows) for top, rows in sample.items()}
-    own = [each for each in net.training_layers if not isinstance(each, DataLayer) and has_own_code(_described(each))]
-    tops = {f"layer {layer.name!r} (top {top!r})": recipe.graph.blobs[top] for layer in own for top in layer.tops}
-    tops |= {
-        f"layer {each.name!r} (its loss)": recipe.graph.losses[each.name] for each in own if isinstance(each, Loss)
-    }
-    if tops and (available := len(next(iter(sample.values())))):
-        step = Step(tops)
-        program = ReferenceProgram(step)
-        for name in step.variables():
-            parameter = recipe.graph.parameters[name]
-            program.write(name, values[name] if parameter.kind == "measured" else _stand_in(parameter))
-        rows = min(available, max(2, _PROBED_VALUES // training_data(net).row_values))
-        picked = np.arange(rows) * available // rows
-        results = program.run({top: each[None, picked] for top, each in sample.items()}, 1, rows)
-        found |= {name: _sketch(result) for name, result in results.items()}
-    if has_own_code(describe(recipe.method, {})):
-        found |= _method_behaviour(recipe)
-    return found
-
-
-def behaviour_differences(there: Json, here: Mapping[str, list[float]]) -> Iterator[Difference]:
-    for name in sorted(there.keys() & here.keys()):
-        if not np.allclose(there[name], here[name], rtol=0, atol=_ROUNDING * here[name][0]):
-            hint = "; it must take its random numbers from `rng`" if name.startswith("the transform") else ""
-            yield name, f"computes something else here{hint}"
+def as_lines(found: list[Difference]) -> str:
+    more = [("and", f"{len(found) - _MOST_LISTED} more")] * (len(found) > _MOST_LISTED)
+    return table([*found[:_MOST_LISTED], *more], "<<", indent=2)
 
 
 def _stand_in(parameter: Parameter) -> np.ndarray:
@@ -143,17 +195,9 @@ def _stand_in(parameter: Parameter) -> np.ndarray:
     return (2 * draws - 1) * np.sqrt(3 * len(draws) / draws.size) if draws.ndim > 1 else 0.25 + draws / 2
 
 
-def _sketch(values: np.ndarray) -> list[float]:
-    """The root mean square and four random projections, from which no row can be recovered."""
-    values = np.clip(np.nan_to_num(values.astype(float).ravel()), -1e100, 1e100)
-    values = values / np.sqrt(max(1, len(values)))
-    projections = (np.sum(values * (2 * Draws(key).uniform(values.shape) - 1)) for key in range(4))
-    return [float(np.sqrt(np.sum(values**2))), *map(float, projections)]
-
-
-def _method_behaviour(recipe: Recipe) -> dict[str, list[float]]:
+def _method_behaviour(recipe: Recipe) -> Probes:
     w = Blob(Variable((4, 4), "w"))
-    parameter = Parameter("w", w, w.shape, "learnt", ("w",), decay_mult=1)
+    parameter = Parameter("w", w, w.shape, "learnt", ["w"], decay_mult=1)
     bowl = Graph(parameters={"w": parameter}, loss=ops.sum(w * w))
     step, start = TrainingStep(Recipe(bowl, recipe.method), {}), Draws(0).normal(w.shape)
     schedule = as_schedule(recipe.method, recipe.method.lr)
@@ -161,4 +205,33 @@ def _method_behaviour(recipe: Recipe) -> dict[str, list[float]]:
     program.write("w", start)
     program.run(step.tables(schedule, 0, 4), 4, 1)
     rates = schedule(np.append(0, np.geomspace(1, 10**6, 60).round()))
-    return {"the method": _sketch(program.read("w") - start), "the schedule": _sketch(rates)}
+    return {"the method": sketch(program.read("w") - start), "the schedule": sketch(rates)}
+
+
+class _Shim:
+    def __init__(self, d):
+        self.d, self.sample, self._f = d, d.sample, None
+
+    def fingerprint(self, hurry=False):
+        self._f = self._f or self.d.fingerprint()
+        return self._f
+
+    def differences(self, there):
+        here = self.fingerprint()
+        return [each for name in there | here for each in differences(there.get(name), here.get(name), name)]
+
+    def stream(self, *a):
+        s = self.d.stream(*a)
+        take, held = s.take, []
+
+        def ready():
+            held[:] = held if held and held[0] else take(256)
+            return held[0]
+
+        def taken(n):
+            count, arrays = held
+            held[:] = count - n, {top: each[n:] for top, each in arrays.items()}
+            return {top: each[:n] for top, each in arrays.items()}
+
+        s.ready, s.take = ready, taken
+        return s

@@ -80,18 +80,19 @@ class History:
         self._on_interval.extend([on_interval])
 
     def stalls(
-        self, metric: str, higher_is_better: bool, start: int = 0, min_delta: float = 0
+        self, metric: str, higher_is_better: bool, start: int = 0, min_delta: float = 0, best: float = -np.inf
     ) -> tuple[np.ndarray, np.ndarray]:
         """The iterations of the validations from `start` on, and how many in a row had by then set no record.
 
-        Only those on the interval count, so the answer does not depend on where a run was stopped.
+        Only those on the interval count, so the answer does not depend on where a run was stopped. `best` is the
+        record before `start`, with the sign that makes more better.
         """
         scores = self.validation.get(metric, np.full(len(self.validation_iterations), np.nan))
         counted = self._on_interval.values & (self.validation_iterations >= start) & ~np.isnan(scores)
         gains = scores[counted] * (1 if higher_is_better else -1)
-        record = np.append(-np.inf, np.maximum.accumulate(gains)[:-1])
+        record = np.maximum.accumulate(np.append(best, gains))[:-1]
         number = np.arange(len(gains))
-        last_record = np.maximum.accumulate(np.where(gains > record + min_delta, number, 0))
+        last_record = np.maximum.accumulate(np.where(gains > record + min_delta, number, -1))
         return self.validation_iterations[counted], number - last_record
 
     def arrays(self) -> dict[str, np.ndarray]:

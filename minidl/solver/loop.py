@@ -1,127 +1,144 @@
 """One `solve`: iterations, and between them validations, callbacks and snapshots."""
 
+import os
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 
 from minidl.errors import DivergenceError
+from minidl.solver.callbacks import SolverView
 from minidl.solver.progress import Progress
-from minidl.solver.run import Run, State
+from minidl.solver.saving import SOARING, SOARING_AT_END, Saver, is_sound
+from minidl.solver.signals import insists
 from minidl.solver.trainer import Trainer
 
-if TYPE_CHECKING:
-    from minidl.solver.solver import Solver
-
 SNAPSHOT_SECONDS = 180.0
-# A loss this many times the first one may be on its way to infinity; after an orderly end, that is less likely.
-SOARING, SOARING_AT_END = 10.0, 1000.0
 
 
 class Loop:
-    """`run` is None where there is no folder to write to, and on every rank but the first."""
+    """`saver` is None where there is no folder to write to, and on every rank but the first."""
 
-    def __init__(self, solver: "Solver", trainer: Trainer, run: Run | None, state: State, total: int) -> None:
-        self._solver, self._trainer, self._run, self._state, self._total = solver, trainer, run, state, total
-        self._progress = Progress(trainer.iteration, total, solver.progress and solver.rank == 0)
+    def __init__(self, solver: SolverView, trainer: Trainer, saver: Saver | None, total: int) -> None:
+        self._solver, self._trainer, self._saver, self._total = solver, trainer, saver, total
+        self._state, self._ranks, self._process = trainer.state, trainer.ranks, os.getpid()
+        self._progress = Progress(self._state.iteration, total, solver.progress and solver.rank == 0)
         self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
         self._unpruned = False
 
     def train(self, signals: list[int]) -> bool:
         """Whether it got to the end before one of `signals` arrived."""
-        try:
-            with self._trainer.running():
-                try:
-                    with self._progress:
-                        finished = self._iterate(signals)
-                except KeyboardInterrupt:  # raised by the user's own code, unless a second Ctrl-C insists
-                    if not signals and self._trainer.ranks.count == 1:
-                        self._finish(interrupted=True)
-                    raise
-                self._finish(interrupted=not finished)
-        except DivergenceError as error:
-            error.args = (f"{error} {self._way_on()}",)
-            raise
+        with self._trainer.running():
+            try:
+                with self._ranks.together(), self._progress:
+                    finished = self._iterate(signals)
+                    self._trainer.checkpoint()
+            except BaseException as error:
+                if self._can_wait(error):
+                    self._save_after(error)
+                raise
+            self._save_last(SOARING_AT_END, hurry=not finished)
+        if self._saver and not finished:
+            self._solver.say(f"Interrupted. Iteration {self._state.iteration} is saved in {self._solver.snapshots}.")
         if skipped := self._trainer.skipped_rows():
             self._solver.say(skipped)
         return finished
 
     def _iterate(self, signals: list[int]) -> bool:
-        solver, trainer = self._solver, self._trainer
+        solver, state = self._solver, self._state
         intervals = [solver.validate_every, solver.snapshot_every, *(each.every for each in solver.callbacks)]
-        if not len(trainer.history.validation_iterations) or self._is_due(solver.validate_every):
+        if not len(state.history.validation_iterations) or self._is_due(solver.validate_every):
             self._validate()
-        while trainer.iteration < self._total and self._goes_on(signals):
-            trainer.run(min([self._total, *((trainer.iteration // each + 1) * each for each in intervals if each)]))
-            if self._run and self._unpruned:  # only now is the loss at the newest snapshot's weights known
-                self._run.prune(solver.keep, trainer.history, SOARING)
+        while state.iteration < self._total and self._goes_on(signals):
+            stops = (int((state.iteration // each + 1) * each) for each in intervals if each)
+            self._trainer.run(min([self._total, *stops]))
+            if self._saver and self._unpruned:  # only now is the loss at the newest snapshot's weights known
+                self._saver.prune(solver.keep, state.history)
                 self._unpruned = False
-            self._progress.show(trainer.history, trainer.schedule, last=trainer.iteration == self._total)
-            self._attend()
-        if finished := trainer.iteration == self._total or solver.stopped:
+            due = [partial(each.on_interval, solver) for each in solver.callbacks if self._is_due(each.every)]
+            self._call_all([self._show, *[self._validate] * self._is_due(solver.validate_every), *due])
+            late = self._ranks.all_gather(time.monotonic() > self._snapshot_at)[0]
+            if (
+                self._is_due(solver.snapshot_every) if solver.snapshot_every else late
+            ) and state.iteration < self._total:
+                self._snapshot()
+        if finished := state.iteration == self._total or solver.stopped:
             self._validate()
         return finished
 
     def _goes_on(self, signals: list[int]) -> bool:
         """A stop or a signal on one rank counts for all."""
-        stops, caught = zip(*self._trainer.ranks.share((self._solver.stopped, signals[:1])), strict=True)
-        self._solver.stopped = any(stops)
+        stops, caught = zip(*self._ranks.all_gather((self._solver.stopped, signals[:1])), strict=True)
+        if any(stops):
+            self._solver.stop(f"rank {stops.index(True)} asked for it")
         signals.extend(number for each in caught for number in each)
         return not any(stops) and not any(caught)
 
-    def _attend(self) -> None:
-        solver = self._solver
-        if self._is_due(solver.validate_every):
-            self._validate()
-        for callback in solver.callbacks:
-            if self._is_due(callback.every):
-                callback.on_interval(solver)
-        late = self._trainer.ranks.first(time.monotonic() > self._snapshot_at)
-        due = self._is_due(solver.snapshot_every) if solver.snapshot_every else late
-        if due and self._trainer.iteration < self._total:
-            self._snapshot()
-
     def _is_due(self, interval: int | None) -> bool:
-        return interval is not None and self._trainer.iteration % interval == 0
+        return interval is not None and self._state.iteration % interval == 0
+
+    def _show(self) -> None:
+        self._progress.show(self._state.history, self._trainer.schedule, last=self._state.iteration == self._total)
 
     def _validate(self) -> None:
-        solver, trainer = self._solver, self._trainer
-        if not solver.validate_every or trainer.iteration in trainer.history.validation_iterations[-1:]:
+        solver, state = self._solver, self._state
+        if not solver.validate_every or state.iteration in state.history.validation_iterations[-1:]:
             return
-        trainer.checkpoint()
+        self._trainer.checkpoint()
         report = solver.evaluate()
         scores = {name: float(score) for name, score in report.items() if np.ndim(score) == 0}
-        trainer.history.add_validation(scores, on_interval=self._is_due(solver.validate_every))
-        trainer.schedule = solver.schedule
-        self._progress.validated(trainer.iteration, scores)
-        for callback in solver.callbacks:
-            callback.on_validation(solver, report)
+        state.history.add_validation(scores, on_interval=self._is_due(solver.validate_every))
+        self._trainer.schedule = solver.schedule
+        calls = (partial(each.on_validation, solver, report) for each in solver.callbacks)
+        self._call_all([partial(self._progress.validated, state.iteration, scores), *calls])
 
-    def _snapshot(self) -> None:
-        if self._solver.snapshots:
-            checkpoint = self._trainer.checkpoint(fresh=bool(self._solver.callbacks))  # they may have set weights
-            self._state.method, self._state.history = checkpoint.state, self._trainer.history
-            if self._run and not self._run.has_saved(self._trainer.history):
-                options = {name: getattr(self._solver, name) for name in ("keep", "snapshot_every", "validate_every")}
-                self._run.write(self._state, options)
-                self._unpruned = True
-            self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
+    def _call_all(self, calls: Iterable[Callable[[], None]]) -> None:
+        """If one fails, the others still run: this iteration will be saved, and a resumed run does not repeat it."""
+        errors = []
+        for call in calls:
+            try:
+                with self._ranks.together():
+                    call()
+            except BaseException as error:
+                if isinstance(error, DivergenceError) or not self._can_wait(error):
+                    raise
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
-    def _finish(self, interrupted: bool) -> None:
-        solver, trainer = self._solver, self._trainer
-        trainer.checkpoint()
-        self._snapshot()
-        if self._run:
-            self._run.prune(solver.keep, trainer.history, SOARING_AT_END)
-            if interrupted:
-                solver.say(f"Interrupted. Iteration {trainer.iteration} is saved in {solver.snapshots}.")
+    def _can_wait(self, error: BaseException) -> bool:
+        """Not at a second Ctrl-C, nor in a child that a callback forked and that now exits through here."""
+        return not insists(error) and os.getpid() == self._process
 
-    def _way_on(self) -> str:
-        if self._run and (good := self._run.last_good(self._trainer.history, SOARING)):
-            return (
-                f"The last good snapshot is {good}. To go on from it with other settings, give it to the Solver "
-                "as resume_from, with another snapshots folder."
-            )
-        if self._run and (newest := self._run.newest_path()):
-            return f"The last snapshot, {newest}, is finite, but the loss had soared by then. Start in another folder."
-        return "There is no good snapshot to go back to."
+    def _snapshot(self, hurry: bool = False) -> None:
+        solver = self._solver
+        if solver.snapshots:
+            self._trainer.checkpoint()
+            with self._ranks.together():
+                if self._saver:
+                    options = {name: getattr(solver, name) for name in ("keep", "snapshot_every", "validate_every")}
+                    self._saver.write(self._state, options, hurry)
+            self._snapshot_at, self._unpruned = time.monotonic() + SNAPSHOT_SECONDS, True
+
+    def _save_last(self, soaring: float, hurry: bool = True) -> None:
+        self._snapshot(hurry)
+        with self._ranks.together():
+            if self._saver:
+                self._saver.prune(self._solver.keep, self._state.history, soaring)
+
+    def _save_after(self, error: BaseException) -> None:
+        """Weights on their way to infinity are not saved: they would only stand in the way of the next attempt."""
+        state, diverged = self._state, isinstance(error, DivergenceError)
+        try:
+            self._trainer.recover()
+            if is_sound(state.history) if diverged else state.iteration:
+                self._save_last(SOARING)
+                if self._saver:
+                    error.add_note(f"Iteration {state.iteration} is saved in {self._solver.snapshots}.")
+        except Exception as second:
+            if str(second) != str(error):
+                error.add_note(f"The last iteration could not be saved: {second}")
+        if diverged:
+            way_on = self._saver and self._saver.way_on(state.history)
+            error.args = (f"{error} {way_on or 'There is no good snapshot to go back to.'}",)

@@ -1,14 +1,15 @@
 """How a gradient changes a parameter. Each method is an element-wise expression, so it runs on every backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import KW_ONLY, dataclass, field
 from urllib.parse import quote
 
 import numpy as np
 
+from minidl.arguments import Checked, number
+from minidl.errors import ConfigError
 from minidl.graph import Blob, ops
 from minidl.graph.primitives import Variable
-from minidl.solver.arguments import above_zero, at_least_zero, require, share
 from minidl.solver.schedules import Schedule, as_schedule
 
 Table = Callable[[np.ndarray], np.ndarray]
@@ -44,7 +45,7 @@ class MethodScope:
 
 
 @dataclass(frozen=True)
-class Method:
+class Method(Checked):
     """The base of the methods. One of your own is a frozen dataclass with the method `step`.
 
     `lr` is a number or one of `md.schedules`. `weight_decay` (L2) and `l1` add `weight_decay·w + l1·sign(w)` to
@@ -58,7 +59,7 @@ class Method:
 
     def __post_init__(self) -> None:
         as_schedule(self, self.lr)
-        at_least_zero(self, "weight_decay", "l1")
+        self.require_number("weight_decay", "l1", least=0)
         self.check()
 
     def check(self) -> None:
@@ -70,7 +71,7 @@ class Method:
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         """The parameter's next value, given its present one and its gradient."""
-        raise NotImplementedError(f"{type(self).__name__} needs a method step(self, scope, w, g).")
+        raise ConfigError(f"{type(self).__name__} needs a method step(self, scope, w, g).")
 
 
 @dataclass(frozen=True, init=False)
@@ -80,11 +81,11 @@ class SGD(Method):
     momentum: float = 0
 
     def __init__(self, lr: Schedule | float, momentum: float = 0, weight_decay: float = 0, *, l1: float = 0) -> None:
-        object.__setattr__(self, "momentum", momentum)
+        self.settle("momentum", momentum)
         super().__init__(lr, weight_decay=weight_decay, l1=l1)
 
     def check(self) -> None:
-        share(self, "momentum", self.momentum)
+        self.require_number("momentum", least=0, below=1)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         return w + self._velocity(scope, g)
@@ -118,10 +119,10 @@ class Adam(Method):
     eps: float = 1e-8
 
     def check(self) -> None:
-        require(self, "betas", self.betas, np.shape(self.betas) == (2,), "two numbers")
+        self.require("betas", isinstance(self.betas, Sized) and len(self.betas) == 2, "two numbers")
         for beta in self.betas:
-            share(self, "betas", beta)
-        above_zero(self, "eps")
+            number(self, "betas", beta, least=0, below=1)
+        self.require_number("eps", above=0)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         first, second = self.betas
@@ -152,7 +153,7 @@ class Adagrad(Method):
     eps: float = 1e-10
 
     def check(self) -> None:
-        above_zero(self, "eps")
+        self.require_number("eps", above=0)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         total = scope.state("sum")
@@ -168,8 +169,8 @@ class Adadelta(Method):
     eps: float = 1e-6
 
     def check(self) -> None:
-        share(self, "rho", self.rho)
-        above_zero(self, "eps")
+        self.require_number("rho", least=0, below=1)
+        self.require_number("eps", above=0)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         square = scope.average("square", g * g, self.rho)
@@ -188,9 +189,9 @@ class RMSProp(Method):
     momentum: float = field(default=0, kw_only=True)
 
     def check(self) -> None:
-        share(self, "alpha", self.alpha)
-        share(self, "momentum", self.momentum)
-        above_zero(self, "eps")
+        self.require_number("alpha", least=0, below=1)
+        self.require_number("momentum", least=0, below=1)
+        self.require_number("eps", above=0)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         direction = g / (ops.sqrt(scope.average("square", g * g, self.alpha)) + self.eps)

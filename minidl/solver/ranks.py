@@ -1,6 +1,6 @@
 """The processes that train together, over an mpi4py communicator. Without one there is a single rank, 0.
 
-Outside a compiled step, ranks only ever meet in `share`. So a rank that fails can pass its error on there, in
+Outside a compiled step, ranks only ever meet in `all_gather`. So a rank that fails can pass its error on there, in
 place of whatever the others wait for, and nothing hangs.
 """
 
@@ -21,22 +21,28 @@ import numpy as np
 from minidl.backends import CPU, GPU, Backend
 from minidl.backends.gpu.device import import_cupy
 from minidl.errors import ConfigError, MinidlError
+from minidl.system import default_threads
+from minidl.text import brief
 
 Value = TypeVar("Value")
 
 _KNOWN_TO_ALL = "_minidl_known_to_all_ranks"
+_MOST_VALUES = 2**27  # in one sum: some MPI libraries count bytes in 32 bits
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # as the launchers announce them
 
 
 class Ranks:
     def __init__(self, communicator: Any) -> None:
         if communicator is not None and not hasattr(communicator, "Allreduce"):
             raise ConfigError(
-                f"communicator={communicator!r} must be one of mpi4py's, such as MPI.COMM_WORLD. "
+                f"communicator={brief(communicator)} must be one of mpi4py's, such as MPI.COMM_WORLD. "
                 "Install it with: pip install 'minidl[mpi]'."
             )
         self.rank: int = 0 if communicator is None else communicator.rank
         self.count: int = 1 if communicator is None else communicator.size
         self._communicator = communicator
+        if communicator is not None and self.count == 1:
+            _refuse_lone_tasks()
         if self.count > 1 and getattr(sys.excepthook, "func", None) is not _end_all_ranks:
             sys.excepthook = partial(_end_all_ranks, sys.excepthook)
 
@@ -44,7 +50,7 @@ class Ranks:
         """This rank's rows of a batch."""
         return slice(rows * self.rank // self.count, rows * (self.rank + 1) // self.count)
 
-    def share(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Every rank's value, in order of rank; or else the error with which one of them has failed."""
         if self.count == 1:
             return [value]
@@ -53,9 +59,19 @@ class Ranks:
             raise self._known_to_all(pickle.loads(error))
         return list(values)
 
-    def first(self, value: Value) -> Value:
-        """Rank 0's value."""
-        return self.share(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+    def all_gather_large(self, value: Value) -> list[Value]:
+        """Slower than `all_gather`, whose messages hold at most 2 GiB."""
+        self.all_gather(None)
+        if self.count == 1:
+            return [value]
+        from mpi4py.util import pkl5
+
+        with self.aborting():
+            return pkl5.Intracomm(self._communicator).allgather(value)
+
+    def broadcast(self, value: Value) -> Value:
+        """Rank 0's value, of any size."""
+        return self.all_gather_large(None if self.rank else value)[0]  # type: ignore[return-value]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -67,11 +83,11 @@ class Ranks:
                 self._communicator.allgather((self._packed(error), None))
                 self._known_to_all(error)
             raise
-        self.share(None)
+        self.all_gather(None)
 
     @contextmanager
-    def exchanging(self) -> Iterator[None]:
-        """Within a compiled step the others wait for a sum and cannot be told, so an error there ends the job."""
+    def aborting(self) -> Iterator[None]:
+        """For code in which the others wait for a sum or a message and cannot be told: an error ends the job."""
         try:
             yield
         except BaseException:
@@ -80,22 +96,22 @@ class Ranks:
                 _abort(self._communicator)
             raise
 
-    def exchange(self, values: np.ndarray, mode: str) -> None:
+    def all_reduce(self, values: np.ndarray, mode: str) -> None:
         """Replace `values` by their sum or maximum over all ranks."""
         from mpi4py import MPI
 
-        self._communicator.Allreduce(MPI.IN_PLACE, values, MPI.SUM if mode == "sum" else MPI.MAX)
+        for start in range(0, values.size, _MOST_VALUES):
+            piece = values.reshape(-1)[start : start + _MOST_VALUES]
+            self._communicator.Allreduce(MPI.IN_PLACE, piece, MPI.SUM if mode == "sum" else MPI.MAX)
 
-    def own_share(self, backend: Backend) -> Backend:
-        """`backend` with this rank's share of the cores or GPUs that other ranks on its machine would use too."""
+    def divided(self, backend: Backend) -> Backend:
+        """`backend` with this rank's part of the cores or GPUs that other ranks on its machine would use too."""
         if self.count == 1:
             return backend
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         mine = socket.gethostname(), cores, (backend, os.environ.get("CUDA_VISIBLE_DEVICES"))
-        neighbours = {rank: each for rank, each in enumerate(self.share(mine)) if each[0] == mine[0]}
+        neighbours = {rank: each for rank, each in enumerate(self.all_gather(mine)) if each[0] == mine[0]}
         if isinstance(backend, CPU) and backend.threads is None and not os.environ.get("OMP_NUM_THREADS"):
-            from minidl.backends.cpu.processor import default_threads  # imports numba
-
             rivals = sum(not cores.isdisjoint(each[1]) for each in neighbours.values())
             return replace(backend, threads=max(1, default_threads() // rivals))
         if isinstance(backend, GPU):
@@ -115,6 +131,19 @@ class Ranks:
     def _known_to_all(self, error: BaseException) -> BaseException:
         vars(error)[_KNOWN_TO_ALL] = self.rank
         return error
+
+
+def _refuse_lone_tasks() -> None:
+    """A launcher that cannot talk to this MPI library starts tasks of which each is rank 0 of 1."""
+    from mpi4py import MPI
+
+    for name in _TASK_COUNTS:
+        if (tasks := os.environ.get(name, "")).isdecimal() and int(tasks) > 1 and MPI.COMM_WORLD.size == 1:
+            raise ConfigError(
+                f"{tasks} tasks were started ({name}), but MPI sees one rank, so each would train alone. Use srun "
+                "--mpi=pmix or --mpi=pmi2 (srun --mpi=list shows which), or the mpiexec of the MPI that mpi4py uses. "
+                "For runs that are meant to be independent, leave out communicator."
+            )
 
 
 def _end_all_ranks(usual: Any, kind: type[BaseException], error: BaseException, trace: Any) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl.solver.arguments import above_zero, at_least_zero, is_number, require, share, whole
+from minidl.arguments import Checked, is_number, require, whole
+from minidl.errors import ConfigError
 
 __all__ = [
     "Cosine",
@@ -26,12 +27,12 @@ Stalls = Callable[..., tuple[np.ndarray, np.ndarray]]  # `History.stalls`, with 
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(Checked):
     """The base of the schedules. One of your own is a frozen dataclass with the method `rates`."""
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         """The rate at each of the iterations `t`, which are given as floats."""
-        raise NotImplementedError
+        raise ConfigError(f"{type(self).__name__} needs a method rates(self, t).")
 
     @property
     def end(self) -> int | None:
@@ -46,9 +47,6 @@ class Schedule:
         """The rate at an iteration, or at each of an array of them."""
         t = np.array(iteration, float, ndmin=1)
         return np.broadcast_to(self.rates(t), t.shape).reshape(np.shape(iteration))[()]
-
-    def _settle_whole(self, name: str) -> None:
-        object.__setattr__(self, name, whole(self, name, getattr(self, name)))
 
 
 def as_schedule(owner: object, lr: "Schedule | float") -> Schedule:
@@ -65,10 +63,10 @@ class Fixed(Schedule):
     lr: float
 
     def __post_init__(self) -> None:
-        at_least_zero(self, "lr")
+        self.require_number("lr", least=0)
 
     def rates(self, t: np.ndarray) -> np.ndarray:
-        return np.full(t.shape, float(self.lr))
+        return np.full(t.shape, self.lr)
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,8 @@ class Step(Schedule):
     step_size: int
 
     def __post_init__(self) -> None:
-        above_zero(self, "lr", "gamma")
-        self._settle_whole("step_size")
+        self.require_number("lr", "gamma", above=0)
+        self.require_whole("step_size")
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.lr * self.gamma ** (t // self.step_size)
@@ -96,12 +94,12 @@ class MultiStep(Schedule):
     steps: Sequence[int]
 
     def __post_init__(self) -> None:
-        above_zero(self, "lr", "gamma")
-        require(self, "steps", self.steps, np.ndim(self.steps) == 1, "a list of iterations")
-        object.__setattr__(self, "steps", tuple(sorted(whole(self, "steps", step, 0) for step in self.steps)))
+        self.require_number("lr", "gamma", above=0)
+        self.require("steps", np.ndim(self.steps) == 1, "a list of iterations")
+        self.settle("steps", tuple(sorted(whole(self, "steps", step, 0) for step in self.steps)))
 
     def rates(self, t: np.ndarray) -> np.ndarray:
-        return self.lr * float(self.gamma) ** np.searchsorted(self.steps, t, side="right")
+        return self.lr * self.gamma ** np.searchsorted(self.steps, t, side="right")
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ class Exponential(Schedule):
     gamma: float
 
     def __post_init__(self) -> None:
-        above_zero(self, "lr", "gamma")
+        self.require_number("lr", "gamma", above=0)
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.lr * self.gamma**t
@@ -127,8 +125,8 @@ class Inv(Schedule):
     power: float
 
     def __post_init__(self) -> None:
-        above_zero(self, "lr")
-        at_least_zero(self, "gamma", "power")
+        self.require_number("lr", above=0)
+        self.require_number("gamma", "power", least=0)
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.lr * (1 + self.gamma * t) ** -self.power
@@ -141,9 +139,9 @@ class _Descent(Schedule):
     final: float = 0
 
     def __post_init__(self) -> None:
-        above_zero(self, "lr")
-        at_least_zero(self, "final")
-        self._settle_whole("iterations")
+        self.require_number("lr", above=0)
+        self.require_number("final", least=0)
+        self.require_whole("iterations")
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.final + (self.lr - self.final) * self._left(np.minimum(t / self.iterations, 1))
@@ -164,7 +162,7 @@ class Polynomial(_Descent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        above_zero(self, "power")
+        self.require_number("power", above=0)
 
     def _left(self, done: np.ndarray) -> np.ndarray:
         return (1 - done) ** self.power
@@ -187,7 +185,7 @@ class WarmUp(Schedule):
 
     def __post_init__(self) -> None:
         as_schedule(self, self.lr)
-        self._settle_whole("iterations")
+        self.require_whole("iterations")
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return as_schedule(self, self.lr)(t) * np.minimum((t + 1) / self.iterations, 1)
@@ -208,9 +206,9 @@ class Staged(Schedule):
 
     def __post_init__(self) -> None:
         valid = isinstance(self.stages, dict) and 0 in self.stages
-        require(self, "stages", self.stages, valid, "a dict by first iteration, such as {0: 0.1, 5000: 0.01}")
+        self.require("stages", valid, "a dict by first iteration, such as {0: 0.1, 5000: 0.01}")
         stages = {whole(self, "stages", first, 0): as_schedule(self, lr) for first, lr in self.stages.items()}
-        object.__setattr__(self, "stages", dict(sorted(stages.items())))
+        self.settle("stages", dict(sorted(stages.items())))
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         rates = np.zeros(t.shape)
@@ -243,13 +241,13 @@ class Plateau(Schedule):
     final: float = 0
 
     def __post_init__(self) -> None:
-        above_zero(self, "lr", "gamma")
-        share(self, "gamma", self.gamma)
-        at_least_zero(self, "min_delta", "final")
-        self._settle_whole("patience")
+        self.require_number("lr", above=0)
+        self.require_number("gamma", above=0, below=1)
+        self.require_number("min_delta", "final", least=0)
+        self.require_whole("patience")
 
     def rates(self, t: np.ndarray) -> np.ndarray:
-        return np.full(t.shape, float(self.lr))
+        return np.full(t.shape, self.lr)
 
     def given(self, stalls: Stalls, start: int = 0) -> Schedule:
         iterations, stalled = stalls(self.metric, start=start, min_delta=self.min_delta)

@@ -1,13 +1,20 @@
-"""Ctrl-C and SIGTERM, held back until a snapshot of a whole iteration is on disk."""
+"""Ctrl-C, SIGTERM and SIGHUP, held back until a snapshot of a whole iteration is on disk."""
 
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INSISTING_AFTER = 2.0  # seconds; launchers pass one signal on several times within less
+_INSISTING = "a second Ctrl-C does not wait for a snapshot"
+
+_replaced: list[dict[int, Any]] = []  # the handlers before each `held_back` that is under way
+_masks: dict[int, Any] = {}  # by thread, while it forks
 
 
 @contextmanager
@@ -25,17 +32,50 @@ def held_back() -> Iterator[list[int]]:
             first_at = time.monotonic()
             caught.append(number)
         elif number == signal.SIGINT and time.monotonic() > first_at + _INSISTING_AFTER:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(_INSISTING)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    if threading.current_thread() is not threading.main_thread():
+        yield caught
+        return
     # None stands for a handler from outside Python, which could not be put back.
-    usual = {
-        each: signal.signal(each, catch) for each in numbers if signal.getsignal(each) not in (None, signal.SIG_IGN)
-    }
+    usual = {each: handler for each in _SIGNALS if (handler := signal.getsignal(each)) not in (None, signal.SIG_IGN)}
+    _replaced.append(usual)
     try:
+        for number in usual:
+            signal.signal(number, catch)
         yield caught
     finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+        _put_back()
     if caught:
         signal.raise_signal(caught[0])
+
+
+def insists(error: BaseException) -> bool:
+    return isinstance(error, KeyboardInterrupt) and error.args == (_INSISTING,)
+
+
+def _put_back() -> None:
+    if _replaced:  # a forked child has done so already
+        for number, handler in _replaced[-1].items():
+            signal.signal(number, handler)
+        _replaced.pop()
+
+
+def _before_fork() -> None:
+    """A signal that reached the child before it has its usual handlers would be lost."""
+    if _replaced:
+        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def _after_fork() -> None:
+    if (mask := _masks.pop(threading.get_ident(), None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _after_fork_in_child() -> None:
+    while _replaced:
+        _put_back()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

@@ -6,26 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from minidl.data import Dataset
-from minidl.errors import ConfigError
 from minidl.graph import Blob, Origin, Shape, Step, gradients, made_by, ops
 from minidl.graph.primitives import Feed, Variable
 from minidl.layers.scope import Parameter
-from minidl.net import Net
 from minidl.solver.methods import Method, MethodScope, Table
 from minidl.solver.schedules import Schedule
 from minidl.wiring import Graph
 
 _RATE, _LAST = "solver:rate", "solver:last"
-
-
-def training_data(net: Net) -> Dataset:
-    if net.training_data is None:
-        raise ConfigError(
-            "This net has no training data. Give it md.HDF5Data or md.MemoryData; to train a loaded model, "
-            "build a net with such a layer and call net.load_weights(path)."
-        )
-    return net.training_data
 
 
 @dataclass(frozen=True)
@@ -63,7 +51,6 @@ class TrainingStep:
         for parameter, g in pairs:
             self._update(parameter, g, recipe.method, since.get(parameter.name, 0))
         self.learnt = [parameter.name for parameter, _ in pairs]
-        self.changed = [*self.learnt, *graph.updates]  # the net's parameters that a step may change
         self.first_layer = next((each.layers[0] for each in graph.parameters.values() if each.kind == "learnt"), None)
         self.step = Step({"loss": graph.loss}, self._updates)
         self._fed = set(self.step.feeds())

@@ -1,94 +1,99 @@
 """Runs the compiled step over the batches, and keeps the net's weights finite."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from minidl.data import Stream
 from minidl.errors import DivergenceError
-from minidl.net import Net
-from minidl.solver.divergence import explain, in_range
-from minidl.solver.history import History
+from minidl.net.parameters import TrainingProgram
+from minidl.snapshots.file import is_finite
+from minidl.solver.divergence import explain
+from minidl.solver.experiment import Experiment
 from minidl.solver.ranks import Ranks
 from minidl.solver.schedules import Schedule
-from minidl.solver.step import TrainingStep, training_data
-
-Arrays = dict[str, np.ndarray]
+from minidl.solver.state import State
+from minidl.solver.step import TrainingStep
 
 CALL_SECONDS = 0.05
 CHECK_SECONDS = 1.0
-CHECK_SHARE = 0.005  # of the time, at most, goes to checking and copying the state
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """All that training changes."""
-
-    iteration: int
-    parameters: Arrays
-    state: Arrays
+CHECK_FRACTION = 0.005  # of the time, at most, goes to checkpoints
 
 
 class Trainer:
-    """Updates are in place. So now and then it keeps a finite copy, from which it can replay up to a bad step."""
+    """Advances `state` and the net's weights.
 
-    def __init__(self, net: Net, step: TrainingStep, schedule: Schedule, history: History, ranks: Ranks) -> None:
-        self.schedule, self.history, self.ranks = schedule, history, ranks
-        self._skipped, self._first_skipped = 0, ""
-        self._net, self._step, self._data = net, step, training_data(net)
-        self._part = ranks.part(self._data.batch_size)
+    Updates are in place. So now and then it takes a checkpoint: a finite copy of the weights and the method's state,
+    to which it can go back, and from which it can replay up to a bad step.
+    """
+
+    def __init__(self, experiment: Experiment, state: State, schedule: Schedule, ranks: Ranks) -> None:
+        self.state, self.schedule, self.ranks = state, schedule, ranks
+        self._experiment, self._parameters = experiment, experiment.core.parameters
+        since = {each.name: state.since.get(each.name, state.iteration) for each in experiment.recipe.graph.learnt}
+        self._step = step = TrainingStep(experiment.recipe, since)
+        state.since = {name: since[name] for name in step.learnt}
+        state.method = {
+            name: each.reshape(step.state[name]) for name, each in state.method.items() if name in step.state
+        }
+        self._part = ranks.part(experiment.dataset.batch_size)
         self._rows = self._part.stop - self._part.start
-        self._program = net.compile(step.step, self._rows, ranks.exchange if ranks.count > 1 else None)
+        self._bound = TrainingProgram(
+            self._parameters, step.step, self._rows, ranks.all_reduce if ranks.count > 1 else None
+        )
+        for name, value in state.method.items():
+            self._bound.program.write(name, value)
+        self._checked_iteration, self._checked_weights = state.iteration, self._parameters.snapshot()
+        self._check_at = time.perf_counter() + CHECK_SECONDS
         self._stream: Stream | None = None
-        self._taken: tuple[int, Arrays] = 0, {}  # batches out of the stream, and not yet used
+        self._skipped, self._first_skipped = 0, ""
         self._per_call = 1
-        self._torn = False  # an iteration is half done
-        self._check_at = 0.0
-        self._good = Checkpoint(-1, {}, {})
-
-    @property
-    def iteration(self) -> int:
-        return len(self.history.loss)
-
-    def load(self, state: Mapping[str, np.ndarray]) -> None:
-        """Set what there is of the method's state."""
-        for name, shape in (self._step.state | self._step.sums).items():
-            if name in state:
-                self._program.write(name, state[name].reshape(shape))
+        self._mid_iteration = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # The user may have set weights since the last time, but not the method's state.
-        self._good = self._copy(self._good.state if self._good.iteration == self.iteration else None)
         try:
             yield
         finally:
             self._close_stream()
-            self._mend()
+            if self._mid_iteration:
+                self._roll_back()
 
     def run(self, until: int) -> None:
         """Train for about 50 ms, and not past iteration `until`."""
-        per_call, check = self.ranks.first((self._per_call, time.perf_counter() > self._check_at))
-        if check:
+        # A replay must not cross the point at which someone assigned weights.
+        due = time.perf_counter() > self._check_at or not self._bound.is_current()
+        plans = self.ranks.all_gather((self._per_call, due))
+        if any(due for _, due in plans):
             self.checkpoint()
-        count, start = min(per_call, until - self.iteration), time.perf_counter()
+        per_call, start = plans[0][0], time.perf_counter()
+        count = min(per_call, until - self.state.iteration)
         if not self._advance(count):
-            raise self._diverged(self.iteration + 1)
+            raise self._diverged(self.state.iteration + 1)
         self._per_call = max(1, min(2 * per_call, int(CALL_SECONDS * count / (time.perf_counter() - start + 1e-9))))
 
-    def checkpoint(self, fresh: bool = False) -> Checkpoint:
-        """The present state, which is finite, or else a `DivergenceError`."""
-        self._mend()
-        if (fresh or self._good.iteration != self.iteration) and not self._keep_if_finite():
-            raise self._diverged(self.iteration)
-        return self._good
+    def checkpoint(self) -> None:
+        """Bring `state.method` up to date, or raise a `DivergenceError` if it or a weight is not finite."""
+        if self._checked_iteration == self.state.iteration:  # only assignments can have happened, and those are finite
+            self._checked_weights = self._parameters.snapshot()
+        elif not self._keep_if_finite():
+            raise self._diverged(self.state.iteration)
+
+    def recover(self) -> None:
+        """After an error within an iteration, get back to the end of the one before, or else to the checkpoint."""
+        if self._mid_iteration:
+            last = self.state.iteration
+            self._roll_back()
+            with suppress(Exception), self.ranks.together():
+                self._advance(last - self.state.iteration)
+        if self._mid_iteration:
+            self._roll_back()
 
     def skipped_rows(self) -> str:
         """A sentence on the bad rows passed over since the last call, if there were any."""
-        counts, firsts = zip(*self.ranks.share((self._skipped, self._first_skipped)), strict=True)
+        counts, firsts = zip(*self.ranks.all_gather((self._skipped, self._first_skipped)), strict=True)
         self._skipped, self._first_skipped = 0, ""
         if not any(counts):
             return ""
@@ -97,78 +102,66 @@ class Trainer:
 
     def _advance(self, iterations: int) -> bool:
         """Whether every loss was finite. If not, the history stops before the first that was not."""
-        parts = self._step.accumulate
-        step, end, unfinished = self.iteration * parts, (self.iteration + iterations) * parts, np.zeros(0)
-        while step < end:
-            count, batches = self._take(step, end - step)
-            feeds = batches | self._step.tables(self.schedule, step, count)
-            self._torn = True
-            with self.ranks.exchanging():
-                found = self._program.run(feeds, count, self._rows, step, self._part.start)["loss"]
-            step += count
-            found, unfinished = np.split(np.append(unfinished, found), [len(unfinished) + count - step % parts])
-            with np.errstate(all="ignore"):
-                losses = found.reshape(-1, parts).mean(axis=1)
-            if not in_range(losses):
-                self.history.add_losses(losses[: next(i for i, loss in enumerate(losses) if not in_range(loss))])
-                return False
-            self.history.add_losses(losses)
-            self._torn = len(unfinished) > 0
-        return True
-
-    def _take(self, step: int, most: int) -> tuple[int, Arrays]:
-        """As many batches as every rank has ready."""
+        parts, history = self._step.accumulate, self.state.history
+        step, unfinished = self.state.iteration * parts, np.zeros(0)
+        end = step + iterations * parts
         if self._stream is None:
-            self._stream = self._data.stream(self._net.seed, step, self._part, self._net.backend.values_per_call)
-        ready, batches = self._taken if self._taken[0] else self._stream.take(most)
-        count = min(self.ranks.share(min(ready, most)))
-        self._taken = ready - count, {top: each[count:] for top, each in batches.items()}
-        return count, {top: each[:count] for top, each in batches.items()}
+            self._stream = self._experiment.stream(step, self._part)
+        try:
+            self._bound.begin()
+            while step < end:
+                count = min(end - step, *self.ranks.all_gather(self._stream.ready()))
+                feeds = self._stream.take(count) | self._step.tables(self.schedule, step, count)
+                self._mid_iteration = True
+                with self.ranks.aborting():
+                    found = self._bound.program.run(feeds, count, self._rows, step, self._part.start)["loss"]
+                step += count
+                found, unfinished = np.split(np.append(unfinished, found), [len(unfinished) + count - step % parts])
+                with np.errstate(all="ignore"):
+                    losses = found.reshape(-1, parts).mean(axis=1)
+                if not is_finite(losses):
+                    history.add_losses(losses[: next(i for i, loss in enumerate(losses) if not is_finite(loss))])
+                    return False
+                history.add_losses(losses)
+                self._mid_iteration = len(unfinished) > 0
+        finally:
+            if not self._mid_iteration:
+                self._bound.commit()
+        return True
 
     def _close_stream(self) -> None:
         if self._stream is not None:
             self._skipped += self._stream.skipped
             self._first_skipped = self._first_skipped or self._stream.first_skipped or ""
             self._stream.close()
-            self._stream, self._taken = None, (0, {})
-
-    def _copy(self, state: dict[str, np.ndarray] | None = None) -> Checkpoint:
-        start = time.perf_counter()
-        copy = Checkpoint(
-            self.iteration,
-            {name: self._net.parameters[name] for name in self._step.changed},
-            state or {name: self._program.read(name) for name in self._step.state},
-        )
-        now = time.perf_counter()
-        self._check_at = now + max(CHECK_SECONDS, 2 * (now - start) / CHECK_SHARE)  # checking costs as much again
-        return copy
+            self._stream = None
 
     def _keep_if_finite(self) -> bool:
-        copy = self._copy()
-        if finite := all(self.ranks.share(all(map(in_range, [*copy.parameters.values(), *copy.state.values()])))):
-            self._good = copy
+        start = time.perf_counter()
+        weights, method = self._parameters.snapshot(), {name: self._bound.copy(name) for name in self._step.state}
+        finite = weights.are_finite() and all(map(is_finite, method.values()))
+        now = time.perf_counter()
+        self._check_at = now + max(CHECK_SECONDS, (now - start) / CHECK_FRACTION)
+        if finite := all(self.ranks.all_gather(finite)):
+            self._checked_iteration, self._checked_weights, self.state.method = self.state.iteration, weights, method
         return finite
-
-    def _mend(self) -> None:
-        if self._torn:
-            self._roll_back()
 
     def _roll_back(self) -> None:
         self._close_stream()
-        self._net.parameters.update(self._good.parameters)
-        self.load(self._good.state | {name: np.zeros(shape) for name, shape in self._step.sums.items()})
-        self.history = self.history.until(self._good.iteration)
-        self._torn = False
+        self._bound.roll_back(self._checked_weights)
+        for name, shape in (self._step.state | self._step.sums).items():
+            self._bound.program.write(name, self.state.method.get(name, np.zeros(shape)))
+        self.state.history = self.state.history.until(self._checked_iteration)
+        self._mid_iteration = False
 
     def _diverged(self, bad: int) -> DivergenceError:
         """Something is not finite after `bad` iterations. Go back to just before the first of which that is so."""
         self._roll_back()
-        back = 1
-        while bad > self.iteration + 1:
-            guess = max(bad - back, (self.iteration + bad) // 2)  # it is seldom far back
-            if not (self._advance(guess - self.iteration) and self._keep_if_finite()):
-                bad, back = min(guess, self.iteration + 1), 2 * back
+        state, back = self.state, 1
+        while bad > state.iteration + 1:
+            guess = max(bad - back, (state.iteration + bad) // 2)  # it is seldom far back
+            if not (self._advance(guess - state.iteration) and self._keep_if_finite()):
+                bad, back = min(guess, state.iteration + 1), 2 * back
                 self._roll_back()
         self._close_stream()
-        values = dict(self._net.parameters) | self._good.state
-        return explain(self._net, self._step, self.schedule, self.history, values)
+        return explain(self._experiment, self._step, self.schedule, state)

@@ -89,13 +89,6 @@ def test_an_overflow_in_the_very_last_update_is_found():
     assert error.iteration == 0 and "update of layer" in str(error)
 
 
-def test_weights_that_were_not_finite_to_begin_with():
-    net = regression()
-    net.parameters["ip2/bias"] = [0, np.nan]
-    with pytest.raises(md.DivergenceError, match=r"(?s)'ip2'.*not finite to begin with"):
-        solver(net).solve(max_iter=5)
-
-
 @pytest.mark.parametrize("keep", [1, 3])
 def test_a_bad_run_writes_nothing_infinite_and_prunes_nothing_good(tmp_path, keep):
     method = md.SGD(md.schedules.Staged({0: 0.05, 10: 100.0}))

@@ -70,7 +70,7 @@ def test_ranks_give_the_result_of_one_process_and_resume(tmp_path, ranks, backen
             resumed = broken.solve(max_iter=total)
         assert_same_bits(resumed.arrays(), history.arrays())
         assert_same_bits(broken.net, whole.net)
-        report((history.arrays(), dict(whole.net.parameters), whole.evaluate().confusion, whole.net.backend))
+        report((history.arrays(), dict(whole.net.parameters), whole.evaluate().confusion, whole.net.parameters.backend))
     """
     printed = finish(job(ranks, script, tmp_path, backend))[1]
     assert printed.count("iteration 20/20") == printed.count("Resuming") == 1
@@ -196,7 +196,7 @@ def test_ranks_on_one_machine_take_its_gpus_in_turn(monkeypatch):
         "minidl.solver.ranks.import_cupy", lambda: SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
     )
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-    assert Ranks(OfFour()).own_share(md.GPU()) == md.GPU(device=1)
+    assert Ranks(OfFour()).divided(md.GPU()) == md.GPU(device=1)
 
 
 def test_what_is_no_communicator():
