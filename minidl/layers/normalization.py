@@ -107,10 +107,9 @@ def _batch_moments(x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
         first = _first(x, axes[1:])
         row_mean = first + ops.mean(x - first, axes[1:], keepdims=True)
         row_variance = ops.mean((x - row_mean) ** 2, axes[1:], keepdims=True)
-    # No row can be picked as the first, so the rounding error of this mean is measured beside the variance.
-    rough = ops.mean(row_mean, 0, keepdims=True)
-    error = ops.mean(row_mean - rough, 0, keepdims=True)
-    return rough + error, abs(ops.mean((row_mean - rough) ** 2 + row_variance, 0, keepdims=True) - error**2)
+    rough = ops.mean(row_mean, 0, keepdims=True)  # stands in for the first row, which no operation can pick
+    mean = rough + ops.mean(row_mean - rough, 0, keepdims=True)
+    return mean, ops.mean((row_mean - mean) ** 2 + row_variance, 0, keepdims=True)
 
 
 def _first(x: Blob, axes: Sequence[int]) -> Blob:
@@ -133,8 +132,14 @@ class LayerNorm(Normalization):
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 2)
         axes = range(1, x.ndim if self.over == "all" else 2)
-        y = centred(x, axes)
-        y = y * (1 / ops.sqrt(ops.mean(y**2, axes, keepdims=True) + self.eps))
+        deviations = centred(x, axes)
+        inverse = 1 / ops.sqrt(ops.mean(deviations**2, axes, keepdims=True) + self.eps)
+
+        def rule(g: Blob) -> list[Blob]:
+            along = ops.mean(g * deviations, axes, keepdims=True) * inverse**2
+            return [(g - ops.mean(g, axes, keepdims=True) - deviations * along) * inverse]
+
+        y = ops.with_gradient(deviations * inverse, [x], rule)
         affine = self.scale_and_bias(scope, (1, x.shape[1], *[1] * (x.ndim - 2)))
         return self.activate(scope, y * affine[0] + affine[1] if affine else y)
 

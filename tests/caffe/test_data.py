@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.net import core_of
 from tests.caffe.files import blob, database, dense, given, layer, load, memory, noise
 
 X, Y = 100 * noise(6, 3, 6, 7), np.arange(6) % 2
@@ -38,13 +39,24 @@ def test_old_files_keep_the_transform_among_the_data_options():
     np.testing.assert_allclose(load(text, data=[memory(X, Y)]).predict(X), X / 2)
 
 
+def test_window_data_gives_its_transform_and_the_centre_of_its_mean():
+    options = """transform_param { crop_size: 4 mean_file: "mean" }
+        window_data_param { source: "windows.txt" batch_size: 3 scale: 0.5 fg_threshold: 0.5 bg_threshold: 0.5
+                            fg_fraction: 0.25 context_pad: 1 crop_mode: "warp" cache_images: true root_folder: "a" }"""
+    Path("mean").write_bytes(blob(mean := noise(3, 7, 7), old=True))
+    text, x = layer("WindowData", "windows", "", "data label", options) + SEEN, X[..., :4, :4]
+    np.testing.assert_allclose(load(text, data=[memory(x, Y)]).predict(x), (x - mean[:, 1:5, 1:5]) / 2, atol=1e-4)
+    with pytest.raises(md.ConfigError, match=r"data=\[.*batch_size=3"):
+        load(text)
+
+
 def test_each_phase_has_its_own_transform():
     train = database(options="include { phase: TRAIN } transform_param { crop_size: 4 mirror: true scale: 2 }")
     test = database(options="include { phase: TEST } transform_param { crop_size: 4 scale: 3 }")
     net = load(train + test + SEEN + HEAD, data=[memory(X, Y)])
     np.testing.assert_allclose(net.predict(X, "seen"), 3 * X[:, :, 1:5, 1:5], 1e-6)
     assert {(x.phase, x.mirror) for x in net.layers if isinstance(x, md.Crop)} == {("train", True), ("test", False)}
-    assert [x.scale for x in net.training_layers if isinstance(x, md.Rescale)] == [2]
+    assert [x.scale for x in core_of(net).training_layers if isinstance(x, md.Rescale)] == [2]
 
 
 def test_test_rows_are_not_mirrored_and_the_user_is_told():
@@ -99,6 +111,6 @@ def test_the_files_own_hdf5_layers_are_read_from_any_working_folder():
         text += layer("HDF5Data", "data", "", "data label", options)
     Path("project/models/net.prototxt").write_text(text + HEAD)
     net = md.from_caffe("project/models/net.prototxt", backend="reference")
-    assert (len(net.training_data), net.training_data.shuffle, net.evaluate().rows) == (6, False, 5)
+    assert (len(core_of(net).train.data), core_of(net).train.data.shuffle, net.evaluate().rows) == (6, False, 5)
     with pytest.raises(md.DataError, match=r"(?s)TRAIN\.txt.*data=\["):
         load(text + HEAD)

@@ -45,6 +45,35 @@ def test_a_weight_can_be_shared_without_its_bias(transposed):
     np.testing.assert_allclose(net.predict(X), (X @ w.T + b) @ (w if transposed else w.T) + c, atol=1e-5)
 
 
+def twins(first, second):
+    specs = [f'param {{ name: "w" {each} }} param {{ name: "b" {each} }}' for each in (first, second)]
+    return database() + dense("first", "data", 3, extra=specs[0]) + dense("fc", "first", 3, extra=specs[1]) + SQUARE
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "rate", "decay"),
+    [
+        ("", "lr_mult: 0", 0, 1),
+        ("lr_mult: 2", "decay_mult: 0", 2, 0),
+        ("decay_mult: 3", "lr_mult: 2", 2, 3),
+        ("decay_mult: 0 lr_mult: 2", "", 2, 0),
+    ],
+)
+def test_a_shared_param_takes_each_multiplier_from_the_layer_that_states_it(first, second, rate, decay):
+    before, fall = one_step(load(twins(first, second), data=[memory(X, X)]), md.SGD(0.1, weight_decay=0.5))
+    w, b = before["first/weight"], before["first/bias"]
+    hidden = X @ w.T + b
+    error = (hidden @ w.T + b - X) / 4
+    gradients = {"first/weight": error.T @ hidden + (error @ w).T @ X, "first/bias": (error + error @ w).sum(0)}
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(fall[name], 0.1 * rate * (gradient + 0.5 * decay * before[name]), atol=1e-5)
+
+
+def test_multipliers_that_disagree_are_refused():
+    with pytest.raises(md.ConfigError, match=r"'fc'.*'w' has `lr_mult: 0` here and 1"):
+        load(twins("lr_mult: 1", "lr_mult: 0"), data=[memory(X, X)])
+
+
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_batch_norm_keeps_sums_and_their_factor(backend):
     options = "batch_norm_param { moving_average_fraction: 0.8 }"

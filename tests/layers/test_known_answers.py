@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.testing import Trial
 from tests.backends_under_test import on_each_backend
 from tests.net.small import net, noise, rows, score, through
 
@@ -33,6 +34,11 @@ def test_nan_and_infinity_pass_through_max_pooling(backend):
     )
     built.parameters["s/bias"] = [9, np.nan, -np.inf, -np.inf, np.inf, 0]
     np.testing.assert_array_equal(built.predict(np.ones((1, 6, 1))).ravel(), [np.nan, -np.inf, np.inf])
+
+
+def test_argmax_of_nan_is_nan():
+    found = Trial(md.Argmax(name="best"), [np.array([[1, np.nan, 0], [0, 2, 2]])], training=False).run(md.Reference())
+    np.testing.assert_array_equal(found["best"], [np.nan, 1])
 
 
 def test_softmax_loss():

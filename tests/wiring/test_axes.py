@@ -84,6 +84,7 @@ def test_once_the_channels_are_fixed_one_number_will_do():
         ((6,), [md.InnerProduct(name="ip", output_dim=9), conv((3,))], 1),
         ((6,), [conv((3,))], None),
         ((6,), [md.Dropout(name="drop"), pool(2), conv(3)], None),
+        ((6,), [*(md.Identity(name=f"n{k}") for k in range(1100)), conv(3)], None),
         ((3, 6), [conv((3,))], 1),
         ((3, 6), [conv((3, 3))], None),
         ((6, 5, 3), [md.Channels(name="c", axis=-1), conv(3)], 3),

@@ -1,8 +1,12 @@
+import cProfile
+
 import h5py
 import numpy as np
 import pytest
 
 import minidl as md
+from minidl.net import core_of
+from minidl.wiring import arrange, wire
 from tests.net.small import head, net, noise, rows
 
 X, Y = noise(12, 5), np.arange(12) % 3
@@ -15,7 +19,7 @@ def double(name, **wiring):
 
 def test_bottoms_default_to_the_first_top_of_the_layer_before_in_the_same_phase():
     built = net(TRAIN, TEST, double("a", tops="first"), double("only", phase="train"), double("b"))
-    assert [layer.bottoms for layer in built.training_layers] == [(), ("data",), ("first",), ("only",)]
+    assert [layer.bottoms for layer in core_of(built).training_layers] == [(), ("data",), ("first",), ("only",)]
     np.testing.assert_array_equal(built.predict(X), 4 * X)
 
 
@@ -37,6 +41,41 @@ def test_a_layer_is_unchanged_by_its_nets():
 def test_a_name_may_serve_once_in_each_phase():
     built = net(TRAIN, TEST, double("a", phase="train"), md.Rescale(name="a", scale=3, phase="test"))
     np.testing.assert_array_equal(built.predict(X), 3 * X.astype(float))
+
+
+def test_each_name_of_one_blob_has_its_own_gradient():
+    same = [md.Identity(name="a", bottoms="data"), md.Dropout(name="b", bottoms="a"), md.Reshape(name="c", shape=5)]
+    total = md.ElementWise(name="sum", bottoms=["data", "a", "b", "c"], coefficients=[1, 2, 4, 8])
+    built = net(rows(X, 0 * X), *same, total, md.SquareLoss(name="loss", bottoms=["sum", "label"]))
+    factors = {"data": 15, "a": 14, "b": 12, "c": 8, "sum": 1, "loss": 0}
+    for name, gradient in built.gradients((X, 0 * X), of=list(factors)).items():
+        np.testing.assert_allclose(gradient, factors[name] * 15 * X / len(X), rtol=1e-5, err_msg=name)
+
+
+def tangle(count):
+    """Listed last first: a chain of raw data, then layers that share a weight, and one layer that reads them all."""
+    layers = [md.BatchNorm(name=f"n{i + 1}", bottoms=f"n{i}") for i in range(count)]
+    layers += [md.InnerProduct(name=f"ip{i}", bottoms=f"n{i}", output_dim=1, param_key="all") for i in range(count)]
+    return [
+        md.Concat(name="all", bottoms=[f"ip{i}" for i in range(count)]),
+        *layers[::-1],
+        md.Input(name="n0", shape=2),
+    ]
+
+
+def test_wiring_takes_linear_time():
+    def calls(layers):
+        with cProfile.Profile() as profile:
+            wire(arrange(layers, "train"), {"n0": (2,)})
+        return sum(each.callcount for each in profile.getstats())
+
+    assert calls(tangle(400)) < 4.1 * calls(tangle(100))
+
+
+def test_an_option_on_a_later_layer_of_a_shared_weight_is_not_ignored():
+    twins = [md.InnerProduct(name=name, output_dim=5, param_key="w", weight_lr=lr) for name, lr in (("a", 1), ("b", 0))]
+    with pytest.raises(md.ConfigError, match=r"'b'.*lr_mult 0.*Set the option on 'a'"):
+        md.Solver(net(TRAIN, *twins, *head()), md.SGD(0.1))
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -128,6 +128,9 @@ class DataOptions:
                 warnings.warn(message, stacklevel=2)
             return None
         mean = read_mean(path)
+        if b.source.type == "WindowData" and mean.ndim > 1 and np.greater(mean.shape[-2:], shape[-2:]).all():
+            corner = (mean.shape[-1] - shape[-1]) // 2  # a window has the crop's size, and gets the mean's centre
+            mean = mean[..., corner : corner + shape[-2], corner : corner + shape[-1]]
         if not same_rows(mean.shape, shape[1:]):
             raise ShapeError(f"the mean_file {path} has the shape {mean.shape}, and the rows are {describe(shape)}.")
         return mean.reshape(shape[1:])

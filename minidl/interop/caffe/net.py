@@ -16,7 +16,7 @@ from minidl.interop.caffe.definition import Definition, definition, parse, stage
 from minidl.interop.caffe.translate import translate
 from minidl.layers import Layer
 from minidl.layers.data import BatchedData
-from minidl.net import Net
+from minidl.net import Net, core_of
 from minidl.snapshots.description import describe
 
 
@@ -91,7 +91,7 @@ def build(
                     translate(builder)
     net = Net([*(given or ()), *_merged(*phases)], backend, seed, classes)
 
-    skip = sorted(net.named_layers(skip, "skip"))
+    skip = sorted(core_of(net).named_layers(skip, "skip"))
     paths = [as_path(each, "weights") for each in weights]
     found = _inline_weights(train) | _inline_weights(test)
     for path in paths:

@@ -16,7 +16,7 @@ from minidl.interop.caffe.definition import Definition, definition, located, par
 from minidl.interop.caffe.net import build
 from minidl.interop.caffe.schema import Message, choice, new
 from minidl.layers import Layer
-from minidl.net import Net
+from minidl.net import Net, core_of
 from minidl.solver import Solver, methods, schedules
 
 
@@ -73,7 +73,10 @@ class CaffeSolver:
 
     def solver(self, net: Net, **options: Any) -> Solver:
         """An `md.Solver` with the file's method and intervals, and with `options`, such as `snapshots`, on top."""
-        unusable = {"validate_every": net.test_data is None, "snapshot_every": options.get("snapshots") is None}
+        unusable = {
+            "validate_every": core_of(net).test.data is None,
+            "snapshot_every": options.get("snapshots") is None,
+        }
         own = {name: value for name, value in self.options.items() if not unusable.get(name)}
         return Solver(net, self.method, **own | options)
 
