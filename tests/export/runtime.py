@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int32)": np.int32}
+
 
 def check_export(net, inputs, folder, tolerance=1e-4, **options):
     """`inputs` holds arrays of at least 37 rows by blob name. Returns the model."""
@@ -15,7 +17,7 @@ def check_export(net, inputs, folder, tolerance=1e-4, **options):
     settings.intra_op_num_threads = 1
     session = runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     for rows in (1, 37):
-        feeds = {each.name: np.asarray(inputs[each.name][:rows], np.float32) for each in session.get_inputs()}
+        feeds = {each.name: np.asarray(inputs[each.name][:rows], TYPES[each.type]) for each in session.get_inputs()}
         expected = net.predict(feeds, options.get("top"))
         if isinstance(expected, dict):
             assert [each.name for each in session.get_outputs()] == list(expected)

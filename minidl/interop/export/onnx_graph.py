@@ -12,7 +12,7 @@ from minidl.interop.export.names import Names
 Input = Blob | str | float | Sequence[int] | np.ndarray
 """A blob; the name of a value; a float32 number or array; or a list of int64."""
 
-FLOAT, INT64 = 1, 7  # ONNX's numbers for these types
+FLOAT, INT64, DOUBLE = 1, 7, 11  # ONNX's numbers for these types
 
 
 class Node(NamedTuple):
@@ -57,9 +57,9 @@ class Graph:
             return self.reshaped(value, value.shape)
         if isinstance(value, str):
             return value
-        return self._constant(np.asarray(value, np.int64 if isinstance(value, Sequence) else np.float32))
+        return self.constant(np.asarray(value, np.int64 if isinstance(value, Sequence) else np.float32))
 
-    def _constant(self, array: np.ndarray, name: str = "") -> str:
+    def constant(self, array: np.ndarray, name: str = "") -> str:
         name = self._names.new(name or f"{self.layer}/constant")
         self._arrays[name] = array
         return name
@@ -83,7 +83,7 @@ class Graph:
         if (blob, shape) not in self._stored:
             sources = [each.primitive for each in ordered([blob]) if not each.inputs]
             name = sources[0].name if len(sources) == 1 and isinstance(sources[0], p.Variable) else ""
-            self._stored[blob, shape] = self._constant(self.array(blob).reshape(shape), name)
+            self._stored[blob, shape] = self.constant(self.array(blob).reshape(shape), name)
         return self._stored[blob, shape]
 
     def expanded(self, x: Input, shape: Shape) -> str:
