@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import minidl as md
-from minidl.tools.solvers import demo_solver
+from minidl.cli.solvers import demo_solver
 
 folder = Path(__file__).parent / "images"
 

@@ -9,8 +9,36 @@ import numpy as np
 from minidl.data.moments import Moments
 from minidl.errors import DataError
 from minidl.graph import Blob, Shape
+from minidl.layers.counting import ClassPairs, column_starts, log_odds, rank_keys
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Metric, binary_labels, class_labels, matched
+
+
+class Detailed(float):
+    """A score, with what the report shows beside it."""
+
+    each: np.ndarray | None = None  # of each class, label or target
+    baseline: float | None = None  # of always guessing the commonest
+    rmse: float | None = None
+
+    def having(self, **details: Any) -> "Detailed":
+        vars(self).update(details)
+        return self
+
+    @classmethod
+    def mean(cls, each: np.ndarray) -> "Detailed":
+        """Leaves out NaN, which stands for a score that is not defined."""
+        return cls(np.nan if np.isnan(each).all() else np.nanmean(each)).having(each=each if len(each) > 1 else None)
+
+
+def ratio(part: Any, whole: Any) -> np.ndarray:
+    """NaN where `whole` is 0."""
+    return part / np.where(whole > 0, whole, np.nan)
+
+
+def _by_channel(x: np.ndarray) -> np.ndarray:
+    """`(cases, channels)`, where a case is a row, or one of its positions."""
+    return x[:, None] if x.ndim == 1 else np.moveaxis(x, 1, -1).reshape(-1, x.shape[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +59,22 @@ class ClassMetric(Metric):
         read = binary_labels if self.one_score_each(scores.shape) else class_labels
         return scores, read(scope, scores, label, self.ignore_label)
 
-    def cases(self, scores: np.ndarray, label: np.ndarray, threshold: float = 0) -> tuple[np.ndarray, np.ndarray]:
-        """`(cases, K)` scores and the class of each case. A lone score competes with `threshold`."""
-        if self.one_score_each(scores.shape):
-            scores, label = np.stack([np.full(scores.size, threshold), scores.ravel()], axis=1), label.ravel()
-        else:
-            label = (label if label.shape[1] == 1 else np.where(label.any(1), label.argmax(1), -1)).ravel()
-            scores = np.moveaxis(scores, 1, -1).reshape(label.size, -1)
+    def cases(self, scores: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`(cases, K)` scores, and the class of each case; or with one score each, its 1, 0 or -1 if ignored."""
+        binary, scores, label = self.one_score_each(scores.shape), _by_channel(scores), _by_channel(label)
         if np.isnan(label).any():
-            raise DataError(f"{self}: the blob {self.bottoms[1]!r} holds labels outside 0 … {scores.shape[1] - 1}.")
-        kept = label >= 0
-        return scores[kept], label[kept].astype(np.intp)
+            last = 1 if binary else scores.shape[1] - 1
+            raise DataError(f"{self}: the blob {self.bottoms[1]!r} holds labels outside 0 … {last}.")
+        if binary:
+            return scores, label.astype(np.intp)
+        label = label[:, 0] if label.shape[1] == 1 else np.where(label.any(1), label.argmax(1), -1)
+        return scores[label >= 0], label[label >= 0].astype(np.intp)
+
+    def binary_counts(self, values: Sequence[np.ndarray], threshold: float) -> np.ndarray:
+        """Counts by `[label, true, predicted]`."""
+        scores, label = self.cases(*values)
+        cells = 4 * np.arange(scores.shape[1]) + 2 * label + (scores > np.float64(threshold))
+        return np.bincount(cells[label >= 0], minlength=4 * scores.shape[1]).reshape(-1, 2, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,17 +93,23 @@ class Accuracy(ClassMetric):
         self.require_one_of("balanced", True, False)
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
-        scores, label = self.cases(values[0], values[1], getattr(self, "threshold", 0))
+        scores, label = self.cases(*values)
         own, count = np.take_along_axis(scores, label[:, None], 1), scores.shape[1]
-        beaten = np.where(np.arange(count) < label[:, None], scores < own, scores <= own)  # NaN beats nothing
+        beaten = np.where(np.arange(count) < label[:, None], scores < own, scores <= own)
         right = beaten.sum(1) > max(0, count - self.top_k)
         return np.bincount(label[right], minlength=count), np.bincount(label, minlength=count)
 
     def result(self, *totals: Any) -> float:
-        right, seen = totals
-        if not seen.any():
-            return np.nan
-        return float(np.mean(right[seen > 0] / seen[seen > 0]) if self.balanced else right.sum() / seen.sum())
+        right, seen = np.atleast_2d(*totals)  # by label and class
+        commonest = np.argsort(-seen)[:, : self.top_k]
+        guessed = np.zeros_like(seen)
+        np.put_along_axis(guessed, commonest, np.take_along_axis(seen, commonest, 1), 1)
+        return Detailed(self._share(right, seen)).having(baseline=self._share(guessed, seen))
+
+    def _share(self, right: np.ndarray, seen: np.ndarray) -> float:
+        if self.balanced:
+            return float(Detailed.mean(ratio(np.nansum(ratio(right, seen), 1), np.count_nonzero(seen, 1))))
+        return float(ratio(right.sum(), seen.sum()))
 
     def detail(self, scores: Shape) -> Metric:
         threshold = getattr(self, "threshold", None)
@@ -79,7 +118,10 @@ class Accuracy(ClassMetric):
 
 @dataclass(frozen=True, kw_only=True)
 class BinaryAccuracy(Accuracy):
-    """The share of scores that are above `threshold` just where their label is 1. For probabilities, give 0.5."""
+    """The share of scores that are above `threshold` just where their label is 1. For probabilities, give 0.5.
+
+    With several labels in a row, `balanced=True` gives the mean of each label's balanced accuracy.
+    """
 
     threshold: float = 0.0
 
@@ -91,10 +133,17 @@ class BinaryAccuracy(Accuracy):
     def one_score_each(self, scores: Shape) -> bool:
         return True
 
+    def tally(self, *values: np.ndarray) -> Sequence[Any]:
+        counts = self.binary_counts(values, self.threshold)
+        return counts.diagonal(axis1=1, axis2=2).copy(), counts.sum(2)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Confusion(ClassMetric):
-    """The matrix of counts `[true class, predicted class]`. With `threshold`, each score is a yes or no of its own."""
+    """The matrix of counts `[true class, predicted class]`. Above 4,096 classes it is sparse.
+
+    With `threshold`, each score is a yes or no of its own, and several labels in a row give `[label, true, predicted]`.
+    """
 
     threshold: float | None = None
 
@@ -107,33 +156,18 @@ class Confusion(ClassMetric):
         return self.threshold is not None or scores[1:2] in ((), (1,))
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
-        scores, label = self.cases(values[0], values[1], self.threshold or 0)
-        return [_Counts(scores.shape[1], label, scores.argmax(1))]
+        if self.one_score_each(values[0].shape):
+            return [self.binary_counts(values, self.threshold or 0)]
+        scores, label = self.cases(*values)
+        return [ClassPairs(scores.shape[1], label, scores.argmax(1))]
 
-    def result(self, *totals: Any) -> np.ndarray:
-        return totals[0].matrix()
+    def result(self, *totals: Any) -> Any:
+        (counts,) = totals
+        if isinstance(counts, ClassPairs):
+            return counts.matrix()
+        return counts if len(counts) > 1 else counts[0]
 
     def detail(self, scores: Shape) -> Metric:
-        return self
-
-
-class _Counts:
-    """Pairs of classes that add into one matrix, which is too large to make anew for every few rows."""
-
-    def __init__(self, count: int, true: np.ndarray, predicted: np.ndarray) -> None:
-        self.count, self.pairs = count, true * count + predicted
-        self.totals: np.ndarray | None = None
-
-    def matrix(self) -> np.ndarray:
-        if self.totals is None:
-            self.totals = np.bincount(self.pairs, minlength=self.count**2)
-        return self.totals.reshape(self.count, self.count)
-
-    def __iadd__(self, other: "_Counts") -> "_Counts":
-        if other.totals is None:
-            np.add.at(self.matrix().ravel(), other.pairs, 1)
-        else:
-            self.totals = self.matrix().ravel() + other.totals
         return self
 
 
@@ -141,31 +175,55 @@ class _Counts:
 class AUC(ClassMetric):
     """The area under the ROC curve, with ties counted as half.
 
-    It takes one score for two classes, or one for each class. Then it ranks by the softmax, and with more than two
-    classes it is the mean of each class that occurs against the rest. It keeps every score until the end.
+    It takes one score for two classes, or one for each class. Then it ranks by the softmax's log-odds, and with more
+    than two classes it is the mean of each class that occurs against the rest. With `multilabel=True`, which a binary
+    loss or `BinaryAccuracy` on the same labels implies, it is the mean of the labels that have both ones and zeros.
+    Given the top of a `Softmax` or of a loss, it reads the scores that those probabilities come from.
     """
 
+    multilabel: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self.require_one_of("multilabel", True, False)
+
     def one_score_each(self, scores: Shape) -> bool:
-        return scores[1:2] in ((), (1,))
+        return self.multilabel or scores[1:2] in ((), (1,))
+
+    def ranked(self, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What to rank by, with a column for each ROC curve, and whether each is positive (1) or negative (0)."""
+        scores, label = self.cases(*values)
+        if label.ndim == 2:
+            return scores, label
+        if scores.shape[1] == 2:
+            return log_odds(scores)[:, 1:], label[:, None]
+        return log_odds(scores), label[:, None] == np.arange(scores.shape[1])
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
-        return [[part] for part in self.cases(values[0], values[1])]
+        ranked, truth = self.ranked(*values)
+        return [rank_keys(ranked, truth == 1)], (truth == 0).sum(0)
+
+    def result(self, *totals: Any) -> "SecondPass":
+        return SecondPass(self, np.sort(np.concatenate(totals[0])), totals[1])
+
+
+class SecondPass:
+    """Counts the positives that outrank each negative. To keep the negatives would take rows × classes values."""
+
+    def __init__(self, layer: AUC, positives: np.ndarray, negative_counts: np.ndarray) -> None:
+        self._layer, self._positives = layer, positives
+        self._starts = column_starts(positives, len(negative_counts))
+        self._pairs = np.diff(self._starts) * negative_counts.astype(float)
+
+    def tally(self, *values: np.ndarray) -> Sequence[Any]:
+        ranked, truth = self._layer.ranked(*values)
+        negatives, columns = rank_keys(ranked, (truth == 0) & (self._pairs > 0)), len(self._pairs)
+        column = np.arange(columns).repeat(np.diff(column_starts(negatives, columns)))
+        below = (self._positives.searchsorted(negatives, "left") + self._positives.searchsorted(negatives, "right")) / 2
+        return [np.bincount(column, self._starts[column + 1] - below, columns).astype(float)]
 
     def result(self, *totals: Any) -> float:
-        scores, label = np.concatenate(totals[0], dtype=float), np.concatenate(totals[1])
-        present = np.unique(label)
-        if len(present) < 2 or np.isnan(scores).any():
-            return np.nan
-        if scores.shape[1] == 2:
-            return _area(scores[:, 1] - scores[:, 0], label == 1)
-        scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
-        return float(np.mean([_area(scores[:, each], label == each) for each in present]))
-
-
-def _area(scores: np.ndarray, positive: np.ndarray) -> float:
-    negatives, positives = np.sort(scores[~positive]), scores[positive]
-    below, not_above = negatives.searchsorted(positives, "left"), negatives.searchsorted(positives, "right")
-    return float((below + not_above).mean() / 2 / len(negatives))
+        return Detailed.mean(ratio(totals[0], self._pairs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,28 +240,35 @@ class RMSE(Metric):
         return prediction, matched(target, prediction)
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
-        prediction, target = (np.asarray(each, float).reshape(len(each), -1) for each in values)
-        return ((prediction - target) ** 2).sum(), Moments.of(target)
+        prediction, target = values
+        errors = _by_channel(np.subtract(prediction, target, dtype=float))
+        return (errors**2).sum(0), Moments.of(target)
 
     def result(self, *totals: Any) -> Any:
-        error, target = totals
-        return float(np.sqrt(error / target.count / target.mean.size))
+        errors, target = totals
+        return float(np.sqrt(errors.sum() / target.count / target.mean.size))
 
 
 @dataclass(frozen=True, kw_only=True)
 class R2(RMSE):
-    """1 minus the squared error over that of predicting each target's mean. Its bottoms are as in `RMSE`."""
+    """1 minus the squared error over that of predicting the mean. Its bottoms are as in `RMSE`.
+
+    With several targets, along axis 1, it is the mean of each one's score. As in scikit-learn, a constant target scores
+    1 if it is predicted exactly, and else 0.
+    """
 
     higher_is_better = True
 
     def result(self, *totals: Any) -> Any:
-        error, target = totals
-        return float(1 - error / target.squares.sum()) if target.squares.any() else np.nan
+        errors, target = totals
+        squares = target.squares.reshape(len(errors), -1).sum(1)
+        each = np.where(squares > 0, 1 - ratio(errors, squares), errors == 0)
+        return Detailed.mean(each if target.count > 1 else each * np.nan)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit(RMSE):
-    """RMSE and R² together, for the report."""
+class Fit(R2):
+    """R² with the RMSE, which the report shows beside a regression loss."""
 
-    def result(self, *totals: Any) -> tuple[float, float]:
-        return RMSE(name=self.name).result(*totals), R2(name=self.name).result(*totals)
+    def result(self, *totals: Any) -> Any:
+        return super().result(*totals).having(rmse=RMSE.result(self, *totals))

@@ -2,23 +2,40 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from minidl.arguments import listed
 from minidl.backends import Backend
 from minidl.data import Dataset
 from minidl.errors import ConfigError, did_you_mean
-from minidl.layers import Layer, SoftmaxLoss
+from minidl.layers import (
+    AUC,
+    Activation,
+    BinaryAccuracy,
+    BinaryCrossEntropyLoss,
+    Confusion,
+    Layer,
+    Softmax,
+    SoftmaxLoss,
+)
 from minidl.layers.data import DataLayer
+from minidl.layers.neurons import Sigmoid
 from minidl.layers.scores import Loss, Metric
-from minidl.net.inference import Inference
+from minidl.net.cache import ProgramCache
+from minidl.net.checks import doubts, refuse_idle_layers
+from minidl.net.classes import as_classes, check_classes
+from minidl.net.evaluation import AllGather, Evaluator
 from minidl.net.measuring import measure
 from minidl.net.parameters import Parameters
-from minidl.net.phases import Phase, checked_classes, doubts, refuse_idle_layers, refuse_other_parameters
+from minidl.net.phases import Phase, refuse_other_parameters
+from minidl.net.prediction import Predictor
 from minidl.net.report import Report
-from minidl.net.scoring import Share
 from minidl.snapshots import Model
+from minidl.snapshots.probes import Probes, has_code, of_layers
+from minidl.system import enough_memory
 from minidl.wiring import Graph, arrange, needed_for
 
 
@@ -26,24 +43,37 @@ class NetCore:
     """Both phases, wired and checked, with the parameters that they share."""
 
     def __init__(self, layers: Sequence[Layer], backend: Backend, seed: int, classes: Any) -> None:
-        self.layers, self.seed = layers, seed
-        arranged = arrange(layers, "train"), arrange(layers, "test")
+        self.layers, self.seed, self.classes = layers, seed, as_classes(classes)
+        arranged = [_with_auc_settled(each, layers) for each in (arrange(layers, "train"), arrange(layers, "test"))]
         opened: dict[int, Dataset] = {}
-        self.train = train = Phase("train", arranged[0], opened, seed)
-        self.test = test = Phase("test", arranged[1], opened, seed)
+        self.train = train = Phase("train", arranged[0], opened, seed, self.classes)
+        self.test = test = Phase("test", arranged[1], opened, seed, self.classes)
         refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
         refuse_idle_layers(train.graph)
-        self.classes = checked_classes(classes, [train.graph, test.graph])
-        train.check_labels(self.classes)
-        test.check_labels(self.classes)
+        check_classes(self.classes, [train.graph, test.graph])
+        train.check_labels()
+        test.check_labels()
         for doubt in doubts(train, test):
-            warnings.warn(doubt, stacklevel=3)
+            warnings.warn(doubt, stacklevel=4)
 
         known = train.graph.parameters | {
             name: each for name, each in test.graph.parameters.items() if name not in train.graph.parameters
         }
         self.parameters = Parameters(known, backend, partial(measure, train=train, test=test))
-        self.predictor = Inference(train, test, self.classes, self.parameters.compile)
+        self.readings = [*train.readings.values(), *test.readings.values()]
+        programs = ProgramCache()
+        self.predictor = Predictor(train, test, self.readings, self.parameters, programs)
+        self._evaluator = Evaluator(test, self.readings, self.parameters, programs)
+
+    @property
+    def batch_size(self) -> int:
+        data = self.train.data or self.test.data
+        return data.batch_size if data else 1
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that the net reads, which no writer may replace."""
+        return [file for data in (self.train.data, self.test.data) if data for file in getattr(data, "files", ())]
 
     @property
     def training_layers(self) -> list[Layer]:
@@ -64,21 +94,44 @@ class NetCore:
         batch_size = self.train.data.batch_size if self.train.data else None
         return self.train.wire(frozen=self.named_layers(freeze, "freeze"), batch_size=batch_size)
 
-    def evaluate(self, data: Any = None, rank: int = 0, ranks: int = 1, all_gather: Any = lambda x: [x]) -> Report:
-        return self.predictor.evaluate(data, Share(rank, ranks, all_gather))
+    @enough_memory()
+    def evaluate(
+        self,
+        data: Any = None,
+        rank: int = 0,
+        ranks: int = 1,
+        all_gather: AllGather = lambda x: [x],
+        nan_scores: bool = False,
+    ) -> Report:
+        """With several `ranks`, each of those processes scores its part of the rows, and all get the whole report.
+
+        With `nan_scores`, a row whose result is NaN is no error, and makes every score NaN.
+        """
+        return self._evaluator.evaluate(data, rank, ranks, all_gather, nan_scores)
 
     def higher_is_better(self, name: str) -> bool:
         scores = self.test.graph.scores
         if name not in scores:
             raise ConfigError(f"The test phase has no loss or metric {name!r}. {did_you_mean(name, scores)}")
+        if isinstance(scores[name].layer, Confusion):
+            raise ConfigError(f"{name!r} is a matrix, which cannot be ranked. Use md.Accuracy or a loss.")
         return scores[name].layer.higher_is_better
+
+    @cached_property
+    def probes(self) -> Probes:
+        """Numbers that change when the code of a user's layer does."""
+        train, test = self.train, self.test
+        shared = {layer.name for layer in test.layers if layer.phase is None}
+        train_only = [layer for layer in train.layers if layer.name not in shared and has_code(layer)]
+        found = of_layers(train_only, train.wire(training=False)) if train_only else {}
+        return found | of_layers(test.layers, test.graph)
 
     def as_model(self) -> Model:
         layers = [
             (self.test if layer.phase == "test" else self.train).saved(layer) if isinstance(layer, DataLayer) else layer
             for layer in self.layers
         ]
-        return Model(layers, self.seed, self.classes, dict(self.parameters))
+        return Model(layers, self.seed, self.classes, dict(self.parameters.snapshot()), self.probes)
 
     def named_layers(self, given: str | Iterable[str], argument: str) -> set[str]:
         """The layers that `freeze` or `skip` names. Some may have no parameters, but not all."""
@@ -99,3 +152,27 @@ class NetCore:
                 f"{argument}. A name stands for one layer, not for the layers before it. {fix}"
             )
         return set(names)
+
+
+def _with_auc_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[Layer]:
+    """What an `AUC` cannot tell by itself: whether a row has several labels, and where its log-odds are."""
+
+    def labels(*kinds: type[Layer]) -> set[str]:
+        return {label for layer in layers if isinstance(layer, kinds) for label in layer.bottoms[-1:]}
+
+    binary = labels(BinaryCrossEntropyLoss, BinaryAccuracy) - labels(SoftmaxLoss)
+    scores = {layer.tops[0]: layer.bottoms[0] for layer in arranged if _gives_probabilities(layer)}
+
+    def settled(auc: AUC) -> AUC:
+        given, label = auc.bottoms
+        return replace(auc, bottoms=(scores.get(given, given), label), multilabel=auc.multilabel or label in binary)
+
+    return [settled(layer) if isinstance(layer, AUC) else layer for layer in arranged]
+
+
+def _gives_probabilities(layer: Layer) -> bool:
+    if type(layer) is Softmax:
+        return layer.axis == 1
+    if type(layer) is Activation:
+        return isinstance(layer.neuron, Sigmoid)
+    return type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss)

@@ -1,31 +1,27 @@
-"""One phase of a net with its data, and the checks that need both."""
+"""One phase of a net: its layers, its data, and its graph for rows of any size."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
-from minidl.data import Dataset, Labels, Reading, selection
+from minidl.arguments import require
+from minidl.data import Dataset, Reading, selection
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
-from minidl.graph import ROWS, Shape, gradients
-from minidl.graph.primitives import describe
-from minidl.layers import BinaryCrossEntropyLoss, Crop, GlobalPooling, InnerProduct, Layer, Softmax, SoftmaxLoss
+from minidl.graph import ROWS, Blob, Shape, Step
+from minidl.graph.primitives import Feed, describe
+from minidl.layers import Crop, GlobalPooling, InnerProduct, Layer
 from minidl.layers.data import BatchedData, DataLayer, Input
-from minidl.layers.neurons import Sigmoid
 from minidl.layers.saved import SavedData
 from minidl.layers.scores import same_rows
+from minidl.net.classes import Classes, expected_labels
 from minidl.wiring import Graph, wire
-
-Classes = list[Any] | dict[str, list[Any]] | None
 
 
 class Phase:
     """`data` is None unless the phase has rows of its own. `opened` has each data layer's dataset, by layer."""
 
-    def __init__(self, name: str, layers: list[Layer], opened: dict[int, Dataset], seed: int) -> None:
-        self.name, self.layers, self.seed = name, layers, seed
+    def __init__(self, name: str, layers: list[Layer], opened: dict[int, Dataset], seed: int, classes: Classes) -> None:
+        self.name, self.layers, self.seed, self.classes = name, layers, seed, classes
         self.data: Dataset | None = None
         self.shapes: dict[str, Shape] = {}
         self.readings: dict[str, Reading] = {}  # by data layer
@@ -59,11 +55,12 @@ class Phase:
         return reduce(Dataset.joined, datasets)
 
     def wire(self, **options: Any) -> Graph:
-        return wire(self.layers, self.shapes, self.seed, **{"training": self.name == "train", **options})
+        usual = {"layers": self.layers, "shapes": self.shapes, "training": self.name == "train"}
+        return wire(seed=self.seed, classes=self.classes, **usual | options)
 
-    def check_labels(self, classes: Classes) -> None:
+    def check_labels(self) -> None:
         if self.data is not None:
-            self.data = self.data.with_labels(expected_labels(self.graph, classes))
+            self.data = self.data.with_labels(expected_labels(self.graph, self.classes))
             if self.data.shapes != self.shapes:
                 self.shapes = self.data.shapes
                 self.graph = self.wire()
@@ -76,27 +73,62 @@ class Phase:
         shapes = tuple(self.shapes[top] for top in source.tops)
         return SavedData(name=source.name, tops=source.tops, phase=source.phase, shapes=shapes, **reading)  # type: ignore[arg-type]
 
+    def row_shape(self, blob: str) -> Shape:
+        return self.shapes[blob] if blob in self.shapes else self.graph.blobs[blob].shape[1:]
+
+    def inner_blobs(self, data: Any) -> dict[str, Shape]:
+        """The blobs that a caller's dict gives in place of the layers that make them, with their usual row shapes."""
+        names = [name for name in data if name in self.graph.blobs] if isinstance(data, Mapping) else []
+        inner = {name: self.row_shape(name) for name in names if name not in self.shapes}
+        for name in inner:
+            if (source := self.graph.label_sources.get(name)) in self.graph.labels:
+                raise ConfigError(f"{name!r} holds class labels, which are checked as {source!r}. Give that instead.")
+        return inner
+
+    def changes(self, given: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Of the row shapes `given`, those that need another graph: inner blobs, and inputs of other sizes."""
+        shapes = {top: self.row_shape(top) if same_rows(s, self.row_shape(top)) else s for top, s in given.items()}
+        return {top: shape for top, shape in shapes.items() if shape != self.shapes.get(top)}
+
+    def inputs(self, step: Step) -> list[str]:
+        """The blobs that a step must be given, with the data's tops first and in their own order."""
+        feeds = step.feeds()
+        return [name for name in dict.fromkeys([*self.shapes, *self.graph.blobs]) if name in feeds]
+
     def rewired(
         self,
         layers: Sequence[Layer],
-        given: Mapping[str, Shape],
+        changes: Mapping[str, Shape],
         only: Sequence[Layer] | None = None,
         training: bool = False,
+        at_top: Callable[[Blob], Blob] = lambda blob: blob,
     ) -> Graph:
-        """The graph for rows that may have other spatial sizes than the net was built for."""
-        other = {top: shape for top, shape in given.items() if not same_rows(shape, self.shapes[top])}
+        """The graph of `layers` with these `changes`. `only` is as in `wire`."""
+
+        def bound(name: str, blob: Blob) -> Blob:
+            return Blob(Feed((ROWS, *changes[name]), name)) if name in changes else at_top(blob)
+
+        resized = {top: shape for top, shape in changes.items() if shape != self.row_shape(top)}
         try:
-            _refuse_inner_products(layers if only is None else only, set(other))
-            graph = wire(layers, self.shapes | other, self.seed, only=only, training=training)
+            _refuse_inner_products(layers if only is None else only, set(resized))
+            shapes = {**self.shapes, **changes}
+            graph = self.wire(
+                layers=layers,
+                shapes=shapes,
+                only=only,
+                training=training,
+                at_top=bound,
+                parameters=self.graph.parameters,
+            )
             refuse_other_parameters(self.graph, graph, "the net", "these rows")
         except ShapeError as error:
-            if not other:
+            if not resized:
                 raise
-            raise ShapeError(" ".join([*(self._misfit(top, other[top]) for top in other), str(error)])) from None
+            raise ShapeError(" ".join([*(self._misfit(*each) for each in resized.items()), str(error)])) from None
         return graph
 
     def _misfit(self, top: str, given: Shape) -> str:
-        built = self.shapes[top]
+        built = self.row_shape(top)
         message = (
             f"{top!r} was given as {describe((ROWS, *given))}, and the net was built for {describe((ROWS, *built))}."
         )
@@ -138,81 +170,10 @@ def refuse_other_parameters(first: Graph, second: Graph, first_name: str, second
             )
 
 
-def refuse_idle_layers(graph: Graph) -> None:
-    learnt = [parameter for parameter in graph.learnt if parameter.lr_mult]
-    if graph.loss is None:
-        return
-    found = gradients(graph.loss, [parameter.blob for parameter in learnt])
-    if idle := dict.fromkeys(repr(each.layers[0]) for each, g in zip(learnt, found, strict=True) if g is None):
-        raise WiringError(
-            f"The parameters of {', '.join(idle)} reach no loss, so they would never learn. Check the bottoms of "
-            f"{', '.join(map(repr, graph.losses))} and of the layers before, or remove what is not used."
-        )
-
-
-def doubts(train: Phase, test: Phase) -> Iterator[str]:
-    """What runs without complaint, and is most likely a mistake."""
-    if train.data and test.data and (shared := train.data.shared_rows(test.data)):
-        yield (
-            f"{shared:,} of the {len(test.data):,} test rows in {test.data.name} are training rows too, so the "
-            "scores will flatter the net. Split the rows with rows=, or test on other data."
-        )
-    if test.data and test.data.transform and (first := next(iter(test.shapes))) in test.data.transform.changes:
-        yield (
-            f"The transform of the test data changes {first!r}, but predict, saved models and exports do not apply it. "
-            "Prepare rows with layers such as md.Rescale, md.Standardize or md.Crop, or transform their input yourself."
-        )
-    if not (train.data and train.graph.losses):
-        return
-    unknown = (each for each in test.graph.learnt if each.lr_mult and each.name not in train.graph.parameters)
-    for name in dict.fromkeys(each.layers[0] for each in unknown):
-        yield f"The layer {name!r} is in the test phase only, so it never learns. Leave out phase, or give a param_key."
-    makers = {top: layer for layer in train.layers for top in layer.tops}
-    for loss in (layer for layer in train.layers if type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss)):
-        maker, softmax = makers[loss.bottoms[0]], isinstance(loss, SoftmaxLoss)
-        if isinstance(maker, Softmax) if softmax else isinstance(getattr(maker, "neuron", None), Sigmoid):
-            function = "softmax" if softmax else "sigmoid"
-            yield f"{loss} applies a {function} itself, after that of {maker}. Give it the scores without one."
-
-
 def checked_shapes(shapes: Any, inputs: Collection[str]) -> dict[str, Shape]:
     """The row shapes that a caller gives to some of the `inputs`, as tuples."""
-    if not isinstance(shapes, Mapping | None):
-        raise ConfigError(f'shapes={shapes!r} must be a dict by input, such as {{"data": (3, 224, 224)}}.')
+    require(None, "shapes", shapes, isinstance(shapes, Mapping | None), 'a dict by input: {"data": (3, 224, 224)}')
     for name in shapes or ():
         if name not in inputs:
             raise ConfigError(f"shapes names {name!r}, which is no input of the net. {did_you_mean(name, inputs)}")
     return {name: tuple(Input(name=name, shape=shape).shape) for name, shape in (shapes or {}).items()}
-
-
-def checked_classes(classes: Any, graphs: Sequence[Graph]) -> Classes:
-    """`classes` as plain lists."""
-    labels = {top: expected for graph in graphs for top, expected in graph.labels.items()}
-    if classes is None:
-        return None
-    if isinstance(classes, Mapping):
-        for top in classes:
-            if top not in labels:
-                raise ConfigError(f"classes has the key {top!r}, which is no label blob. {did_you_mean(top, labels)}")
-        return {top: _class_list(each, labels[top]) for top, each in classes.items()}
-    if len(labels) > 1:
-        example = ", ".join(f"{top!r}: […]" for top in labels)
-        raise ConfigError(f"The net has several label blobs, so classes must be a dict: classes={{{example}}}.")
-    if not labels and any(graph.scores for graph in graphs):
-        raise ConfigError("classes is given, but no loss or metric reads class labels from the data. Leave it out.")
-    return _class_list(classes, next(iter(labels.values()), None))
-
-
-def _class_list(classes: Any, expected: Labels | None) -> list[Any]:
-    listed = list(classes) if isinstance(classes, list | tuple | range) or np.ndim(classes) == 1 else None
-    if not listed or not all(isinstance(each, str | bytes | int | float | np.generic) for each in listed):
-        raise ConfigError(f"classes={classes!r} must list the label of each class in order, such as [-1, 1].")
-    return list(replace(expected or Labels(len(listed)), classes=listed).classes or ())
-
-
-def classes_of(top: str | None, classes: Classes) -> list[Any] | None:
-    return classes.get(top or "") if isinstance(classes, dict) else classes
-
-
-def expected_labels(graph: Graph, classes: Classes) -> dict[str, Labels]:
-    return {top: replace(labels, classes=classes_of(top, classes)) for top, labels in graph.labels.items()}

@@ -4,13 +4,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 
 from minidl.backends import Backend
-from minidl.errors import ConfigError
 from minidl.graph import Origin, Step, gradients
 from minidl.graph.primitives import multiply_adds, with_rows
 from minidl.graph.rewrites import simplified
@@ -56,8 +54,6 @@ class Profile:
 
 def profile(graph: Graph, layers: Sequence[str], backend: Backend, rows: int) -> Profile:
     """Runs on zeros, in a program of its own: the time does not depend on the values, and the net stays as it is."""
-    if not isinstance(rows, Integral) or rows < 1:
-        raise ConfigError(f"rows={rows!r} must be a whole number, at least 1.")
     if graph.loss is None:
         step = Step({"last": list(graph.blobs.values())[-1]})
     else:

@@ -1,14 +1,19 @@
-"""Runs a step that treats each row by itself over any number of rows, compiling at most twice."""
+"""Runs a step that treats each row by itself over any number of rows, with at most two programs."""
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from math import prod
 
 import numpy as np
 
-from minidl.backends import Program
 from minidl.data import Chunk, Dataset
+from minidl.errors import DataError
 from minidl.graph import Step
 from minidl.graph.primitives import row_size
+from minidl.net.cache import ProgramCache
+from minidl.net.parameters import BoundProgram, Weights
 
 BLOCK_ROWS = 64
 BLOCK_VALUES = 2**25  # in all the blobs of a block
@@ -16,35 +21,86 @@ CHUNK_VALUES = 2**22  # in the feeds and outputs of one call
 
 Arrays = dict[str, np.ndarray]
 
+_runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+
 
 class Runner:
-    def __init__(self, step: Step, compile: Callable[[Step, int], Program]) -> None:
+    def __init__(
+        self, step: Step, compile: Callable[[Step, int], BoundProgram], programs: ProgramCache | None = None
+    ) -> None:
         self.step, self._compile = step, compile
         self.shapes = {name: shape[1:] for name, shape in step.feeds().items()}
-        inside = sum(row_size(blob.shape) for blob in step.blobs() if blob.has_rows)
+        self._row_values = sum(row_size(blob.shape) for blob in step.blobs() if blob.has_rows)
         outside = sum(map(row_size, [*step.feeds().values(), *(blob.shape for blob in step.outputs.values())]))
-        self.block_rows = min(BLOCK_ROWS, max(1, BLOCK_VALUES // inside))
+        self.block_rows = min(BLOCK_ROWS, max(1, BLOCK_VALUES // self._row_values))
         self.chunk_rows = self.block_rows * max(1, CHUNK_VALUES // (self.block_rows * outside))
-        self._programs: dict[int, Program] = {}
-        self._lock = threading.Lock()
+        self._programs = ProgramCache() if programs is None else programs
+        self._compiled_for: set[int] = set()
+        self._lock, self._key = threading.Lock(), object()
+        _runners.add(self)
 
-    def run(self, arrays: Mapping[str, np.ndarray], rows: int) -> Arrays:
-        """The outputs for `rows` rows of C-contiguous float32 feeds."""
-        steps, left = divmod(rows, self.block_rows)
-        if not steps or not left:
-            return self._run(arrays, steps or 1, left or self.block_rows, 1 if rows == 1 else self.block_rows)
-        whole = self._run({name: x[:-left] for name, x in arrays.items()}, steps, self.block_rows, self.block_rows)
-        rest = self._run({name: x[-left:] for name, x in arrays.items()}, 1, left, self.block_rows)
+    def run(self, arrays: Mapping[str, np.ndarray], rows: int, weights: Weights | None = None) -> Arrays:
+        """The outputs for `rows` rows of C-contiguous float32 feeds. Several blocks need fixed `weights`."""
+        block = self.block_rows
+        if rows <= block:
+            return self._run(arrays, 1, rows, 1 if rows == 1 else block, weights)
+        steps, left = divmod(rows, block)
+        whole = self._run({name: x[: rows - left] for name, x in arrays.items()}, steps, block, block, weights)
+        if not left:
+            return whole
+        rest = self._run({name: x[-left:] for name, x in arrays.items()}, 1, left, block, weights)
         return {name: np.concatenate([whole[name], rest[name]]) for name in whole}
 
-    def over(self, dataset: Dataset, seed: int) -> Iterator[tuple[Chunk, Arrays]]:
+    def over(self, dataset: Dataset, seed: int, weights: Weights | None = None) -> Iterator[tuple[Chunk, Arrays]]:
         for chunk in dataset.chunks(self.chunk_rows, seed):
-            yield chunk, self.run(chunk.arrays, chunk.rows)
+            yield chunk, self.run(chunk.arrays, chunk.rows, weights)
 
-    def _run(self, arrays: Mapping[str, np.ndarray], steps: int, rows: int, most_rows: int) -> Arrays:
+    def refuse_nan(self, results: Arrays, chunk: Chunk, weights: Weights, first: int = 0) -> None:
+        """Raise if `results`, for the chunk's rows from `first` on, hold NaN: it would pass for the first class."""
+        for name, y in results.items():
+            if (is_nan := np.isnan(y)).any():
+                row = first + int(is_nan.reshape(len(y), -1).any(1).argmax())
+                cause = self._cause(name, {top: x[row : row + 1] for top, x in chunk.arrays.items()}, weights)
+                raise DataError(
+                    f"{getattr(chunk, 'where', 'row {}'.format)(row)} is finite, but its result is NaN. {cause} Check the row for huge values, "
+                    "and the layer for a logarithm, root or division that is out of range."
+                )
+
+    def _cause(self, output: str, row: Arrays, weights: Weights) -> str:
+        """Run one row again, with what each layer hands to the next as an output."""
+        result = self.step.outputs[output]
+        blobs = Step({output: result}).blobs()
+        handed_on = {result} | {x for y in blobs for x in y.inputs if x.origin.layer != y.origin.layer and x.has_rows}
+        step = Step({str(index): blob for index, blob in enumerate(blobs) if blob in handed_on})
+        values = Runner(step, self._compile).run(row, 1, weights)
+        nan, infinite = (
+            next((blob.origin.layer for name, blob in step.outputs.items() if test(values[name]).any()), None)
+            for test in (np.isnan, lambda y: ~np.isfinite(y))
+        )
+        after = f", after the layer {infinite!r} gives infinity" if infinite != nan else ""
+        return f"NaN first appears in the layer {nan or result.origin.layer!r}{after}."
+
+    def _run(
+        self, arrays: Mapping[str, np.ndarray], steps: int, rows: int, most_rows: int, weights: Weights | None
+    ) -> Arrays:
         feeds = {name: arrays[name].reshape((steps, rows, *shape)) for name, shape in self.shapes.items()}
         with self._lock:
-            if most_rows not in self._programs:
-                self._programs[most_rows] = self._compile(self.step, most_rows)
-            outputs = self._programs[most_rows].run(feeds, steps, rows)
+            program, _ = self._programs.get((self._key, most_rows)) or self._new_program(most_rows)
+            outputs = program.run(feeds, steps, rows, weights=weights)
         return {name: y[0] if steps == 1 else y.reshape(-1, *y.shape[2:]) for name, y in outputs.items()}
+
+    def _new_program(self, rows: int) -> tuple[BoundProgram, int]:
+        values = rows * self._row_values + sum(map(prod, self.step.variables().values()))
+        self._programs.make_room(values, was_dropped=rows in self._compiled_for)
+        self._compiled_for.add(rows)
+        return self._programs.get_or_make((self._key, rows), lambda: (self._compile(self.step, rows), values))
+
+
+def _after_fork() -> None:
+    """A thread that was running a program is gone in the child. Leave its lock and that program behind."""
+    for runner in _runners:
+        if runner._lock.locked():
+            runner._lock, runner._key = threading.Lock(), object()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -4,9 +4,10 @@ import html
 import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from minidl.arguments import PathLike, as_path
+from minidl.arguments import PathLike, as_path, checked
 from minidl.atomic import replacing
 from minidl.errors import ConfigError
 from minidl.graph import ROWS
@@ -44,7 +45,8 @@ class Box(NamedTuple):
 class Diagram:
     """Shows itself in a notebook. Each box has a layer's name, its type, and the shape of one row of each top."""
 
-    def __init__(self, layers: Sequence[Layer], graph: Graph) -> None:
+    def __init__(self, layers: Sequence[Layer], graph: Graph, reads: Sequence[Path] = ()) -> None:
+        self._reads = reads  # the net's data files, which `save` must not replace
         lines = {layer.name: _lines(layer, graph) for layer in layers}
         nodes = {name: Node(max(NARROWEST, *map(_width, each)) + 2 * PADDING) for name, each in lines.items()}
         # Each blob has a trail: its maker's box, then a node in each row that it passes on the way to a reader.
@@ -129,28 +131,29 @@ class Diagram:
     def __repr__(self) -> str:
         return f"<Diagram of {len(self.boxes)} layers: show it in a notebook, or call save(path)>"
 
+    @checked
     def save(self, path: PathLike) -> None:
         """Write .svg, or with matplotlib .png or .pdf."""
         path = as_path(path)
         if (suffix := path.suffix.lower()) not in FORMATS:
             raise ConfigError(f"A diagram is saved as {' or '.join(FORMATS)}, not as {path.name!r}.")
         if suffix == ".svg":
-            with replacing(path, ConfigError) as partial:
+            with replacing(path, ConfigError, reads=self._reads) as partial:
                 partial.write_text(self.svg, encoding="utf-8")
         else:
             scale = min(2, 2**14 / max(self.width, self.height))  # so that a deep net's PNG fits in memory
-            save_figure(self._figure(), path, dpi=72 * scale)
+            save_figure(self._figure(), path, dpi=72 * scale, reads=self._reads)
 
     def _figure(self) -> Any:
         figure = new_figure(self.width / 72, self.height / 72, layout=None)
         from matplotlib.patches import FancyBboxPatch, PathPatch, Polygon
-        from matplotlib.path import Path
+        from matplotlib.path import Path as Outline
 
         axes = figure.add_axes((0, 0, 1, 1), xlim=(0, self.width), ylim=(self.height, 0))
         axes.axis("off")
         if self.curves:
-            codes = [Path.MOVETO, *[Path.CURVE4] * 3] * len(self.curves)
-            edges = Path([point for curve in self.curves for point in curve], codes)
+            codes = [Outline.MOVETO, *[Outline.CURVE4] * 3] * len(self.curves)
+            edges = Outline([point for curve in self.curves for point in curve], codes)
             axes.add_artist(PathPatch(edges, fill=False, edgecolor=EDGE, linewidth=1.3))
         for arrow in self.arrows:
             axes.add_artist(Polygon(arrow, facecolor=EDGE))

@@ -9,7 +9,7 @@ _SWEEPS = 4
 
 @dataclass(eq=False)
 class Node:
-    """A box, or a stretch of an edge that passes a row. `x` is its middle."""
+    """A box, or the part of an edge that passes a row. `x` is its middle."""
 
     width: float
     row: int = 0

@@ -10,15 +10,17 @@ import numpy as np
 from minidl.atomic import replacing
 from minidl.errors import ConfigError, did_you_mean, import_extra
 from minidl.layers import InnerProduct, Layer
+from minidl.layers.counting import SparseMatrix
 from minidl.text import escaped, shortened
 from minidl.wiring import Graph
 
 FORMATS = (".svg", ".png", ".pdf")
 MOST_POINTS = 2000
+MOST_CLASSES_DRAWN = 500  # beyond that, neighbouring classes share a pixel
 MOST_CLASSES_NAMED = 50
 MOST_CLASSES_COUNTED = 20
 MOST_FILTERS = 64
-MOST_TILES = 12  # of one filter's channels or slices
+MOST_TILES = 12  # of one filter's channels or slices, or of the labels in a row
 BLUE, ORANGE = "#2b6cb0", "#dd6b20"
 
 
@@ -34,8 +36,8 @@ def new_figure(width: float, height: float, layout: Any = "constrained") -> Any:
     return Figure(figsize=(width, height), layout=layout)
 
 
-def save_figure(figure: Any, path: Path, dpi: float = 120) -> None:
-    with replacing(path, ConfigError) as partial:
+def save_figure(figure: Any, path: Path, dpi: float = 120, reads: Sequence[Path] = ()) -> None:
+    with replacing(path, ConfigError, reads=reads) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=dpi)
 
 
@@ -74,30 +76,46 @@ def plot_history(
     return figure
 
 
-def plot_confusion(matrices: Mapping[str, np.ndarray], classes: Mapping[str, Sequence[Any]]) -> Any:
-    """Colour is the share of the true class, so a rare class shows as clearly as a common one."""
+def plot_confusion(matrices: Mapping[str, Any], classes: Mapping[str, Sequence[Any]]) -> Any:
+    """A panel for each label blob; for one with several labels in a row, for each of its first labels."""
     if not matrices:
         raise ConfigError("The report has no confusion matrix: the net scores no classes.")
-    side = min(9.0, max(3.6, 1.2 + 0.42 * max(map(len, matrices.values()))))
-    figure = new_figure((side + 0.9) * len(matrices), side)
-    for number, (label, matrix) in enumerate(matrices.items(), 1):
-        axes, count = figure.add_subplot(1, len(matrices), number), len(matrix)
-        shares = matrix / np.maximum(matrix.sum(1, keepdims=True), 1)
-        image = axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100)
-        figure.colorbar(image, label="% of the true class", shrink=0.8)
-        if count <= MOST_CLASSES_NAMED:
-            names = [plain(each) for each in classes[label]]
-            slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
-            axes.set_xticks(range(count), names, parse_math=False, **slant)
-            axes.set_yticks(range(count), names, parse_math=False)
-        for true, predicted in np.argwhere(matrix) if count <= MOST_CLASSES_COUNTED else ():
-            colour = "white" if shares[true, predicted] > 0.55 else "black"
-            axes.text(predicted, true, f"{matrix[true, predicted]:.0f}", ha="center", va="center", c=colour, size=8)
-        right = f"{matrix.trace():,.0f} of {matrix.sum():,.0f} right"
-        title = right if len(matrices) == 1 else f"{plain(label)}: {right}"
-        axes.set_title(title, parse_math=False, loc="left", fontsize=11)
-        axes.set(xlabel="predicted class", ylabel="true class")
+    panels = []
+    for blob, matrix in matrices.items():
+        title = f"{plain(blob)}: " * (len(matrices) > 1)
+        if matrix.ndim == 2:
+            panels.append((title, matrix, classes[blob]))
+        else:
+            labels = zip(classes[blob], matrix[:MOST_TILES], strict=False)
+            panels += [(f"{title}label {plain(name)}: ", each, ("no", "yes")) for name, each in labels]
+    side = min(9.0, max(3.6, 1.2 + 0.42 * max(len(names) for _, _, names in panels)))
+    rows, columns = math.ceil(len(panels) / 4), min(4, len(panels))
+    figure = new_figure((side + 0.9) * columns, side * rows)
+    for number, panel in enumerate(panels, 1):
+        _confusion(figure.add_subplot(rows, columns, number), *panel)
     return figure
+
+
+def _confusion(axes: Any, title: str, matrix: Any, classes: Sequence[Any]) -> None:
+    """Colour is the share of the true class, so a rare class shows as clearly as a common one."""
+    count, side = len(classes), min(len(classes), MOST_CLASSES_DRAWN)
+    cells = matrix.cells if isinstance(matrix, SparseMatrix) else np.c_[np.argwhere(matrix), matrix[matrix != 0]]
+    pixels = np.zeros((side, side))
+    np.add.at(pixels, tuple(cells[:, :2].T * side // count), cells[:, 2])
+    shares = pixels / np.maximum(pixels.sum(1, keepdims=True), 1)
+    image = axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100, extent=(-0.5, count - 0.5, count - 0.5, -0.5))
+    axes.figure.colorbar(image, label="% of the true class", shrink=0.8)
+    if count <= MOST_CLASSES_NAMED:
+        names = [plain(each) for each in classes]
+        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
+        axes.set_xticks(range(count), names, parse_math=False, **slant)
+        axes.set_yticks(range(count), names, parse_math=False)
+    for true, predicted, cases in cells if count <= MOST_CLASSES_COUNTED else ():
+        colour = "white" if shares[true, predicted] > 0.55 else "black"
+        axes.text(predicted, true, str(cases), ha="center", va="center", c=colour, size=8)
+    right = f"{matrix.diagonal().sum():,} of {matrix.sum():,} right"
+    axes.set_title(title + right, parse_math=False, loc="left", fontsize=11)
+    axes.set(xlabel="predicted class", ylabel="true class")
 
 
 def plot_filters(layers: Sequence[Layer], graph: Graph, values: Mapping[str, np.ndarray], name: str | None) -> Any:

@@ -39,13 +39,14 @@ class Builder:
         self.top = name
 
     def twin(self, x, parameters, training):
+        """All the blobs, by name."""
         blobs = {"data": x}
         for name, bottoms, twin, neuron, has_phases in self.steps:
             own = {key.split("/")[1]: value for key, value in parameters.items() if key.startswith(f"{name}/")}
             slope = [own.pop("slope")] if neuron == "prelu" else []
             y = twin(*(blobs[bottom] for bottom in bottoms), **own, **({"training": training} if has_phases else {}))
-            blobs[name] = NEURONS[neuron](y, *slope) if neuron else y
-        return blobs[self.top]
+            blobs[name] = NEURONS[neuron](y, *slope) if neuron else y.clone()
+        return blobs
 
     def neuron(self):
         return self.pick("relu", None, None, *(name for name in NEURONS if name != "exp"))
@@ -147,19 +148,24 @@ class RandomNet:
     loss: md.Loss
     seed: int
 
-    def data(self):
+    def data(self, zeros=False):
+        """With `zeros`, each row is 0 over a span of its last axis, as the margins of images and signals are."""
         random, size = np.random.default_rng(self.seed), tuple(self.builder.size)
         x = random.standard_normal((ROWS, *self.builder.shape), np.float32)
+        for row in x if zeros else ():
+            start = random.integers(x.shape[-1] // 2)
+            row[..., start : start + 1 + x.shape[-1] // 2] = 0
         if isinstance(self.loss, md.SoftmaxLoss):
             return x, random.integers(3, size=(ROWS, *size))
         return x, random.standard_normal((ROWS, 3, *size), np.float32)
 
     def twin(self, x, y, parameters, training):
-        """The prediction and the loss."""
-        scores, y = self.builder.twin(torch.tensor(x, dtype=torch.float64), parameters, training), torch.tensor(y)
+        """The prediction, the loss and all the blobs."""
+        blobs = self.builder.twin(torch.tensor(x, dtype=torch.float64, requires_grad=True), parameters, training)
+        scores, y = blobs[self.builder.top], torch.tensor(y)
         if isinstance(self.loss, md.SoftmaxLoss):
-            return scores.softmax(1), F.cross_entropy(scores, y)
-        return scores, F.huber_loss(scores, y.double(), reduction="sum") / len(x)
+            return scores.softmax(1), F.cross_entropy(scores, y), blobs
+        return scores, F.huber_loss(scores, y.double(), reduction="sum") / len(x), blobs
 
 
 @st.composite

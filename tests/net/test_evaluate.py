@@ -1,11 +1,13 @@
-import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
 import pytest
 
 import minidl as md
-from minidl.net import runner
+from minidl.net import core_of, runner
 from tests.backends_under_test import on_each_backend
 from tests.net.small import head, net, noise, rows, score
 
@@ -85,12 +87,6 @@ def test_accuracies():
     assert score(binary, X, yes)["a"] == np.mean(yes == (X > 0.5))
 
 
-def test_scores_of_nan_are_never_right():
-    built = net(rows(X, Y, phase="test"), *head())
-    built.parameters["ip/bias"] = [np.nan] * 3
-    assert built.evaluate()["accuracy"] == 0
-
-
 def test_confusion_counts_each_position():
     scores, labels = noise(70, 3, 5), np.arange(350).reshape(70, 5) % 3
     expected = [[np.sum((labels == true) & (scores.argmax(1) == said)) for said in range(3)] for true in range(3)]
@@ -119,9 +115,9 @@ def test_a_standardized_target_is_predicted_and_scored_in_its_own_units():
     report, errors = built.evaluate((X, target)), raw * deviation + mean - target
     assert report["loss"] == pytest.approx(((errors / deviation) ** 2).sum(1).mean() / 2)
     assert report["rmse"] == pytest.approx(np.sqrt((errors**2).mean()))
-    assert report["r2"] == pytest.approx(1 - (errors**2).sum() / ((target - mean) ** 2).sum())
+    assert report["r2"] == pytest.approx(np.mean(1 - (errors**2).sum(0) / ((target - mean) ** 2).sum(0)))
     assert f"RMSE {report['rmse']:.4g}, R² {report['r2']:.4f}" in str(report)
-    assert [built.higher_is_better(name) for name in report] == [False, False, True]
+    assert [core_of(built).higher_is_better(name) for name in report] == [False, False, True]
 
 
 def test_labels_that_the_net_computes_cannot_be_wrong_in_silence():
@@ -139,17 +135,43 @@ def test_names_cannot_act_on_the_terminal():
     assert "\x1b" not in str(built.evaluate()) + built.summary()
 
 
+def on_three_ranks(built):
+    """Each rank's future report, with threads for processes."""
+    barrier, parts = threading.Barrier(3, timeout=20), [None] * 3
+
+    def evaluate(rank):
+        def all_gather(part):
+            parts[rank] = pickle.dumps(part)
+            barrier.wait()
+            gathered = list(map(pickle.loads, parts))
+            barrier.wait()
+            return gathered
+
+        return core_of(built).evaluate(None, rank, 3, all_gather)
+
+    with ThreadPoolExecutor(3) as threads:
+        return [threads.submit(evaluate, rank) for rank in range(3)]
+
+
 def test_rows_split_among_processes_count_once():
-    auc = md.AUC(name="auc", bottoms=["ip", "label"])
-    built, parts = net(rows(X[:130], Y[:130], phase="test"), *head(), auc), []
+    built = net(rows(X[:130], Y[:130], phase="test"), *head(), md.AUC(name="auc", bottoms=["ip", "label"]))
+    alone = built.evaluate()
+    for together in (each.result() for each in on_three_ranks(built)):
+        assert dict(together) == pytest.approx(dict(alone))
+        assert together.rows == 130 and together.confusion.tolist() == alone.confusion.tolist()
 
-    def gather(totals):
-        parts.append(totals)
-        return copy.deepcopy(parts)
 
-    together, alone = [built.evaluate_together(rank, 3, gather) for rank in range(3)][-1], built.evaluate()
-    assert dict(together) == pytest.approx(dict(alone))
-    assert together.rows == 130 and together.confusion.tolist() == alone.confusion.tolist()
+def test_all_processes_raise_the_error_that_one_finds():
+    x = abs(X)
+    x[120] = -1
+    for each in on_three_ranks(net(rows(x, Y, phase="test"), md.Power(name="root", power=0.5), *head())):
+        with pytest.raises(md.DataError, match=r"row 120\b.*'root'"):
+            each.result()
+
+
+def test_a_validation_gives_nan_where_evaluate_raises():
+    built = net(rows(X, Y, phase="test"), md.Power(name="root", power=0.5), *head())
+    assert np.isnan(list(core_of(built).evaluate(nan_scores=True).values())).all()
 
 
 def test_data_may_be_a_list_of_arrays_as_in_memory_data():

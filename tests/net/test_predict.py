@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,3 +188,83 @@ def test_preprocessing_that_predict_would_leave_out_gets_a_warning(recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="predict, saved models and exports do not apply it"):
         md.Net(layers("test"))
+
+
+@pytest.mark.parametrize("loss_phase", [None, "train"])
+def test_the_first_predict_wires_only_what_the_net_has_not(loss_phase):
+    calls = []
+
+    class Counted(md.Layer):
+        def forward(self, scope, x):
+            calls.append(x)
+            return x
+
+    ip, loss, accuracy = head()
+    built = net(rows(X, Y), Counted(name="counted"), ip, dataclasses.replace(loss, phase=loss_phase), accuracy)
+    calls.clear()
+    built.predict(X), built.classify(X[:1]), built.evaluate((X, Y))
+    assert len(calls) == (loss_phase == "train")
+
+
+def test_an_inner_blob_may_be_given():
+    code = md.InnerProduct(name="code", output_dim=5, neuron="relu")
+    built, z = net(rows(X, Y), code, *head()), noise(200, 5, seed=1)
+    for given in ({"data": X, "code": z}, {"code": z}):
+        np.testing.assert_allclose(built.predict(given), probabilities(built, z))
+        np.testing.assert_array_equal(built.classify(given), scores(built, z).argmax(1))
+        assert built.evaluate(given | {"label": Y})["accuracy"] == np.mean(scores(built, z).argmax(1) == Y)
+        found = built.gradients(given | {"label": Y}, of="ip/bias")["ip/bias"]
+        np.testing.assert_allclose(found, (probabilities(built, z) - np.eye(3)[Y]).mean(0))
+    assert built.predict({"code": z[:0]}).shape == (0, 3)
+    with pytest.raises(md.ShapeError, match=r"'code' was given as \(rows, 4\)"):
+        built.predict({"code": z[:, :4]})
+
+
+def test_an_inner_blob_replaces_only_its_own_name_and_may_have_another_size():
+    both = md.ElementWise(name="both", bottoms=["data", "same"], operation="subtract")
+    built, z = net(md.Input(name="data", shape=(2, 6)), md.Identity(name="same"), both), noise(200, 2, 6, seed=1)
+    for size in (6, 4):
+        found = built.predict({"data": X[..., :size], "same": z[..., :size]})
+        np.testing.assert_allclose(found, (X - z)[..., :size], atol=1e-6)
+    with pytest.raises(md.DataError, match="needs 'data'"):
+        built.predict({"same": z})
+
+
+def test_a_decoder_with_tied_weights_takes_its_code():
+    layers = [md.InnerProduct(name="code", output_dim=3), md.InnerProduct(name="back", output_dim=4, tied_to="code")]
+    built, z = net(md.Input(name="data", shape=4), *layers), noise(5, 3)
+    np.testing.assert_allclose(built.predict({"code": z}), z @ built.parameters["code/weight"])
+
+
+def test_labels_that_are_an_input_too_are_encoded_as_in_training():
+    column = md.Reshape(name="column", bottoms="label", shape=(1,))
+    built = net(rows(X, 10 * Y), column, *head(), classes=[20, 10, 0])
+    np.testing.assert_allclose(built.predict({"label": 10 * Y}), probabilities(built, 2.0 - Y))
+
+
+def test_classify_keeps_large_labels_apart():
+    labels = np.array([1, 2**63 + 1, 2**63 + 2], np.uint64)
+    built = net(md.Input(name="data", shape=3), md.Softmax(name="softmax"), classes=labels)
+    assert built.classify(np.eye(3)).tolist() == labels.tolist()
+
+
+@on_each_backend
+def test_a_finite_row_that_gives_nan_is_named_with_the_layer(backend, tmp_path):
+    built, x = net(rows(X, Y), md.Power(name="root", power=0.5), *head(), backend=backend), abs(X)
+    built.predict(x)  # so that arrays take the fast path
+    x[170, 1, 2] = -1
+    for call in (
+        built.classify,
+        built.predict,
+        lambda x: built.evaluate((x, Y)),
+        lambda x: md.write_predictions(built, x, tmp_path / "out.csv", progress=False),
+    ):
+        with pytest.raises(md.DataError, match=r"row 170\b.*NaN first appears in the layer 'root'"):
+            call(x)
+    assert not list(tmp_path.iterdir())
+
+
+def test_nan_from_an_overflow_names_the_layer_that_overflowed():
+    built = net(rows(X, Y), md.Activation(name="grown", neuron="exp"), *head())
+    with pytest.raises(md.DataError, match=r"row 1\b.*'grown' gives infinity"):
+        built.classify(np.stack([X[0], X[1] + 1000]))

@@ -30,7 +30,7 @@ def check_one_step_at_a_time(drawn, backend):
         learnt = {
             name: each.requires_grad_() for name, each in theirs.items() if not name.endswith(("mean", "variance"))
         }
-        _, loss = drawn.twin(x, y, theirs, training=True)
+        _, loss, _ = drawn.twin(x, y, theirs, training=True)
         loss.backward()
 
         compare(solver.solve(max_iter=iteration).loss[-1], loss, "loss")
@@ -42,11 +42,29 @@ def check_one_step_at_a_time(drawn, backend):
                 compare(net.parameters[name], value, name)
 
 
-def check_random_nets(rank, backend, count):
+def check_every_gradient(drawn, backend):
+    """Biases stay 0, so that zeros in the input lie on the kinks of neurons and tie in max pooling."""
+    x, y = drawn.data(zeros=True)
+    data = md.MemoryData(name="rows", data=[x, y], batch_size=ROWS)
+    net = md.Net([data, *drawn.builder.layers, drawn.loss], backend, drawn.seed)
+    training = bool(drawn.seed % 2)
+    theirs = {name: torch.tensor(value, dtype=torch.float64) for name, value in net.parameters.items()}
+    learnt = {name: each.requires_grad_() for name, each in theirs.items() if not name.endswith(("mean", "variance"))}
+    _, loss, blobs = drawn.twin(x, y, theirs, training)
+    wanted = blobs | learnt
+    expected = dict(zip(wanted, torch.autograd.grad(loss, list(wanted.values())), strict=True))
+    # Asking for one blob leaves the passes free to rewrite the others.
+    for names in (list(wanted), [list(blobs)[drawn.seed % len(blobs)], *learnt]):
+        for name, found in net.gradients((x, y), names, training).items():
+            tolerance = (1e-6 if isinstance(backend, md.Reference) else 2e-4) * max(0.01, expected[name].abs().max())
+            np.testing.assert_allclose(found, expected[name], 0, float(tolerance), err_msg=name)
+
+
+def check_random_nets(rank, backend, count, check_one=check_one_step_at_a_time):
     @settings(max_examples=count, phases=[Phase.generate], database=None)
     @given(random_nets(rank))
     def check(drawn):
-        check_one_step_at_a_time(drawn, backend)
+        check_one(drawn, backend)
 
     check()
 
@@ -57,8 +75,15 @@ def test_random_nets_give_the_losses_updates_and_predictions_of_pytorch(rank, ba
     check_random_nets(rank, backend, 15 if isinstance(backend, md.Reference) else 2)
 
 
-@pytest.mark.slow
 @on_each_backend
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_many_more_random_nets(rank, backend):
-    check_random_nets(rank, backend, 60 if isinstance(backend, md.Reference) else 8)
+def test_every_blob_of_random_nets_has_the_gradient_of_pytorch(rank, backend):
+    check_random_nets(rank, backend, 15 if isinstance(backend, md.Reference) else 2, check_every_gradient)
+
+
+@pytest.mark.slow
+@on_each_backend
+@pytest.mark.parametrize("check_one", [check_one_step_at_a_time, check_every_gradient])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_many_more_random_nets(rank, check_one, backend):
+    check_random_nets(rank, backend, 60 if isinstance(backend, md.Reference) else 6, check_one)

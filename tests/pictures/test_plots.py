@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from tests.net.small import score
 
 pytest.importorskip("matplotlib")
 
@@ -24,13 +25,20 @@ def test_the_history_keeps_a_single_spike_among_many_iterations():
 
 
 def test_the_confusion_matrix_has_true_classes_down_and_shares_as_colour():
-    matrix, classes = np.array([[90, 10], [0, 2]]), ["normal", "$\\x{$"]
-    figure = md.Report({}, "rows", 102, confusions={"label": matrix}, classes={"label": classes}).plot()
+    classes, scores = ["normal", "$\\x{$"], np.eye(2).repeat([90, 12], 0)
+    accuracy = md.Accuracy(name="accuracy", bottoms=["scores", "label"])
+    figure = score(accuracy, scores, np.repeat(classes, [100, 2]), classes=classes).plot()
     axes = figure.axes[0]
     assert axes.images[0].get_array().tolist() == [[90, 10], [0, 100]]
     assert {text.get_position(): text.get_text() for text in axes.texts} == {(0, 0): "90", (1, 0): "10", (1, 1): "2"}
     assert [each.get_text() for each in axes.get_yticklabels()] == classes
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_several_labels_in_a_row_get_a_matrix_each():
+    accuracy = md.BinaryAccuracy(name="accuracy", bottoms=["scores", "label"])
+    figure = score(accuracy, np.array([[1, -1]] * 3), np.ones((3, 2))).plot()
+    assert [axes.get_title("left") for axes in figure.axes[::2]] == ["label 0: 3 of 3 right", "label 1: 0 of 3 right"]
 
 
 @pytest.mark.parametrize(

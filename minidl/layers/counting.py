@@ -1,0 +1,89 @@
+"""The counting behind `Confusion` and `AUC`, in memory that follows the rows however many classes there are."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+MOST_DENSE_CLASSES = 4096
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class ClassPairs:
+    """How often each pair of a true and a predicted class occurs. Those of several chunks add up."""
+
+    def __init__(self, n_classes: int, true: np.ndarray, predicted: np.ndarray) -> None:
+        pairs, counts = np.unique(true * n_classes + predicted, return_counts=True)
+        self.n_classes, self.counts = n_classes, Counter(dict(zip(pairs.tolist(), counts.tolist(), strict=True)))
+
+    def __iadd__(self, other: "ClassPairs") -> "ClassPairs":
+        self.counts.update(other.counts)
+        return self
+
+    def matrix(self) -> "np.ndarray | SparseMatrix":
+        pairs, counts = np.array(sorted(self.counts.items()), np.int64).reshape(-1, 2).T
+        matrix = SparseMatrix(self.n_classes, np.column_stack([*np.divmod(pairs, self.n_classes), counts]))
+        return matrix if self.n_classes > MOST_DENSE_CLASSES else np.asarray(matrix)
+
+
+@dataclass(frozen=True, eq=False)
+class SparseMatrix:
+    """A confusion matrix that is too large to hold whole. `cells` has a row `[true, predicted, count]` for each
+    count that is not 0, and `np.asarray` gives the whole."""
+
+    n_classes: int
+    cells: np.ndarray
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_classes, self.n_classes
+
+    def __getitem__(self, pair: tuple[int, int]) -> int:
+        return int(self.cells[(self.cells[:, :2] == np.mod(pair, self.n_classes)).all(1), 2].sum())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        matrix = np.zeros(self.shape, dtype or np.int64)
+        matrix[self.cells[:, 0], self.cells[:, 1]] = self.cells[:, 2]
+        return matrix
+
+    def sum(self, axis: int | None = None) -> Any:
+        if axis is None:
+            return self.cells[:, 2].sum()
+        return np.bincount(self.cells[:, 1 - axis % 2], self.cells[:, 2], self.n_classes).astype(np.int64)
+
+    def diagonal(self) -> np.ndarray:
+        return SparseMatrix(self.n_classes, self.cells[self.cells[:, 0] == self.cells[:, 1]]).sum(0)
+
+
+def log_odds(scores: np.ndarray) -> np.ndarray:
+    """Each class's log-odds under the softmax of `(cases, classes)` scores. Its probability would round to 1."""
+    scores = np.clip(scores, -_LARGEST, _LARGEST).astype(float)
+    best = np.arange(len(scores)), scores.argmax(1)
+    highest = scores[best]
+    scores[best] = -np.inf
+    second = scores.max(1)
+    powers = np.exp(scores - second[:, None])
+    rest = powers.sum(1)  # of all classes but the best
+    others = (rest[:, None] - powers) * np.exp(second - highest)[:, None]
+    odds = scores - highest[:, None] - np.log1p(others)
+    odds[best] = highest - second - np.log(rest)
+    return odds
+
+
+def rank_keys(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """A sorted integer for each `chosen` one of `(cases, columns)` values, which orders by column and then by value.
+
+    So one search serves all columns. The column's number takes the place of the lowest bits of a float64.
+    """
+    case, column = np.nonzero(chosen)
+    bits = (values[case, column].astype(float) + 0.0).view(np.uint64)  # adding 0 turns -0 into 0
+    ascending = np.where(bits >> 63, ~bits, bits | np.uint64(2**63))
+    width = values.shape[1].bit_length()
+    return np.sort(column.astype(np.uint64) << (64 - width) | ascending >> width)
+
+
+def column_starts(keys: np.ndarray, columns: int) -> np.ndarray:
+    """Where each column starts in sorted `rank_keys`, and then where the last ends."""
+    return keys.searchsorted(np.arange(columns + 1, dtype=np.uint64) << (64 - columns.bit_length()))
