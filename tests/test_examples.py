@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.net import core_of
 from tests.export.runtime import check_export
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -28,7 +29,9 @@ def exports_agree(tmp_path, monkeypatch):
     if find_spec("onnx") and find_spec("onnxruntime"):
         random = np.random.default_rng(0)
         for net in nets.values():
-            check_export(net, {top: random.normal(0, 9, (37, *row)) for top, row in net.input_shapes.items()}, tmp_path)
+            check_export(
+                net, {top: random.normal(0, 9, (37, *row)) for top, row in core_of(net).train.shapes.items()}, tmp_path
+            )
 
 
 @pytest.fixture
