@@ -20,6 +20,8 @@ def pack(
     ] = None,
     no_label: Annotated[bool, option("The table has no labels.", "--no-label")] = False,
     drop: Annotated[list[str] | None, option("Leave out a column. Can be repeated.", metavar="COLUMN")] = None,
+    keep: Annotated[list[str] | None, option("Keep an ID column in the data.", metavar="COLUMN")] = None,
+    key: Annotated[str | None, option("Which table of an HDF5 file to read.", metavar="PATH")] = None,
     shape: Annotated[str | None, option("The shape of one row of data, such as 1,28,28.", metavar="SIZES")] = None,
     dataset: Datasets = None,
     on_bad_row: Annotated[
@@ -30,23 +32,30 @@ def pack(
     delimiter: Annotated[str | None, option("The character between cells, or tab.", metavar="CHARACTER")] = None,
     decimal: Annotated[str | None, option("The decimal mark: a point or a comma.", metavar="MARK")] = None,
     encoding: Annotated[str | None, option("Such as cp1252, if it is not UTF-8 or UTF-16.", metavar="NAME")] = None,
-    text_labels: Annotated[bool, option("Keep labels as text, even numbers and NA.", "--text-labels")] = False,
+    text_labels: Annotated[
+        bool | None,
+        option(
+            "Keep labels as text, even numbers and NA; or 1.1 and 1.10 as numbers.", "--text-labels/--no-text-labels"
+        ),
+    ] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Turn CSV, TSV, .npy, .npz or IDX into HDF5.
+    """Turn tables and arrays into HDF5.
 
-    Any of them may be gzipped. What a table does not make clear is asked for, with the option that says it.
+    It reads CSV, TSV, .arff, .ts, .npy, .npz and IDX, gzipped or not, and tables that pandas wrote to HDF5.
+    What a table does not make clear is asked for, with the option that says it.
     """
     if label and no_label:
         raise ConfigError("Give either --label or --no-label.")
     options: dict[str, Any] = {
         "label": () if no_label else label or None,
         "drop": drop or (),
+        "keep": keep or (),
         "delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter,
     }
     options |= {"header": header, "skip": skip, "decimal": decimal, "encoding": encoding}
-    options |= {"text_labels": text_labels, "on_bad_row": on_bad_row}
+    options |= {"key": key, "text_labels": text_labels, "on_bad_row": on_bad_row}
     notes = files.pack(sources, output, datasets=pairs(dataset), shape=sizes(shape), force=force, **options)
     facts = describe_data(output, notes, progress=True)
     show(facts, facts, json)

@@ -6,7 +6,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +14,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from minidl.data.column import READ_VALUES, Column
+from minidl.data.parts import rows_within
 from minidl.errors import DataError
-from minidl.text import shown
+from minidl.text import brief, shown
 
 BLOCK_BYTES = 2**23
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, struct.error, zlib.error, zipfile.BadZipFile)
+_DAMAGE = (EOFError, struct.error, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Array:
     shape: tuple[int, ...]
     dtype: np.dtype
     blocks: Iterator[np.ndarray]
+    columns: Sequence[str] | None = None  # a name for each value of a row
 
 
 @contextmanager
@@ -37,7 +40,9 @@ def reading(origin: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        reason = getattr(error, "strerror", None) or f"it is cut short or damaged ({error})"
+        raise DataError(f"{origin} cannot be read: it is cut short or damaged ({error}).") from error
+    except (OSError, ValueError, RuntimeError) as error:  # the last two for a form of .npy or zip that is not read
+        reason = getattr(error, "strerror", None) or brief(str(error))
         raise DataError(f"{origin} cannot be read: {reason}.") from error
 
 
@@ -47,7 +52,7 @@ def opened(path: Path, stack: ExitStack) -> tuple[Any, Callable[[], float]]:
         raw = stack.enter_context(path.open("rb"))
         size = os.fstat(raw.fileno()).st_size
         stream = stack.enter_context(gzip.open(raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
-    return stream, lambda: raw.tell() / size if size else 0
+    return stream, lambda: raw.tell() / size if size and not raw.closed else 1
 
 
 def arrays_in(stream: Any, origin: str, scratch: Callable[[], AbstractContextManager]) -> dict[str, Array] | None:
@@ -58,19 +63,21 @@ def arrays_in(stream: Any, origin: str, scratch: Callable[[], AbstractContextMan
             return {"": _npy(stream, origin, scratch)}
         if len(start) > 3 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES and start[3]:
             shape = struct.unpack(f">4x{start[3]}I", stream.read(4 + 4 * start[3]))
-            return {"": stored(stream, origin, shape, np.dtype(_IDX_TYPES[start[2]]))}
+            dtype = np.dtype(_IDX_TYPES[start[2]])
+            return {"": Array(origin, shape, dtype, _blocks(stream, origin, shape, dtype))}
         if not start.startswith(b"PK\x03\x04"):
             return None
         archive = zipfile.ZipFile(stream)
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        if not keys:
-            raise DataError(f"{origin} is a zip archive with no NumPy arrays. If it is a workbook, save it as CSV.")
-        return {key: _npy(archive.open(f"{key}.npy"), f"{origin}, array {key!r}", scratch) for key in keys}
+        return {key: _npy(archive.open(f"{key}.npy"), f"{origin}, array {key!r}", scratch) for key in keys} or None
 
 
-def stored(stream: IO[bytes], origin: str, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """The array that makes up the rest of a stream, in C order."""
-    return Array(origin, shape, dtype, _blocks(stream, origin, shape, dtype))
+def column_blocks(column: Column) -> Iterator[np.ndarray]:
+    """The rows of a dataset in HDF5 files, cut where its compressed chunks end unless those are very tall."""
+    height, chunk = rows_within(READ_VALUES, column.shape), column.chunk_rows
+    height = height if chunk > 16 * height else math.ceil(height / chunk) * chunk
+    for start in range(0, len(column), height):
+        yield column.take(np.arange(start, min(start + height, len(column))))
 
 
 def _npy(stream: IO[bytes], origin: str, scratch: Callable[[], AbstractContextManager]) -> Array:
@@ -79,7 +86,7 @@ def _npy(stream: IO[bytes], origin: str, scratch: Callable[[], AbstractContextMa
         stream
     )
     if not fortran:
-        return stored(stream, origin, shape, dtype)
+        return Array(origin, shape, dtype, _blocks(stream, origin, shape, dtype))
 
     def turned() -> Iterator[np.ndarray]:
         """Each row is spread over the whole file, so it is read from a mapped copy."""

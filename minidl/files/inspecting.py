@@ -7,32 +7,34 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
-from minidl.arguments import PathLike, as_path
-from minidl.data import from_hdf5
-from minidl.data.column import READ_VALUES, Column
+from minidl.arguments import PathLike, as_path, checked
+from minidl.data import from_hdf5, kinds
+from minidl.data.column import Column
 from minidl.data.files import find_files
-from minidl.data.hdf5 import opened
 from minidl.data.labels import count_values
-from minidl.data.parts import TEXT, rows_within
+from minidl.data.moments import Moments
+from minidl.data.opening import opened
+from minidl.data.parts import TEXT
 from minidl.errors import DataError, SnapshotError
+from minidl.files import frames
+from minidl.files.arrays import column_blocks
+from minidl.files.columns import UnknownLabel
 from minidl.files.output import Advance, bar
-from minidl.files.packing import pack
-from minidl.files.tables import UnknownLabel
+from minidl.files.packing import is_table, pack
 from minidl.interop.caffe import from_caffe
 from minidl.layers.saved import type_name
 from minidl.net import Net, core_of, load
 from minidl.snapshots import file
 from minidl.snapshots.folder import Folder
 from minidl.solver import History
-from minidl.text import printable, shown, table
+from minidl.text import brief, printable, shortened, shown, table
 
 MOST_CLASSES = 1000
 MOST_SHOWN = 30
 BAD_ROWS_NAMED = 5
-_PACKABLE = {".csv", ".tsv", ".tab", ".npy", ".npz", ".gz", ".idx"}
+FIGURES = ("min", "max", "mean", "deviation")
 
 
 class Facts(dict[str, Any]):
@@ -46,6 +48,7 @@ class Facts(dict[str, Any]):
         return "\n".join(self._lines)
 
 
+@checked
 def inspect(path: PathLike, progress: bool = True) -> Facts:
     """Describe data (shapes, types, ranges, class balance and bad rows, from all rows), a model or a run's folder.
 
@@ -54,42 +57,37 @@ def inspect(path: PathLike, progress: bool = True) -> Facts:
     path = as_path(path)
     if path.is_dir():
         return _run(path)
-    if _is_model(path):
-        return _model(path)
+    kind = kinds.kind_of(path) if path.is_file() else None
+    if kind == kinds.HDF5:
+        with opened(path) as hdf5:
+            is_ours = str(hdf5.attrs.get("format")) == str(np.bytes_("minidl"))
+        if is_ours:
+            return _model(path)
     if ".caffemodel" in path.suffixes:
         raise DataError(f"{shown(path)} holds Caffe's weights alone. Inspect the net's .prototxt.")
     if path.suffix == ".prototxt":
         net = from_caffe(path, backend="reference")
         return Facts({"kind": "caffe", "path": str(path), **_net_facts(net)}, [net.summary()])
-    if path.suffix.lower() == ".onnx":
+    if kind == kinds.ONNX:
         raise DataError(f"minidl writes ONNX files, but does not read them. Inspect the model behind {shown(path)}.")
-    if not path.is_file() or (path.suffix.lower() not in _PACKABLE and "ubyte" not in path.name):
+    is_idx = path.is_file() and (path.suffix.lower() == ".idx" or "ubyte" in path.name)
+    if kind == kinds.HDF5 or not (is_table(path) or is_idx or kind in (kinds.NPY, kinds.ZIP, kinds.GZIP)):
         return describe_data(path, [], progress)
+    options: dict[str, Any] = {"on_bad_row": "keep"} if is_table(path) else {}
     with tempfile.TemporaryDirectory() as folder:
         packed = Path(folder, "packed.h5")
         try:
-            notes = pack(path, packed, progress=progress, **_bad_rows_kept(path))
+            notes = pack(path, packed, progress=progress, **options)
         except UnknownLabel:
-            notes = pack(path, packed, progress=progress, label=(), **_bad_rows_kept(path))
+            notes = pack(path, packed, progress=progress, label=(), **options)
         return describe_data(packed, notes, progress, name=path)
 
 
-def _bad_rows_kept(path: Path) -> dict[str, Any]:
-    return {"on_bad_row": "keep"} if {".csv", ".tsv", ".tab"} & {each.lower() for each in path.suffixes} else {}
-
-
-def _is_model(path: Path) -> bool:
-    if not path.is_file() or not h5py.is_hdf5(path):
-        return False
-    with opened(path) as hdf5:
-        return str(hdf5.attrs.get("format")) == str(np.bytes_("minidl"))
-
-
 def describe_data(source: Path, notes: list[str], progress: bool, name: Path | None = None) -> Facts:
-    files, names = find_files(source), list[str]()
+    files = find_files(source)
     with opened(files[0]) as hdf5:
-        hdf5.visit_links(names.append)
-        names = [each for each in names if not each.startswith("#") and not isinstance(hdf5.get(each), h5py.Group)]
+        names, tables = frames.contents(hdf5)
+    notes = [*notes, *(f"{brief(key)} is a table, which `minidl pack` turns into data and labels." for key in tables)]
     datasets, problems = {}, []
     for each in names:
         try:
@@ -102,9 +100,11 @@ def describe_data(source: Path, notes: list[str], progress: bool, name: Path | N
     details = []
     for each, facts in datasets.items():
         facts["first_bad_rows"] = [at.replace(shown(source), shown(name or source)) for at in facts["first_bad_rows"]]
-        figures = ["" if facts[key] is None else f"{facts[key]:.6g}" for key in ("min", "max", "mean", "deviation")]
+        figures = ["" if facts[key] is None else f"{facts[key]:.6g}" for key in FIGURES]
         rows.append([each, str(tuple(facts["shape"])), facts["type"], *figures, f"{facts['bad_rows']:,}"])
-        details += _balance(each, facts["classes"]) + [f"NaN or infinity in {at}" for at in facts["first_bad_rows"]]
+        details += _balance(each, facts["classes"]) + [
+            f"A missing value or infinity in {at}" for at in facts["first_bad_rows"]
+        ]
     title = shown(name or source) + (f": {len(files):,} files" if len(files) > 1 else "")
     facts = {"kind": "data", "path": str(name or source), "files": len(files), "datasets": datasets}
     lines = [title, table(rows, "<<<>>>>>", indent=2), *details, *problems, *notes]
@@ -112,36 +112,28 @@ def describe_data(source: Path, notes: list[str], progress: bool, name: Path | N
 
 
 def _measured(column: Column, advance: Advance) -> dict[str, Any]:
-    count, mean, squares, least, most, bad_count = 0, 0.0, 0.0, math.inf, -math.inf, 0
+    moments, least, most, start, bad_count = None, math.inf, -math.inf, 0, 0
     bad_rows: list[int] = []
     classes: Counter[Any] | None = Counter() if column.size == 1 else None
-    height = rows_within(READ_VALUES, column.shape)
-    height = height if column.chunk_rows > 16 * height else math.ceil(height / column.chunk_rows) * column.chunk_rows
-    for start in range(0, len(column), height):
-        values = column.take(np.arange(start, min(start + height, len(column))))
+    for block in column_blocks(column):
+        absent = np.equal(block, None) if block.dtype == TEXT else ~np.isfinite(block)
+        bad = start + np.flatnonzero(absent.reshape(len(block), -1).any(axis=1))
+        bad_count, bad_rows = bad_count + len(bad), [*bad_rows, *bad[:BAD_ROWS_NAMED]][:BAD_ROWS_NAMED]
+        values = block[~absent] if len(bad) else block.ravel()
+        start += len(block)
         advance(start / len(column))
-        if values.dtype != TEXT:
-            if not (finite := np.isfinite(values)).all():
-                bad = start + np.flatnonzero(~finite.reshape(len(values), -1).all(axis=1))
-                bad_count, bad_rows = bad_count + len(bad), [*bad_rows, *bad[:BAD_ROWS_NAMED]][:BAD_ROWS_NAMED]
-                if not (values := values[finite]).size:
-                    continue
-            # Deviations are summed about each block's own mean, which keeps them exact beside a large offset.
-            centre, share = float(values.mean(dtype=float)), values.size / (count + values.size)
-            deviations = np.subtract(values, centre, dtype=float).ravel()
-            squares += float(np.einsum("i,i", deviations, deviations)) + (centre - mean) ** 2 * count * share
-            count, mean = count + values.size, mean + (centre - mean) * share
+        if values.size and values.dtype != TEXT:
+            moments = Moments.of(values) if moments is None else moments + Moments.of(values)
             least, most = min(least, values.min().item()), max(most, values.max().item())
         if classes is not None:
             classes += count_values(values)
             if len(classes) > MOST_CLASSES or any(isinstance(each, float) for each in classes):
                 classes = None
-    types = sorted({"text" if column.dtype == TEXT else part.dtype.name for part in column.parts})
-    figures = {"min": least, "max": most, "mean": mean, "deviation": math.sqrt(squares / max(count, 1))}
+    figures = [least, most, moments.mean.item(), moments.deviation.item()] if moments else [None] * 4
     return {
         "shape": [len(column), *column.shape],
-        "type": ", ".join(types),
-        **(figures if count else dict.fromkeys(figures)),
+        "type": ", ".join(sorted({"text" if column.dtype == TEXT else part.dtype.name for part in column.parts})),
+        **dict(zip(FIGURES, figures, strict=True)),
         "bad_rows": bad_count,
         "first_bad_rows": [column.where(row) for row in bad_rows],
         "classes": dict(sorted(classes.items())) if classes else None,
@@ -152,7 +144,11 @@ def _balance(name: str, classes: dict[Any, int] | None) -> list[str]:
     if not classes:
         return []
     total, common = sum(classes.values()), dict(Counter(classes).most_common(MOST_SHOWN))
-    rows = [[str(value), f"{count:,}", f"{count / total:.1%}"] for value, count in classes.items() if value in common]
+    rows = [
+        [shortened(str(value), 60), f"{count:,}", f"{count / total:.1%}"]
+        for value, count in classes.items()
+        if value in common
+    ]
     lines = [table([[name, "rows", "share"], *rows], "<>>", indent=2)]
     if len(classes) > MOST_SHOWN:
         lines.append(f"  Those are the {MOST_SHOWN} commonest of {len(classes):,} values.")
@@ -171,7 +167,7 @@ def _model(path: Path) -> Facts:
     try:
         net = load(path, backend="reference")
         facts |= _net_facts(net)
-        lines = [net.summary()] + ([f"The classes are {net.classes}."] if net.classes else [])
+        lines = [net.summary()] + ([f"The classes are {brief(net.classes)}."] if net.classes else [])
     except SnapshotError as error:  # such as for a layer class of the user's own
         facts["problems"] = [str(error)]
         lines = [table([[name, str(tuple(shape))] for name, shape in shapes.items()], "<<", indent=2), str(error)]

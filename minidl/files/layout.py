@@ -5,58 +5,26 @@ import itertools
 import math
 import re
 import statistics
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.files.numbers import is_missing, is_number
+from minidl.arguments import listed
+from minidl.errors import DataError
+from minidl.files.cells import folded, is_missing, is_number, tidy
+from minidl.files.table import LABEL_NAMES, Options
 
 DELIMITERS = "\t;|, "  # a later one can turn up inside the cells of a table that uses an earlier one
-LABEL_NAMES = ("label", "labels", "class", "target")
 
 Record = tuple[int, list[str]]  # the number of its line, and its cells
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`rows` are the first rows of data. Without a header, `names` are all empty."""
-
-    origin: str
     delimiter: str
-    names: list[str]
-    rows: list[Record]
+    names: list[str]  # all empty without a header
+    first_line: int  # of the rows
     passed: list[int]  # the lines above the rows that are neither blank nor the header
-
-    def column(self, wanted: str | int) -> int:
-        """The index of the column with this name or number, or of the "first" or "last"."""
-        places = {"first": 0, "last": len(self.names) - 1} | {str(k + 1): k for k in range(len(self.names))}
-        named = [k for k, name in enumerate(self.names) if name and name == tidy(str(wanted))]
-        named = named or [k for k, name in enumerate(self.names) if name and folded(name) == folded(str(wanted))]
-        if len(named) > 1:
-            raise DataError(f"{self.origin} has {len(named)} columns named {wanted!r}. Give the number of one.")
-        if named or str(wanted) in places:
-            return named[0] if named else places[str(wanted)]
-        hint = did_you_mean(wanted, filter(None, self.names)) if any(self.names) else "It has no header."
-        raise ConfigError(
-            f"{self.origin} has no column {wanted!r}. {hint} Columns are also first, last, and 1 to {len(self.names)}."
-        )
-
-    def title(self, column: int) -> str:
-        return f"column {self.names[column][:60]!r}" if self.names[column] else f"column {column + 1}"
-
-    def cells(self, column: int) -> list[str]:
-        """Those of the first rows that hold something."""
-        return [cells[column] for _, cells in self.rows if column < len(cells) and not is_missing(cells[column])]
-
-
-def tidy(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell).replace("\0", "").strip()
-
-
-def folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".")
 
 
 def records(lines: Iterable[str], delimiter: str, origin: str, start: int = 0) -> Iterator[Record]:
@@ -72,17 +40,23 @@ def records(lines: Iterable[str], delimiter: str, origin: str, start: int = 0) -
         raise DataError(f"{origin}, line {line}: {error}. A quote may be left open there.") from None
 
 
-def find_layout(
-    head: list[str], origin: str, skip: int, delimiter: str | None, header: bool | None, named: Sequence[str | int]
-) -> Layout:
-    """`head` has the first lines after the `skip` that are passed over. `named` are columns that the user gave."""
+def joined(cells: Iterable[str], delimiter: str = ",") -> str:
+    """A line that `records` cuts into these cells."""
+    return delimiter.join('"' + cell.replace('"', '""') + '"' for cell in cells)
+
+
+def find_layout(head: list[str], origin: str, options: Options, expected: Sequence[str]) -> Layout:
+    """`head` has the first lines after those that are skipped. A row with all the `expected` names is the header."""
+    skip, delimiter, header = options.skip, options.delimiter, options.header
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\W*', head[0].rstrip("\r\n"))):  # for Excel
         head, skip, delimiter = head[1:], skip + 1, delimiter or declared[1]
     delimiter = delimiter or _delimiter(head, origin)
     rows = list(records(head, delimiter, origin, skip))
     if not rows:
         raise DataError(f"{origin} holds no rows.")
-    known = {folded(str(each)) for each in (*LABEL_NAMES, *named) if not is_number(str(each))} - {"first", "last"}
+    named = map(str, (*LABEL_NAMES, *listed(options.label), *listed(options.drop), *listed(options.keep)))
+    known = {folded(each) for each in named if not is_number(each)} - {"first", "last"}
+    header = True if expected and any({*expected} <= {*map(tidy, cells)} for _, cells in rows) else header
     numeric = [k for k, (_, cells) in enumerate(rows) if any(map(is_number, cells))]
     usual = max(statistics.multimode(_filled(rows[k][1]) for k in numeric or range(len(rows))))
     # The first row of data, or a header with numbers in it. The first column, as an index, may lack its name.
@@ -105,7 +79,7 @@ def find_layout(
     names = [] if top is None else [tidy(cell.removeprefix("# ")) for cell in rows[top][1]]
     width = max(_width(names), max(statistics.multimode(_width(cells) for _, cells in rows[first:])))
     passed = [line for k, (line, _) in enumerate(rows[:first]) if k != top]
-    return Layout(origin, delimiter, [*names, *[""] * width][:width], rows[first:], passed)
+    return Layout(delimiter, [*names, *[""] * width][:width], rows[first][0], passed)
 
 
 def _delimiter(head: list[str], origin: str) -> str:

@@ -1,6 +1,7 @@
 """Tables and arrays into an HDF5 file that `HDF5Data` reads."""
 
 import math
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -13,15 +14,23 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from minidl.arguments import PathLike, as_path, listed
+from minidl.arguments import PathLike, as_path, checked, listed
 from minidl.atomic import replacing
+from minidl.data import from_hdf5, kinds
+from minidl.data.opening import opened as opened_hdf5, reading
 from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.files.arrays import Array, arrays_in, opened
+from minidl.files import frames
+from minidl.files.arrays import Array, arrays_in, column_blocks, opened
+from minidl.files.converting import table_arrays
+from minidl.files.delimited import read_text
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
-from minidl.files.tables import Options, Table
-from minidl.text import shown
+from minidl.files.table import Inputs, Options
+from minidl.text import brief, shown
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".arff", ".ts"}
 
 
+@checked
 def pack(
     source: PathLike | Sequence[PathLike],
     output: PathLike,
@@ -32,66 +41,118 @@ def pack(
     progress: bool = True,
     **table: Any,
 ) -> list[str]:
-    """Write CSV, TSV, .npy, .npz or IDX files, gzipped or not, as HDF5. Gives notes on what was inferred or left out.
+    """Write tables and arrays as HDF5 for `HDF5Data`. Gives notes on what was inferred or left out.
 
-    One table gives the datasets `data` and `label`, and so do two files, in that order. An .npz keeps its keys, and
-    `datasets={"data": key, …}` picks and renames them. `shape` is the shape that a row of `data` is to have.
+    It reads CSV, TSV, .arff, .ts, .npy, .npz and IDX, gzipped or not, and tables in HDF5 files, of which `key` picks
+    one. One table gives the datasets `data` and `label`, and so do two files, in that order. An .npz keeps its keys,
+    and `datasets={"data": key, …}` picks and renames them. `shape` is the shape that a row of `data` is to have.
 
-    For a table, `label` and `drop` give columns by name, by number from 1, or as "first" or "last"; `label=()` means
-    that there are no labels. `skip` lines are passed over. `header`, `delimiter`, `decimal` and `encoding` are read
-    from the file unless they are given. `text_labels` keeps labels as text even if they look like numbers. A row with
-    a missing value is an error, or with `on_bad_row="skip"` is left out, or with `"keep"` holds NaN.
+    For a table, `label`, `drop` and `keep` give columns by name, by number from 1, or as "first" or "last". `label=()`
+    means that there are no labels, and `keep` keeps an ID in the data. `skip` lines are passed over. `header`,
+    `delimiter`, `decimal` and `encoding` are read from the file unless they are given. `text_labels` keeps labels as
+    text even if they look like numbers. A row with a missing value is an error, or with `on_bad_row="skip"` is left
+    out, or with `"keep"` holds NaN.
     """
     sources = [as_path(each, "source") for each in listed(source)]
-    path = free_path(output, HDF5_SUFFIXES, force, sources)
-    for name in table.keys() - Options.__annotations__:
-        raise ConfigError(f"pack has no option {name!r}. {did_you_mean(name, Options.__annotations__)}")
-    options, notes = Options(**table), list[str]()
+    path, options = free_path(output, HDF5_SUFFIXES, force, sources), Options(**table)
     if len(sources) not in (1, 2):
         raise ConfigError(f"pack takes one file, or one of data and one of labels, not {len(sources)}.")
     if len(sources) == 2 and options.on_bad_row == "skip":
         raise ConfigError("Leaving out rows of one file would part them from the other's. Give --on-bad-row keep.")
+    return write_packed(sources, path, options, progress, datasets, shape)
 
+
+def write_packed(
+    sources: list[Path],
+    path: Path,
+    options: Options,
+    progress: bool,
+    datasets: Mapping[str, str] | None = None,
+    shape: Sequence[int] | None = None,
+    inputs: Inputs | None = None,
+) -> list[str]:
+    """As `pack`, for checked arguments. With `inputs`, only what a net takes from the table is read."""
     with replacing(path, DataError) as partial, ExitStack() as stack:
-        roles = [None] if len(sources) == 1 else ["data", "label"]
-        arrays: dict[str, Array] = {}
-        for each, role in zip(sources, roles, strict=True):
-            with bar(f"Reading {shown(each)}", progress) as advance:
-                arrays |= _read(each, role, options, partial.parent, stack, notes, advance)
-        arrays = _chosen(arrays, datasets, shape, notes)
+        reader, arrays = _Reader(partial.parent, stack, datasets, inputs), dict[str, Array]()
+        for source, role in zip(sources, [None] if len(sources) == 1 else ["data", "label"], strict=True):
+            with bar(f"Reading {shown(source)}", progress) as advance:
+                arrays |= reader.read(source, role, options, advance)
+        if inputs and "data" in arrays and math.prod(arrays["data"].shape[1:]) == math.prod(inputs.shape):
+            shape = inputs.shape or None
+        arrays = _chosen(arrays, datasets, shape, reader.notes)
         size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
         if size > (free := shutil.disk_usage(partial.parent).free):
             raise DataError(f"{shown(path)} needs {size:,} bytes, by its source's header, and {free:,} are free.")
         with bar(f"Writing {shown(path)}", progress) as advance:
             _write(partial, arrays, advance)
-    return notes
+    return reader.notes
 
 
-def _read(
-    path: Path, role: str | None, options: Options, folder: Path, stack: ExitStack, notes: list[str], advance: Advance
-) -> dict[str, Array]:
-    """`role` is the dataset that this file is to give, if there are two files."""
+def is_table(path: Path) -> bool:
+    """By its name, since a text file may also be a list of HDF5 files."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix in TABLE_SUFFIXES and not h5py.is_hdf5(path)
 
-    def scratch() -> IO[bytes]:
-        return stack.enter_context(tempfile.TemporaryFile(dir=folder))
 
-    stream, share = opened(path, stack)
-    arrays = arrays_in(stream, shown(path), scratch)
-    if arrays is None:
-        by_role: dict[Any, Any] = {None: {}, "data": {"label": ()}, "label": {"drop": (), "label": options.label or 1}}
-        table = Table(stream, shown(path), replace(options, **by_role[role]))
-        arrays = table.arrays(scratch, lambda: advance(share()))
-        notes += table.notes
-        if role == "label" and options.label is not None:
-            arrays.pop("data", None)
-    elif role is None and (given := [name for name, value in vars(options).items() if value != vars(Options())[name]]):
-        raise ConfigError(f"{shown(path)} holds arrays, and --{given[0].replace('_', '-')} is for tables of text.")
-    if role and len(arrays) > 1:
-        raise DataError(
-            f"Of two files, the first is the data and the second the labels, but {shown(path)} holds several arrays "
-            "or columns. To join files, pack each and give HDF5Data the list. To pick a column, give --label."
-        )
-    return {role or name or "data": array for name, array in arrays.items()}
+class _Reader:
+    """Opens sources as arrays. Their files, and scratch files in `folder`, stay open until `stack` closes."""
+
+    def __init__(self, folder: Path, stack: ExitStack, datasets: Mapping[str, str] | None, inputs: Inputs | None):
+        self._folder, self._stack, self._keys, self._inputs = folder, stack, [*(datasets or {}).values()], inputs
+        self.notes: list[str] = []
+
+    def read(self, path: Path, role: str | None, options: Options, advance: Advance) -> dict[str, Array]:
+        """`role` is the dataset that this file is to give, if there are two files."""
+        origin, (stream, done) = shown(path), opened(path, self._stack)
+        kind = kinds.kind_of(path) if path.is_file() else None  # a pipe can be read only once
+        if kind == kinds.HDF5 and {*self._keys} - {"data", "label"}:
+            arrays: dict[str, Array] | None = {key: _dataset(path, key) for key in self._keys}
+        else:
+            arrays = arrays_in(stream, origin, self._scratch)
+        if arrays is None:
+            by_role: dict[Any, Any] = {
+                "data": {"label": ()},
+                "label": {"drop": (), "keep": (), "label": options.label or 1},
+            }
+            own = replace(options, **by_role.get(role, {}))
+            if kind == kinds.HDF5:
+                self._stack.callback((hdf5 := ExitStack()).close)  # an error in writing must not be blamed on this file
+                with reading(origin):
+                    table = frames.read_table(hdf5.enter_context(opened_hdf5(path)), origin, own.key)
+            else:
+                _refuse_other(kind, stream, origin)
+                table = read_text(stream, origin, own, self._inputs)
+            arrays = table_arrays(table, own, self._inputs, self._scratch, lambda: advance(done()), self.notes)
+            if role == "label" and options.label is not None:
+                arrays.pop("data", None)
+        elif role is None and (given := options.given()):
+            raise ConfigError(f"{origin} holds arrays, and --{given[0].replace('_', '-')} is for tables.")
+        if role and len(arrays) > 1:
+            raise DataError(
+                f"Of two files, the first is the data and the second the labels, but {origin} holds several arrays "
+                "or columns. To join files, pack each and give HDF5Data the list. To pick a column, give --label."
+            )
+        return {role or name or "data": array for name, array in arrays.items()}
+
+    def _scratch(self) -> IO[bytes]:
+        return self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))
+
+
+def _refuse_other(kind: str | None, stream: Any, origin: str) -> None:
+    """A table may begin as another kind of file does, with a column named PAR1, say. But it is text."""
+    is_binary = kind == kinds.ZIP or re.search(rb"[\0-\x08\x80-\xff]", stream.peek(2**12))
+    if kind == kinds.GIT_LFS or (is_binary and kind not in (None, kinds.TABLE, kinds.GZIP)):
+        fix = "Fetch the data with `git lfs pull`" if kind == kinds.GIT_LFS else "Save its values in one of those forms"
+        kind = "a zip archive with no NumPy arrays" if kind == kinds.ZIP else kind
+        raise DataError(f"{origin} is {kind}. pack reads CSV, TSV, .arff, .ts, .npy, .npz and IDX. {fix}.")
+
+
+def _dataset(path: Path, key: str) -> Array:
+    """A dataset of an HDF5 file, or a field of one."""
+    column = from_hdf5(path, [key]).columns[key]
+    dtype = np.dtype("T") if column.dtype == object else column.dtype
+    blocks = (np.where(np.equal(each, None), "", each) if dtype.kind == "T" else each for each in column_blocks(column))
+    return Array(column.parts[0].name, (len(column), *column.shape), dtype, blocks)
 
 
 def _chosen(
@@ -99,9 +160,9 @@ def _chosen(
 ) -> dict[str, Array]:
     for key, uses in Counter((datasets or {}).values()).items():
         if uses > 1:
-            raise ConfigError(f"The array {key!r} is picked twice. Pack it once: two tops can read one dataset.")
+            raise ConfigError(f"The array {brief(key)} is picked twice. Pack it once: two tops can read one dataset.")
         if key not in arrays:
-            raise ConfigError(f"The source has no array {key!r}. {did_you_mean(key, arrays)}")
+            raise ConfigError(f"The source has no array {brief(key)}. {did_you_mean(key, arrays)}")
     if datasets:
         arrays = {name: arrays[key] for name, key in datasets.items()}
     elif len(arrays) > 1:
@@ -109,11 +170,13 @@ def _chosen(
         arrays = {name: array for name, array in arrays.items() if array.shape} or arrays
     for name, array in arrays.items():
         if array.dtype.kind not in "biufSUT":
-            raise DataError(f"{array.origin} has the type {array.dtype}. Save real numbers, or text as astype(str).")
+            raise DataError(
+                f"{array.origin} has the type {array.dtype.name}. Save real numbers, or text as astype(str)."
+            )
         if not array.shape or min(array.shape) < 1 or not array.dtype.itemsize:
             raise DataError(f"{array.origin} has no rows to pack: its shape is {array.shape}.")
         if {"", ".", ".."} & set(name.split("/")) or not name.isprintable():
-            raise ConfigError(f"{name!r} cannot name a dataset. Give --dataset NAME=KEY for each array to keep.")
+            raise ConfigError(f"{brief(name)} cannot name a dataset. Give --dataset NAME=KEY for each array to keep.")
     data, label = arrays.get("data"), arrays.get("label")
     if data and label and label.shape[0] != data.shape[0] and label.shape != (1, data.shape[0]):
         raise DataError(f"{data.origin} has {data.shape[0]:,} rows, but {label.origin} has {label.shape[0]:,} labels.")
@@ -130,13 +193,15 @@ def _chosen(
 
 
 def _write(path: Path, arrays: Mapping[str, Array], advance: Advance) -> None:
-    """Contiguous and uncompressed, which is what trains fastest."""
+    """Contiguous and uncompressed, which trains fastest. Before HDF5 1.8, an attribute held only 4,000 names."""
     total, done = sum(math.prod(array.shape) for array in arrays.values()), 0
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    with path.open("w+b") as stream, h5py.File(stream, "w", libver=("v108", "v108")) as file:
         for name, array in arrays.items():
             is_text = array.dtype.kind in "UT"
             dtype = h5py.string_dtype() if is_text else array.dtype.newbyteorder("=")
             dataset, start = file.create_dataset(name, array.shape, dtype), 0
+            if array.columns:
+                dataset.attrs.create("columns", array.columns, dtype=h5py.string_dtype())
             for block in array.blocks:
                 dataset[start : start + len(block)] = np.asarray(block, dtype).reshape(-1, *array.shape[1:])
                 start, done = start + len(block), done + block.size

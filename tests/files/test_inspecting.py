@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.files import inspecting
+from minidl.files import arrays
 
 
 def test_the_figures_cover_all_rows_of_all_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(inspecting, "READ_VALUES", 20)
+    monkeypatch.setattr(arrays, "READ_VALUES", 20)
     x = (1e4 + np.random.default_rng(0).normal(size=(30, 4))).astype(np.float32)
     x[3, 1], x[22, 0] = np.nan, np.inf
     y = np.where(np.arange(30) < 27, -1, 1)

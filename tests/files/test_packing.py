@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.files import arrays, tables
+from minidl.files import arrays, labels, table
 
 X = np.arange(7 * 6).reshape(7, 2, 3)
 Y = np.arange(7) % 3
@@ -120,7 +120,8 @@ def test_a_full_disk_is_one_message_and_leaves_no_file(tmp_path):
 @pytest.mark.parametrize("name", ["x.npz", "x.csv"])
 def test_memory_does_not_grow_with_the_file(monkeypatch, name):
     monkeypatch.setattr(arrays, "BLOCK_BYTES", 2**14)
-    monkeypatch.setattr(tables, "BLOCK_CELLS", 2**10)
+    monkeypatch.setattr(table, "BLOCK_CELLS", 2**10)
+    monkeypatch.setattr(labels, "MOST_VALUES", 100)
     peaks = []
     for rows in (2000, 2000, 12_000):  # the first also pays for imports
         x = np.random.default_rng(0).random((rows, 10))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import minidl as md
-from minidl.files import tables
+from minidl.files import table
 
 CLEAN = "length,width,kind\n5.1,-0.25,setosa\n4.9,1234.5,café\n6,2e-3,setosa\n"
 DATA = np.float32([[5.1, -0.25], [4.9, 1234.5], [6, 0.002]])
@@ -140,7 +140,7 @@ def test_a_broken_table_is_refused(tmp_path, content, message):
     [
         (CLEAN + "1,2,Setosa\n", "'setosa' and 'Setosa' look alike"),
         (CLEAN + "1,2,café\n17,9,Total\n", "Only line 6 has the label 'Total'"),
-        ("id,a,label\n1,5,0\n", "--drop 1"),
+        ("index,a,label\n1,5,0\n", "--drop 1"),
         (SAME["units"], "rows: 2"),
     ],
 )
@@ -149,7 +149,7 @@ def test_what_may_be_a_mistake_is_noted(tmp_path, content, note):
 
 
 def test_later_blocks_can_settle_the_mark_and_the_type_of_the_labels(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "BLOCK_CELLS", 16)
+    monkeypatch.setattr(table, "BLOCK_CELLS", 16)
     start = "a;label\n" + "7;1\n" * 300
     data, label, _ = packed(tmp_path, start + "1,5;2,5\n")
     assert (data[-1, 0], label[-2:]) == (1.5, [1, 2.5])

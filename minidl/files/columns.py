@@ -1,0 +1,110 @@
+"""Which columns of a table are the data, the labels, or neither. What the table does not show is asked for."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from minidl.arguments import listed
+from minidl.errors import ConfigError, DataError, did_you_mean
+from minidl.files.cells import folded, is_number, tidy
+from minidl.files.table import LABEL_NAMES, Inputs, Options, Table
+from minidl.text import brief
+
+_ID_NAME = re.compile(r"(.*[\W\d_])?(?i:id)|.*[^\W\d_A-Z]I[dD]|.*[A-Z]Id")  # id, patient_id, PassengerId; not lipid
+_WHOLE = re.compile(r"[-+]?\d+([.,]0*)?(e\+0+)?|[-+]?\d\.\d0*e\+01")
+
+
+class UnknownLabel(DataError):
+    """A table that does not show which of its columns holds the labels."""
+
+
+@dataclass(frozen=True)
+class Roles:
+    data: list[int]
+    labels: list[int]
+    ids: list[int]  # those of `data` that are IDs by the first rows
+    empty: list[int]  # left out, since they have no name and nothing in the first rows
+    notes: list[str]
+
+
+def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Roles:
+    label = table.label if options.label is None else options.label
+    labels, dropped, kept = (list(map(table.column, listed(each))) for each in (label, options.drop, options.keep))
+    named = _named(table, inputs) if inputs and inputs.names and any(table.names) else None
+    if named and inputs and not inputs.labelled:
+        return _readable(table, Roles(named, [], [], [], []))
+
+    taken = {*labels, *dropped, *(named or ())}
+    rest = [k for k in range(len(table.names)) if k not in taken]
+    empty = [k for k in rest if not table.names[k] and not any(row[k].strip() for row in table.head)]
+    rest, notes = sorted({*rest} - {*empty}), []
+    if rest[:1] == [0] and rest[1:] and any(table.names) and not table.names[0] and 0 not in kept and _is_id(table, 0):
+        notes.append("Left out column 1, which has no name and only tells the rows apart. To keep it, give --keep 1.")
+        rest.remove(0)
+    ids = [k for k in rest if k not in kept and _ID_NAME.fullmatch(table.names[k]) and _is_id(table, k)]
+    if not named:
+        _readable(table, Roles(rest, labels, [], [], []))  # before a column that cannot be read is missed as the label
+    if label is None:
+        labels = _label_columns(table, [k for k in rest if k not in ids], inputs, only_labels=bool(named))
+        if labels and table.names[labels[0]] != "label":
+            notes.append(f"Took {table.title(labels[0])} for the labels. To choose, give --label.")
+    data = named or [k for k in rest if k not in labels]
+    if not data and not labels:
+        raise ConfigError(f"No column of {table.origin} is left to pack.")
+    notes += [
+        f"The data include {table.title(k)}. If it only tells the rows apart, give --drop {k + 1}."
+        for k in data
+        if table.names[k].lower() in ("index", "unnamed: 0") and k not in kept
+    ]
+    labels = [] if inputs and not inputs.labelled else labels
+    return _readable(table, Roles(data, labels, [] if named else ids, empty, notes))
+
+
+def _named(table: Table, inputs: Inputs) -> list[int]:
+    places = {name: k for k, name in enumerate(table.unique_names())}
+    for name in inputs.names:
+        if tidy(name) not in places:
+            hint = did_you_mean(name, places.keys() - {*inputs.names} or places)
+            raise DataError(f"{table.origin} has no column {brief(name)}, which the net was trained on. {hint}")
+    return [places[tidy(name)] for name in inputs.names]
+
+
+def _readable(table: Table, roles: Roles) -> Roles:
+    for k in sorted(table.unreadable.keys() & {*roles.data, *roles.labels}):
+        raise DataError(f"{table.origin}, {table.title(k)} holds {table.unreadable[k]}, or give --drop {k + 1}.")
+    return roles
+
+
+def _is_id(table: Table, column: int) -> bool:
+    cells = table.cells(column)
+    return len(set(cells)) == len(cells) and all(_WHOLE.fullmatch(cell) or not is_number(cell) for cell in cells)
+
+
+def _label_columns(table: Table, columns: list[int], inputs: Inputs | None, only_labels: bool) -> list[int]:
+    """With `only_labels`, the data are not among the `columns`."""
+
+    def is_classes(k: int, whole: bool) -> bool:
+        cells = table.cells(k)
+        # A word is not a date, nor a number with a unit.
+        fits = (_WHOLE.fullmatch(cell) if whole else not (is_number(cell) or cell[0].isdigit()) for cell in cells)
+        return all(fits) and 0 < len(set(cells)) <= max(5, 0.9 * len(cells))
+
+    if only_labels and len(columns) < 2:
+        return columns
+    found = [k for k in columns if folded(table.names[k]) in LABEL_NAMES]
+    if len(columns) < 2:
+        return [k for k in columns if table.names[k] == "label"]
+    if not found and inputs and not only_labels and len(columns) == math.prod(inputs.shape):
+        return []
+    if not found and table.usual_label in columns and table.usual_label:
+        return [table.usual_label]
+    found = found or [k for k in columns if is_classes(k, whole=False)]
+    if not found and table.usual_label == 0 and [k for k in columns if is_classes(k, whole=True)] == [0]:
+        return [0]
+    if len(found) == 1:
+        return found
+    titles = ", ".join(table.title(k) for k in found[:5] or [columns[0], columns[-1]])
+    raise UnknownLabel(
+        f"{table.origin} does not show which of its {len(columns):,} columns holds the labels ({titles}, or another). "
+        "Give --label with its name, its number, first or last; or --no-label."
+    )
