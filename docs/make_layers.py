@@ -43,7 +43,22 @@ convolution, an inner product or `Channels` has fixed them, a shape with two rea
 | `(N, 1, 1, 360)` | `(5, 1)` | refused: that is Mocha's order, width first. Write `(1, 5)`. |
 
 The channels seem to come last when there would be more than 4 of them, at least 4 times the size of the last axis, and
-the kernel slides along that axis."""
+the kernel slides along that axis.
+
+## Labels
+
+Class labels may pass through layers on their way to a loss or metric. They are checked, and `classes=` and
+`ignore_label` apply, as long as those layers keep their values:
+
+- `Identity`, `Reshape`, `Flatten`, `Permute`, `Channels`, `Crop`, and your own layer if its class sets
+  `keeps_values = True`;
+- `Pooling`, `ChannelPooling`, `GlobalPooling` and `Reduction` by the maximum, which is that of the stored values, and
+  `Pooling` with a kernel of 1;
+- `Upsample(mode="nearest")`, and `Pad`, whose `value` must be a class or the `ignore_label`;
+- `Slice`, if every piece is read as labels of the same classes, and `Concat` of such pieces. With `classes=`, pieces
+  may also go unread.
+
+After any other layer, labels must be 0 … K−1 or the `ignore_label`. Another value stops training with an error."""
 
 FAMILIES = {
     "Data": ["data"],

@@ -45,7 +45,8 @@ CAFFE = {
     "AbsVal": 'Activation(neuron="abs")',
     "Accuracy": "Accuracy",
     "ArgMax": "Argmax",
-    "BatchNorm": "BatchNorm(affine=False)",
+    "BatchNorm": "BatchNorm(affine=False, debias=True)",
+    "Bias": "Scale(scale=False)",
     "BNLL": 'Activation(neuron="softplus")',
     "Concat": "Concat",
     "ContrastiveLoss": "ContrastiveLoss",
@@ -57,6 +58,7 @@ CAFFE = {
     "ELU": 'Activation(neuron="elu")',
     "Eltwise": "ElementWise",
     "EuclideanLoss": "SquareLoss",
+    "Exp": 'Activation(neuron="exp")',
     "Flatten": "Flatten",
     "HDF5Data": "HDF5Data",
     "HingeLoss": "HingeLoss",
@@ -75,6 +77,7 @@ CAFFE = {
     "Slice": "Slice",
     "Softmax": "Softmax",
     "SoftmaxWithLoss": "SoftmaxLoss",
+    "Swish": 'Activation(neuron="silu")',
     "TanH": 'Activation(neuron="tanh")',
 }
 

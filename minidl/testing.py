@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from minidl.arguments import checked
 from minidl.backends import Backend, Reference, choose
 from minidl.errors import BackendError
 from minidl.graph import Blob, Shape, Step, gradients, ops
@@ -18,6 +19,7 @@ from minidl.wiring import arrange, wire
 Arrays = dict[str, np.ndarray]
 
 
+@checked
 def check_layer(
     layer: Layer,
     *inputs: Shape | np.ndarray,
@@ -101,20 +103,15 @@ class Trial:
 
     def check_gradients(self, results: Arrays, tolerance: float, step: float = 1e-6) -> None:
         values = self.feeds | self.parameters
+
+        def total(name: str, change: np.ndarray) -> np.ndarray:
+            return self._run(Reference(), Step({"total": self._total}), values | {name: values[name] + change})["total"]
+
         for name in self.varied:
             directions = [self._noise(values[name].shape).astype(float) for _ in range(3)]
-            totals = [
-                [
-                    self._run(Reference(), Step({"": self._total}), values | {name: values[name] + side * direction})[
-                        ""
-                    ]
-                    for side in (step, -step)
-                ]
-                for direction in directions
-            ]
             slopes = np.array([np.vdot(results[f"the gradient of {name}"], direction) for direction in directions])
-            differences = np.subtract(*np.transpose(totals)) / (2 * step)
-            self.compare(f"the gradient of {name}", slopes, "by finite differences", differences, tolerance)
+            rises = np.array([total(name, step * each) - total(name, -step * each) for each in directions])
+            self.compare(f"the gradient of {name}", slopes, "by finite differences", rises / (2 * step), tolerance)
 
     def compare(self, what: str, found: np.ndarray, source: str, expected: np.ndarray, tolerance: float) -> None:
         gaps = np.abs(found - expected)

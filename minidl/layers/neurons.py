@@ -8,6 +8,7 @@ from minidl.graph import Blob, ops
 from minidl.layers.base import Layer, Option
 from minidl.layers.initializers import Initializer
 from minidl.layers.scope import Scope
+from minidl.text import brief
 
 __all__ = ["ELU", "GELU", "Abs", "Exp", "LeakyReLU", "Neuron", "PReLU", "ReLU", "SiLU", "Sigmoid", "Softplus", "Tanh"]
 
@@ -159,7 +160,9 @@ class WithNeuron(Layer):
     def check(self) -> None:
         if isinstance(self.neuron, str):
             if self.neuron not in BY_NAME:
-                raise ConfigError(f"{self}: there is no neuron {self.neuron!r}. {did_you_mean(self.neuron, BY_NAME)}")
+                raise ConfigError(
+                    f"{self}: there is no neuron {brief(self.neuron)}. {did_you_mean(self.neuron, BY_NAME)}"
+                )
             self.settle("neuron", BY_NAME[self.neuron]())
         expected = 'None, a name such as "relu", or an object such as md.neurons.LeakyReLU(0.1)'
         self.require("neuron", isinstance(self.neuron, Neuron | None), expected)

@@ -66,10 +66,8 @@ class ElementWise(WithNeuron):
     def forward(self, scope: Scope, first: Blob, second: Blob, *others: Blob) -> Blob:
         blobs = [first, second, *others]
         if len({x.ndim if self.broadcast else x.shape for x in blobs}) > 1:
-            shapes = " and ".join(
-                f"{name!r} is {describe(x.shape)}" for name, x in zip(self.bottoms, blobs, strict=True)
-            )
-            raise ShapeError(f"its bottoms must have the same {'rank' if self.broadcast else 'shape'}, but {shapes}.")
+            shapes = " and ".join(dict.fromkeys(describe(x.shape) for x in blobs))
+            raise ShapeError(f"its bottoms must have the same {'rank' if self.broadcast else 'shape'}, not {shapes}.")
         if self.coefficients:
             blobs = [x * coefficient for x, coefficient in zip(blobs, self.coefficients, strict=True)]
         return self.activate(scope, reduce(_OPERATIONS[self.operation], blobs))

@@ -14,6 +14,7 @@ from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.scope import Parameter, Registry, Scope
 from minidl.layers.scores import Loss, Metric, Score
+from minidl.text import shortened
 from minidl.wiring.channels import ChannelPass
 from minidl.wiring.labels import Classes, forward_encoded, layers_on_labels, merged, passed_on
 
@@ -91,7 +92,7 @@ def _blaming(layer: Layer, blobs: Mapping[str, Blob]) -> Iterator[None]:
         yield
     except MinidlError as error:
         inputs = " and ".join(f"{name!r} {describe(blobs[name].shape)}" for name in layer.bottoms if name in blobs)
-        error.args = (f"{layer}, reading {inputs}: {error}" if inputs else f"{layer}: {error}",)
+        error.args = (f"{layer}, reading {shortened(inputs, 300)}: {error}" if inputs else f"{layer}: {error}",)
         raise
 
 

@@ -8,6 +8,7 @@ from minidl.errors import WiringError, did_you_mean
 from minidl.layers.base import Layer, Phase
 from minidl.layers.data import DataLayer
 from minidl.layers.scores import Metric, Score
+from minidl.text import brief
 
 
 def arrange(layers: Sequence[Layer], phase: Phase) -> list[Layer]:
@@ -24,9 +25,9 @@ def arrange(layers: Sequence[Layer], phase: Phase) -> list[Layer]:
     for layer in chosen:
         for blob in _reads(layer):
             if blob not in makers:
-                raise WiringError(f"{layer} reads the blob {blob!r}, {_why_missing(blob, layers, makers, phase)}")
+                raise WiringError(f"{layer} reads the blob {brief(blob)}, {_why_missing(blob, layers, makers, phase)}")
             if isinstance(makers[blob], Metric):
-                raise WiringError(f"{layer} reads {blob!r}, but {makers[blob]} is a metric and gives no blob.")
+                raise WiringError(f"{layer} reads {brief(blob)}, but {makers[blob]} is a metric and gives no blob.")
     # Metrics come last, so that they can read what a loss predicts.
     return _sorted(sorted(chosen, key=lambda layer: isinstance(layer, Metric)), makers)
 
@@ -80,7 +81,9 @@ def _with_bottoms(layer: Layer, before: Layer | None) -> Layer:
     count = len(layer.bottoms)
     if count < max(len(names), any_more) or (count > len(positional) and not any_more):
         wanted = ", ".join(names + ["…"] * any_more)
-        raise WiringError(f"{layer} takes bottoms=[{wanted}], and was given {list(layer.bottoms) or 'none'}.")
+        raise WiringError(
+            f"{layer} takes bottoms=[{wanted}], and was given {brief(list(layer.bottoms)) if count else 'none'}."
+        )
     return layer
 
 

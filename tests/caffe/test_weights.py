@@ -80,6 +80,11 @@ def test_no_cut_or_foreign_file_loads():
         Path("bad").write_bytes(content)
         with pytest.raises(md.SnapshotError, match="bad"):
             md.from_caffe("net.prototxt", "bad")
+    np.savez("weights.npz", w=noise(3))
+    Path("pointer.caffemodel").write_text("version https://git-lfs.github.com/spec/v1\n")
+    for path, kind in (("weights.npz", "a zip archive"), ("pointer.caffemodel", "a Git LFS pointer")):
+        with pytest.raises(md.SnapshotError, match=f"it is {kind}"):
+            md.from_caffe("net.prototxt", path)
     for path in ("nowhere", "."):
         with pytest.raises(md.SnapshotError, match="cannot read the weights"):
             md.from_caffe("net.prototxt", path)

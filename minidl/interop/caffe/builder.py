@@ -16,6 +16,7 @@ from minidl.interop.export.names import Names
 from minidl.layers import Crop, Layer, Scope
 from minidl.layers.scope import Registry
 from minidl.layers.scores import Score
+from minidl.text import brief
 
 
 class SharedParameters:
@@ -115,11 +116,11 @@ class Builder:
     def read(self, blob: str) -> str:
         if blob not in self._values:
             raise WiringError(
-                f"no layer before it makes the blob {blob!r} in the {self.phase} phase. "
+                f"no layer before it makes the blob {brief(blob)} in the {self.phase} phase. "
                 f"{did_you_mean(blob, self._values)}"
             )
         if self._values[blob] not in self.shapes:
-            self.refuse(f"reading {blob!r}, which is the value of a loss or metric")
+            self.refuse(f"reading {brief(blob)}, which is the value of a loss or metric")
         return self._values[blob]
 
     def written(self, blob: str) -> str:
@@ -162,7 +163,7 @@ class Builder:
             try:
                 tops = layer.forward(scope, *bottoms)
             except ShapeError as error:
-                raise ShapeError(f"given {' and '.join(describe(x.shape) for x in bottoms)}, {error}") from None
+                raise ShapeError(f"given {' and '.join(describe(x.shape) for x in bottoms[:4])}, {error}") from None
             tops = [tops] if isinstance(tops, Blob) else tops
             self.shapes |= {name: top.shape for name, top in zip(layer.tops, tops, strict=True)}
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from minidl.data.kinds import kind_of
 from minidl.errors import ConfigError, did_you_mean
 from minidl.interop.caffe.schema import OLD_TYPES, Message, choice, new, protobuf
-from minidl.text import printable
+from minidl.text import brief, printable
 
 MOST_BYTES = 2**26  # a ResNet of 1,000 layers takes 1 MB
 
@@ -22,8 +23,8 @@ def parse(path: Path, kind: str) -> Message:
     text = content.decode(encoding, errors="replace")
     if "\0" in text or len(content) > MOST_BYTES:
         raise ConfigError(
-            f"{path} is not a .prototxt, which is text of at most {MOST_BYTES >> 20} MiB. "
-            "Weights go with the net that they were trained in: from_caffe(prototxt, weights)."
+            f"{path} is {kind_of(path) or 'another kind of file'}, not a .prototxt, which is text of at most "
+            f"{MOST_BYTES >> 20} MiB. Weights go with the net that they were trained in: from_caffe(prototxt, weights)."
         )
     message, text_format = new(kind), protobuf("text_format")
     try:
@@ -44,13 +45,14 @@ def _explained(error: str, so_far: Message, kind: str) -> str:
     if owner == kind and field in new(other).DESCRIPTOR.fields_by_name:
         return f": `{field}` belongs in a {other.lower()} file. Read such a file with md.{reader}."
     hint = did_you_mean(field, new(owner).DESCRIPTOR.fields_by_name)
-    hint = hint if hint.endswith("?") and not field.endswith("_param") else "Remove it if it changes nothing."
+    if not hint.endswith("?") or field.endswith("_param"):
+        hint = "If it is from a fork of Caffe, the result may depend on it. Remove it only if not."
     return f"{where}: minidl does not support the field `{field}`. {hint}"
 
 
 def described(layer: Message) -> str:
     kind = layer.type if isinstance(layer.type, str) else OLD_TYPES[choice(layer, "type")]
-    return f"the layer {layer.name!r}" + (f" of type {kind!r}" if layer.HasField("type") else "")
+    return f"the layer {brief(layer.name)}" + (f" of type {brief(kind)}" if layer.HasField("type") else "")
 
 
 def located(name: str, beside: Path) -> Path:

@@ -18,6 +18,7 @@ from minidl.layers import Layer
 from minidl.layers.data import BatchedData
 from minidl.net import Net, core_of
 from minidl.snapshots.description import describe
+from minidl.text import brief
 
 
 @checked
@@ -44,7 +45,9 @@ def from_caffe(
     net, stages = parse(path, "Net"), listed(stages)
     for stage in stages:
         if stage not in stages_of(net):
-            raise ConfigError(f"No layer in {path} names the stage {stage!r}. {did_you_mean(stage, stages_of(net))}")
+            raise ConfigError(
+                f"No layer in {path} names the stage {brief(stage)}. {did_you_mean(stage, stages_of(net))}"
+            )
     train, test = (definition(net, path, phase, stages, level) for phase in ("train", "test"))
     if not sources(train) and not sources(test) and stages_of(net):
         raise WiringError(f"{path} has no data with stages={stages}. Its stages are {sorted(stages_of(net))}.")
@@ -59,6 +62,7 @@ def own_data(prototxt: PathLike, phase: str = "test") -> tuple[list[str], int]:
     return tops_and_batch_size(*(definition(net, path, each, (), None) for each in order))
 
 
+@checked
 def build(
     train: Definition,
     test: Definition,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.arguments import PathLike, as_path
+from minidl.arguments import PathLike, as_path, checked
 from minidl.backends import Backend
 from minidl.errors import ConfigError, MinidlError, did_you_mean
 from minidl.graph import Blob, ops
@@ -18,6 +18,7 @@ from minidl.interop.caffe.schema import Message, choice, new
 from minidl.layers import Layer
 from minidl.net import Net, core_of
 from minidl.solver import Solver, methods, schedules
+from minidl.text import brief
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class CaffeSolver:
         return definition(net, path, phase, state.stage, state.level if state.HasField("level") else None)
 
 
+@checked
 def read_caffe_solver(path: PathLike) -> CaffeSolver:
     """The method, schedule, intervals and net of a Caffe solver file."""
     path = as_path(path)
@@ -117,7 +119,7 @@ def read_caffe_solver(path: PathLike) -> CaffeSolver:
 
 def _chosen(choices: dict[str, Any], field: str, value: str) -> Any:
     if value not in choices:
-        raise ConfigError(f"minidl does not support `{field}: {value!r}`. {did_you_mean(value, choices)}")
+        raise ConfigError(f"minidl does not support `{field}: {brief(value)}`. {did_you_mean(value, choices)}")
     return choices[value]
 
 

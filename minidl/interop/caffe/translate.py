@@ -10,6 +10,7 @@ from minidl.interop.caffe import layers as own, scores, weighted
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.schema import Message, choice
 from minidl.layers import neurons
+from minidl.text import brief
 
 MOST_REPEATS = 4096  # of `tiles` and `top_k`, each of which adds to the graph
 
@@ -18,7 +19,9 @@ def translate(b: Builder) -> None:
     source = b.source
     if source.type not in TYPES:
         hint = did_you_mean(source.type, TYPES)
-        b.refuse(f"the type {source.type!r}", hint if hint.endswith("?") else f"It has {', '.join(sorted(TYPES))}.")
+        b.refuse(
+            f"the type {brief(source.type)}", hint if hint.endswith("?") else f"It has {', '.join(sorted(TYPES))}."
+        )
     if not source.bottom:
         raise ConfigError("it has no `bottom`.")
     if any(source.loss_weight) and source.type not in scores.LOSSES:

@@ -11,6 +11,7 @@ from minidl.interop.caffe.schema import Message
 from minidl.layers import Activation, BatchNorm, Convolution, Deconvolution, InnerProduct, Layer, Scale, initializers
 from minidl.layers.initializers import Start
 from minidl.layers.neurons import PReLU
+from minidl.text import brief
 
 
 def sizes(options: Message, field: str, rank: int, default: int | None) -> Shape:
@@ -38,7 +39,7 @@ def spatial_rank(b: Builder) -> int:
 def _start(b: Builder, filler: Message, transposed: bool = False) -> Start:
     fans: Any = ("out", "in", "mean") if transposed else ("in", "out", "mean")
     if transposed and (filler.sparse >= 0 or filler.type == "positive_unitball"):
-        b.refuse(f"this {filler.type!r} filler with `transpose: true`")
+        b.refuse(f"this {brief(filler.type)} filler with `transpose: true`")
     starts: dict[str, Start] = {
         "constant": filler.value,
         "uniform": initializers.Uniform(filler.min, filler.max),
@@ -49,7 +50,7 @@ def _start(b: Builder, filler: Message, transposed: bool = False) -> Start:
         "positive_unitball": own.PositiveUnitBall(),
     }
     if filler.type not in starts:
-        b.refuse(f"the filler {filler.type!r}", did_you_mean(filler.type, starts))
+        b.refuse(f"the filler {brief(filler.type)}", did_you_mean(filler.type, starts))
     return starts[filler.type]
 
 

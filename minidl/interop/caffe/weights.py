@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from minidl.data.kinds import kind_of
 from minidl.errors import DataError, SnapshotError
 from minidl.graph import Shape
 from minidl.interop.caffe.builder import Stored
@@ -30,8 +31,8 @@ def read_weights(path: Path) -> Weights:
         raise SnapshotError(f"cannot read the weights {path}: {_reason(error)}.") from error
     if not weights:
         raise SnapshotError(
-            f"{path} holds no Caffe weights. Give a .caffemodel or .caffemodel.h5, not a .solverstate; "
-            "for one of minidl's own files, call net.load_weights."
+            f"{path}: {_other_kind(path) or 'it is empty or of another kind'}, and holds no Caffe weights. Give a "
+            ".caffemodel or .caffemodel.h5, not a .solverstate; for one of minidl's own files, call net.load_weights."
         )
     return weights
 
@@ -64,7 +65,12 @@ def _decoded(path: Path, kind: str) -> Message:
     try:
         return new(kind).FromString(path.read_bytes())
     except protobuf("message").DecodeError:
-        raise ValueError("it is cut short, damaged, or not one of Caffe's binary files") from None
+        raise ValueError(_other_kind(path) or "it is cut short, damaged, or not one of Caffe's binary files") from None
+
+
+def _other_kind(path: Path) -> str | None:
+    kind = kind_of(path)
+    return f"it is {kind}" if kind and "Caffe" not in kind else None
 
 
 def _array(blob: Message) -> np.ndarray:
