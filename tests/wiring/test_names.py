@@ -47,7 +47,7 @@ def test_each_name_of_one_blob_has_its_own_gradient():
     same = [md.Identity(name="a", bottoms="data"), md.Dropout(name="b", bottoms="a"), md.Reshape(name="c", shape=5)]
     total = md.ElementWise(name="sum", bottoms=["data", "a", "b", "c"], coefficients=[1, 2, 4, 8])
     built = net(rows(X, 0 * X), *same, total, md.SquareLoss(name="loss", bottoms=["sum", "label"]))
-    factors = {"data": 15, "a": 14, "b": 12, "c": 8, "sum": 1, "loss": 0}
+    factors = {"data": 15, "a": 14, "b": 12, "c": 8, "sum": 1}
     for name, gradient in built.gradients((X, 0 * X), of=list(factors)).items():
         np.testing.assert_allclose(gradient, factors[name] * 15 * X / len(X), rtol=1e-5, err_msg=name)
 

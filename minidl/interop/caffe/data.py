@@ -63,7 +63,7 @@ class DataOptions:
             )
         if self.given is not None:
             phase: Any = b.phase
-            for name, blob in Phase(phase, arrange(self.given, phase), self._opened, 0).graph.blobs.items():
+            for name, blob in Phase(phase, arrange(self.given, phase), self._opened, 0, None).graph.blobs.items():
                 b.feed(name, blob.shape)
         for position, source in found.items():
             with b.at(position, source, named=False):

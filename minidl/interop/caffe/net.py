@@ -52,7 +52,7 @@ def from_caffe(
     if not sources(train) and not sources(test) and stages_of(net):
         raise WiringError(f"{path} has no data with stages={stages}. Its stages are {sorted(stages_of(net))}.")
     files = [] if weights is None else [weights]
-    return build(train, test, files, data, backend, skip=skip, shapes=shapes, seed=seed, classes=classes)
+    return build(train, test, files, data, backend, skip, shapes, seed, classes)
 
 
 def own_data(prototxt: PathLike, phase: str = "test") -> tuple[list[str], int]:
@@ -62,18 +62,16 @@ def own_data(prototxt: PathLike, phase: str = "test") -> tuple[list[str], int]:
     return tops_and_batch_size(*(definition(net, path, each, (), None) for each in order))
 
 
-@checked
 def build(
     train: Definition,
     test: Definition,
     weights: Sequence[PathLike],
-    data: Sequence[Layer] | None = None,
-    backend: Backend | str | None = None,
-    *,
-    skip: Iterable[str] = (),
-    shapes: Mapping[str, Shape] | None = None,
-    seed: int = 0,
-    classes: Any = None,
+    data: Sequence[Layer] | None,
+    backend: Backend | str | None,
+    skip: Iterable[str],
+    shapes: Mapping[str, Shape] | None,
+    seed: int,
+    classes: Any,
 ) -> Net:
     """Of several files of `weights`, later ones win."""
     given, backend = _checked_data(data), choose(backend)

@@ -1,6 +1,6 @@
 """A Caffe solver file: its net, method and schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from minidl.arguments import PathLike, as_path, checked
 from minidl.backends import Backend
 from minidl.errors import ConfigError, MinidlError, did_you_mean
-from minidl.graph import Blob, ops
+from minidl.graph import Blob, Shape, ops
 from minidl.interop.caffe.data import tops_and_batch_size
 from minidl.interop.caffe.definition import Definition, definition, located, parse
 from minidl.interop.caffe.net import build
@@ -55,12 +55,17 @@ class CaffeSolver:
     snapshot_prefix: str | None
     _file: Message = field(repr=False)
 
+    @checked
     def net(
         self,
         weights: PathLike | None = None,
         data: Sequence[Layer] | None = None,
         backend: Backend | str | None = None,
-        **options: Any,
+        *,
+        skip: Iterable[str] = (),
+        shapes: Mapping[str, Shape] | None = None,
+        seed: int | None = None,
+        classes: Any = None,
     ) -> Net:
         """The net that the file names, with its stages, seed and weights. The arguments are those of `from_caffe`.
 
@@ -70,7 +75,8 @@ class CaffeSolver:
         named = [name.strip() for names in file.weights for name in names.split(",")]
         files = [located(name, self.path) for name in named] if weights is None else [weights]
         train, test = self._phase("train"), self._phase("test")
-        return build(train, test, files, data, backend, **{"seed": max(file.random_seed, 0), **options})
+        seed = max(file.random_seed, 0) if seed is None else seed
+        return build(train, test, files, data, backend, skip, shapes, seed, classes)
 
     def solver(self, net: Net, **options: Any) -> Solver:
         """An `md.Solver` with the file's method and intervals, and with `options`, such as `snapshots`, on top."""
