@@ -118,7 +118,7 @@ def page() -> str:
     starts = [described(getattr(md.initializers, name)) for name in md.initializers.__all__ if name != "Initializer"]
     parts += ["## Initializers", md.initializers.__doc__, table(["object in `md.initializers`", "values"], starts)]
     for framework, names in (("Mocha", MOCHA), ("Caffe", CAFFE)):
-        rows = [[f"`{theirs}`", f"`{ours}`"] for theirs, ours in names.items()]
+        rows = [[f"`{theirs}`", f"`{ours}`"] for theirs, ours in sorted(names.items(), key=lambda n: n[0].lower())]
         parts += [f"## {framework}'s names", table([framework, "minidl"], rows)]
     return "\n\n".join(parts) + "\n"
 

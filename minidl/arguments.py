@@ -129,18 +129,18 @@ class Checked(metaclass=_CheckedType):
 
     def require_number(self, *arguments: str, **bounds: float) -> None:
         """The bounds are `least`, `most`, `above` and `below`."""
-        for argument in arguments:
+        for argument in self._given(arguments):
             value = getattr(self, argument)
             value = int(value) if self._bools_are_numbers and isinstance(value, bool) else value
             self.settle(argument, number(self, argument, value, **bounds))
 
     def require_whole(self, *arguments: str, least: float = 1, most: float = math.inf) -> None:
-        for argument in arguments:
+        for argument in self._given(arguments):
             self.settle(argument, whole(self, argument, getattr(self, argument), least, most))
 
     def require_sizes(self, *arguments: str, least: float = 1) -> None:
         """Each is one whole number, or a tuple of them."""
-        for argument in arguments:
+        for argument in self._given(arguments):
             value = getattr(self, argument)
             several = isinstance(value, list | tuple) or np.ndim(value) == 1
             valid = all(is_whole(size, least) for size in value) if several else is_whole(value, least)
@@ -149,7 +149,7 @@ class Checked(metaclass=_CheckedType):
 
     def require_numbers(self, *arguments: str) -> None:
         """Each is a number, or an array of which the object keeps a copy."""
-        for argument in arguments:
+        for argument in self._given(arguments):
             try:
                 array = np.array(getattr(self, argument), float)
             except (TypeError, ValueError, OverflowError):
@@ -157,6 +157,10 @@ class Checked(metaclass=_CheckedType):
             self.require(argument, array.size and np.isfinite(array).all(), "a finite number, or an array of such")
             array.flags.writeable = False
             self.settle(argument, array if array.ndim else float(array))
+
+    def _given(self, arguments: Iterable[str]) -> list[str]:
+        """None needs no check where it is the class's default."""
+        return [a for a in arguments if getattr(self, a) is not None or getattr(type(self), a, 0) is not None]
 
     def settle(self, argument: str, value: object) -> None:
         """Replace an argument by its usual form, even in a frozen dataclass. Only while the object is being made."""

@@ -4,81 +4,36 @@ from collections.abc import Iterable
 
 from minidl.errors import ConfigError, did_you_mean
 
-MOCHA = {
-    "AccuracyLayer": "Accuracy",
-    "ArgmaxLayer": "Argmax",
+_AS_IN_MOCHA = """Accuracy Argmax BinaryAccuracy BinaryCrossEntropyLoss ChannelPooling Concat Convolution Crop Dropout
+    ElementWise GaussianKLLoss HDF5Data HingeLoss Identity InnerProduct LRN MemoryData MultinomialLogisticLoss Pooling
+    Power RandomMask RandomNormal Reshape Softmax SoftmaxLoss SquareLoss WassersteinLoss"""
+MOCHA = {f"{name}Layer": name for name in _AS_IN_MOCHA.split()} | {
     "AsyncHDF5DataLayer": "HDF5Data",
-    "BinaryAccuracyLayer": "BinaryAccuracy",
-    "BinaryCrossEntropyLossLayer": "BinaryCrossEntropyLoss",
-    "ChannelPoolingLayer": "ChannelPooling",
-    "ConcatLayer": "Concat",
-    "ConvolutionLayer": "Convolution",
-    "CropLayer": "Crop",
-    "DropoutLayer": "Dropout",
-    "ElementWiseLayer": "ElementWise",
-    "GaussianKLLossLayer": "GaussianKLLoss",
-    "HDF5DataLayer": "HDF5Data",
     "HDF5OutputLayer": "Net.predict(x, top=…)",
-    "HingeLossLayer": "HingeLoss",
-    "IdentityLayer": "Identity",
     "Index2OnehotLayer": "OneHot",
-    "InnerProductLayer": "InnerProduct",
-    "LRNLayer": "LRN",
-    "MemoryDataLayer": "MemoryData",
     "MemoryOutputLayer": "Net.predict(x, top=…)",
-    "MultinomialLogisticLossLayer": "MultinomialLogisticLoss",
-    "PoolingLayer": "Pooling",
-    "PowerLayer": "Power",
-    "RandomMaskLayer": "RandomMask",
-    "RandomNormalLayer": "RandomNormal",
-    "ReshapeLayer": "Reshape",
     "SoftlabelSoftmaxLossLayer": "SoftmaxLoss",
-    "SoftmaxLayer": "Softmax",
-    "SoftmaxLossLayer": "SoftmaxLoss",
     "SplitLayer": "Identity",
-    "SquareLossLayer": "SquareLoss",
     "TiedInnerProductLayer": "InnerProduct(tied_to=…)",
-    "WassersteinLossLayer": "WassersteinLoss",
 }
 
+_AS_IN_CAFFE = """Accuracy Concat ContrastiveLoss Convolution Deconvolution Dropout Flatten HDF5Data HingeLoss
+    InnerProduct Input LRN Pooling Power Reduction Reshape Slice Softmax"""
+_CAFFE_NEURONS = {"AbsVal": "abs", "BNLL": "softplus", "Swish": "silu"}
+_CAFFE_NEURONS |= {name: name.lower() for name in ("ELU", "Exp", "PReLU", "ReLU", "Sigmoid", "TanH")}
 CAFFE = {
-    "AbsVal": 'Activation(neuron="abs")',
-    "Accuracy": "Accuracy",
+    **{name: name for name in _AS_IN_CAFFE.split()},
+    **{name: f'Activation(neuron="{neuron}")' for name, neuron in _CAFFE_NEURONS.items()},
     "ArgMax": "Argmax",
     "BatchNorm": "BatchNorm(affine=False, debias=True)",
     "Bias": "Scale(scale=False)",
-    "BNLL": 'Activation(neuron="softplus")',
-    "Concat": "Concat",
-    "ContrastiveLoss": "ContrastiveLoss",
-    "Convolution": "Convolution",
     "Crop": "Crop(like=…, offset=…)",
     "Data": "HDF5Data",
-    "Deconvolution": "Deconvolution",
-    "Dropout": "Dropout",
-    "ELU": 'Activation(neuron="elu")',
     "Eltwise": "ElementWise",
     "EuclideanLoss": "SquareLoss",
-    "Exp": 'Activation(neuron="exp")',
-    "Flatten": "Flatten",
-    "HDF5Data": "HDF5Data",
-    "HingeLoss": "HingeLoss",
-    "InnerProduct": "InnerProduct",
-    "Input": "Input",
-    "LRN": "LRN",
-    "Pooling": "Pooling",
-    "Power": "Power",
-    "PReLU": 'Activation(neuron="prelu")',
-    "Reduction": "Reduction",
-    "ReLU": 'Activation(neuron="relu")',
-    "Reshape": "Reshape",
     "Scale": "Scale(bias=False)",
-    "Sigmoid": 'Activation(neuron="sigmoid")',
     "SigmoidCrossEntropyLoss": "BinaryCrossEntropyLoss(soft_labels=True)",
-    "Slice": "Slice",
-    "Softmax": "Softmax",
     "SoftmaxWithLoss": "SoftmaxLoss",
-    "Swish": 'Activation(neuron="silu")',
-    "TanH": 'Activation(neuron="tanh")',
 }
 
 _MOCHA_MODULES = {"Neurons": "neurons", "LRPolicy": "schedules", "CPUBackend": "CPU", "GPUBackend": "GPU"}

@@ -33,10 +33,8 @@ class Crop(Layer):
 
     def check(self) -> None:
         self.require("size", (self.size is None) != (self.like is None), "given, or else `like`, but not both")
-        if self.size is not None:
-            self.require_sizes("size")
-        if self.offset is not None:
-            self.require_sizes("offset", least=0)
+        self.require_sizes("size")
+        self.require_sizes("offset", least=0)
 
     @property
     def consults(self) -> tuple[str, ...]:
@@ -100,9 +98,7 @@ class Pad(Layer):
     value: float = 0.0
 
     def check(self) -> None:
-        self.require_sizes("pad", least=0)
-        if self.pad_after is not None:
-            self.require_sizes("pad_after", least=0)
+        self.require_sizes("pad", "pad_after", least=0)
         self.require_number("value")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:

@@ -27,8 +27,7 @@ class ClassLoss(Loss):
 
     def check(self) -> None:
         super().check()
-        if self.ignore_label is not None:
-            self.require_whole("ignore_label", least=-np.inf)
+        self.require_whole("ignore_label", least=-np.inf)
 
     def one_score_each(self, scores: Shape) -> bool:
         """Whether each score stands for a yes or no of its own, and not for one class among several."""

@@ -191,8 +191,7 @@ class Reduction(Layer):
     keepdims: bool = False
 
     def check(self) -> None:
-        if self.axes is not None:
-            self.require_sizes("axes", least=-np.inf)
+        self.require_sizes("axes", least=-np.inf)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         axes = range(1, x.ndim) if self.axes is None else [within_row(axis, x) for axis in per_axis(self.axes, 1)]

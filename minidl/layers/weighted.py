@@ -37,8 +37,7 @@ class Weighted(WithNeuron):
     def check(self) -> None:
         super().check()
         self.require_number("weight_lr", "bias_lr", "weight_decay_mult", "bias_decay_mult", "l1", "l2", least=0)
-        if self.max_norm is not None:
-            self.require_number("max_norm", least=0)
+        self.require_number("max_norm", least=0)
         for argument in ("weight_init", "bias_init"):
             init = getattr(self, argument)
             self.require(argument, not isinstance(init, str | type), "an object such as md.initializers.He()")

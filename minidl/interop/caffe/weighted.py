@@ -9,7 +9,7 @@ from minidl.interop.caffe import layers as own
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.schema import Message
 from minidl.layers import Activation, BatchNorm, Convolution, Deconvolution, InnerProduct, Layer, Scale, initializers
-from minidl.layers.initializers import Start
+from minidl.layers.initializers import Initializer, Start
 from minidl.layers.neurons import PReLU
 from minidl.text import brief
 
@@ -36,11 +36,11 @@ def spatial_rank(b: Builder) -> int:
     return len(b.shape) - 2
 
 
-def _start(b: Builder, filler: Message, transposed: bool = False) -> Start:
+def _start(b: Builder, filler: Message, transposed: bool = False) -> float | Initializer:
     fans: Any = ("out", "in", "mean") if transposed else ("in", "out", "mean")
     if transposed and (filler.sparse >= 0 or filler.type == "positive_unitball"):
         b.refuse(f"this {brief(filler.type)} filler with `transpose: true`")
-    starts: dict[str, Start] = {
+    starts: dict[str, float | Initializer] = {
         "constant": filler.value,
         "uniform": initializers.Uniform(filler.min, filler.max),
         "gaussian": initializers.Gaussian(filler.std, filler.mean, None if filler.sparse < 0 else filler.sparse),
@@ -121,7 +121,6 @@ def inner_product(b: Builder) -> None:
 
 
 def batch_norm(b: Builder) -> None:
-    b.takes([1], [1])
     options = b.source.batch_norm_param
     told = options.HasField("use_global_stats")
     if told and not options.use_global_stats and b.phase == "test" and not b.implied:
@@ -132,7 +131,7 @@ def batch_norm(b: Builder) -> None:
     owner, *others = {owner for owner, _ in b.parameters("mean", "variance", "factor")}
     if others:
         b.refuse("sharing only some of a BatchNorm's three `param` entries")
-    b.add(
+    b.add_one(
         BatchNorm,
         debias=True,
         affine=False,
@@ -160,9 +159,8 @@ def scale(b: Builder) -> None:
 
 
 def prelu(b: Builder) -> None:
-    b.takes([1], [1])
     b.axis(1)
     options = b.source.prelu_param
     start = _start(b, options.filler) if options.HasField("filler") else 0.25
     ((owner, _),) = b.parameters("slope")
-    b.add(Activation, neuron=PReLU(start, options.channel_shared, *b.multipliers(0)), param_key=_key(b, owner))
+    b.add_one(Activation, neuron=PReLU(start, options.channel_shared, *b.multipliers(0)), param_key=_key(b, owner))
