@@ -2,8 +2,10 @@
 
 from minidl.data.dataset import Chunk, Dataset
 from minidl.data.labels import IGNORED, Labels
-from minidl.data.sources import Reading, as_dataset, from_arrays, from_hdf5
+from minidl.data.reading import Reading
+from minidl.data.sources import as_dataset, from_arrays, from_hdf5
 from minidl.data.stream import Stream
+from minidl.data.training import TrainingData, began_in_format_1
 from minidl.data.transform import Transform
 
 __all__ = [
@@ -13,8 +15,10 @@ __all__ = [
     "Labels",
     "Reading",
     "Stream",
+    "TrainingData",
     "Transform",
     "as_dataset",
+    "began_in_format_1",
     "from_arrays",
     "from_hdf5",
 ]

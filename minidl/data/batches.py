@@ -1,23 +1,24 @@
-"""Making training batches: rows gathered in the sampler's order, checked, transformed and encoded."""
+"""Training batches: the dataset's rows in the sampler's order, with a good row in place of each that is skipped."""
 
+import itertools
 import math
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minidl.data import checks, selection
+from minidl.data import selection
 from minidl.data.column import Arrays, gather
-from minidl.data.sampler import STRATA, WINDOW_VALUES, Sampler
-from minidl.errors import DataError
-
-if TYPE_CHECKING:
-    from minidl.data.dataset import Dataset
+from minidl.data.dataset import Dataset
+from minidl.data.digests import Digests
+from minidl.data.sampler import Sampler
+from minidl.errors import BackendError, DataError
 
 BUNDLE_STEPS = 256
-HELD_VALUES = WINDOW_VALUES * 5 // 4  # only very large rows make a larger window: those are read when they are due
+MOST_ATTEMPTS = 100  # at a batch, since a transform may spoil whatever rows it gets
 
 
 @dataclass
@@ -44,19 +45,22 @@ class Window:
 
 
 class Batches:
-    """Makes any batch. While it draws on one window, a second thread reads the next."""
+    """Makes the `part` of any batch. While it draws on one window, a second thread reads the next."""
 
-    def __init__(self, dataset: "Dataset", sampler: Sampler, part: slice, bundle_values: int) -> None:
-        self.dataset, self.sampler, self.part, self.stop = dataset, sampler, part, threading.Event()
+    def __init__(
+        self, dataset: Dataset, sampler: Sampler, digests: Digests | None, part: slice, bundle_values: int
+    ) -> None:
+        self.dataset, self.sampler, self.digests, self.stop = dataset, sampler, digests, threading.Event()
         self.first_skipped: str | None = None
-        in_blocks = sampler.shuffle and sampler.windows_per_epoch > 1
-        self.rows = selection.ascending(dataset.selected) if in_blocks else dataset.selected
-        self.gathered = np.arange(dataset.batch_size)[part if dataset.transform is None else slice(None)]
+        self.rows = sampler.arranged(dataset.selected)
+        # A transform gets whole batches, so that it draws the same whatever the part.
+        gathered, self.kept = (slice(None), part) if dataset.transform else (part, slice(None))
+        self.gathered = np.arange(dataset.batch_size)[gathered]
         row_values = max(dataset.row_values, sum(math.prod(shape) for shape in dataset.shapes.values()))
         self.most_steps = max(1, min(BUNDLE_STEPS, bundle_values // (max(1, len(self.gathered)) * row_values)))
-        self.window_rows = min(len(dataset), sampler.block_rows * STRATA)
-        fits = self.window_rows * dataset.row_values <= HELD_VALUES
-        self.held_tops = [top for top, column in dataset.columns.items() if fits and column.in_memory() is None]
+        self.held_tops = [
+            top for top, column in dataset.columns.items() if sampler.fits_in_memory and column.in_memory() is None
+        ]
         self.loader = ThreadPoolExecutor(1, thread_name_prefix="minidl-windows")
         self.window: Window | None = None
         self.next_window: Future[Window] | None = None
@@ -70,69 +74,73 @@ class Batches:
 
     def make(self, iteration: int, steps: int, buffers: Arrays) -> Bundle:
         dataset, rows = self.dataset, len(self.gathered)
-        positions = ((iteration + np.arange(steps))[:, None] * dataset.batch_size + self.gathered).ravel()
-        if not len(positions):
-            return Bundle(
-                {top: np.zeros((steps, 0, *s), np.float32) for top, s in dataset.shapes.items()}, np.zeros(steps)
-            )
+        if not (kept := len(self.gathered[self.kept])):
+            empty = {top: np.zeros((steps, 0, *shape), np.float32) for top, shape in dataset.shapes.items()}
+            return Bundle(empty, np.zeros(steps))
+        positions = (iteration + np.arange(steps))[:, None] * dataset.batch_size + self.gathered
+        if dataset.transform is None:  # so all batches can be made at once
+            arrays, replaced = self._good_rows(positions.ravel(), buffers, iteration)
+            arrays = {top: values.reshape(steps, rows, *values.shape[1:]) for top, values in arrays.items()}
+            return Bundle(arrays, replaced.reshape(steps, rows).sum(axis=1))
+        arrays = {top: np.empty((steps, kept, *shape), np.float32) for top, shape in dataset.shapes.items()}
+        skipped = np.zeros(steps)
+        for step in range(steps):
+            batch, replaced = self._good_rows(positions[step], buffers, iteration + step)
+            skipped[step] = replaced[self.kept].sum()
+            for top, values in batch.items():
+                arrays[top][step] = values[self.kept]
+        return Bundle(arrays, skipped)
+
+    def _good_rows(self, positions: np.ndarray, buffers: Arrays, iteration: int) -> tuple[Arrays, np.ndarray]:
+        """The encoded rows at these ascending positions, and which of them stand in for a bad one."""
         raw = {top: buffer[: len(positions)] for top, buffer in buffers.items()}
-        numbers, replaced = np.empty_like(positions), np.zeros(len(positions), bool)
-        done = 0
+        numbers, places = np.empty_like(positions), np.empty_like(positions)
+        spans, done = [], 0
         while done < len(positions):
             window = self._window_at(int(positions[done]))
             these = slice(done, int(np.searchsorted(positions, window.stop)))
-            out = {top: values[these] for top, values in raw.items()}
-            numbers[these], replaced[these] = self._good_rows(window, positions[these] - window.start, out)
-            done = these.stop
-        if dataset.transform is None:
-            arrays = dataset.encoded(raw, numbers)
-            arrays = {top: values.reshape(steps, rows, *values.shape[1:]) for top, values in arrays.items()}
-            return Bundle(arrays, replaced.reshape(steps, rows).sum(axis=1))
-        kept = len(self.gathered[self.part])
-        arrays = {top: np.empty((steps, kept, *shape), np.float32) for top, shape in dataset.shapes.items()}
-        for step in range(steps):
-            these = slice(step * rows, (step + 1) * rows)
-            batch = {top: values[these] for top, values in raw.items()}
-            batch = dataset.transform(batch, numbers[these], self.sampler.seed, iteration + step)
-            for top, values in dataset.encoded(batch, numbers[these]).items():
-                arrays[top][step] = values[self.part]
-        return Bundle(arrays, replaced.reshape(steps, rows)[:, self.part].sum(axis=1))
+            places[these] = positions[these] - window.start
+            numbers[these] = self._read(window, places[these], {top: values[these] for top, values in raw.items()})
+            spans, done = [*spans, (window, these)], these.stop
+        replaced = np.zeros(len(positions), bool)
+        for attempt in itertools.count():
+            arrays, bad = self.dataset.prepare(raw, numbers, self.sampler.seed, iteration)
+            if bad is None:
+                break
+            if not self.dataset.skip_bad_rows or attempt == MOST_ATTEMPTS:
+                raise bad.error()
+            self.first_skipped, replaced = self.first_skipped or bad.fault, replaced | bad.mask
+            for window, these in spans:
+                passed = range(0)  # places known to be bad, up to a good one
+                for index in these.start + np.flatnonzero(bad.mask[these]):
+                    if (place := int(places[index])) not in passed:
+                        good, number, row = self._next_good(window, place, iteration, bad.fault)
+                        passed = range(place, good)
+                    places[index], numbers[index] = good, number
+                    for top, values in raw.items():
+                        values[index] = row[top]
+        return self.dataset.encoded(arrays, numbers), replaced
 
-    def _good_rows(self, window: Window, places: np.ndarray, out: Arrays) -> tuple[np.ndarray, np.ndarray | bool]:
-        """Fill `out` from these places in the window's order. Gives the rows used, and which are replacements."""
-        numbers = self._read(window, places, out)
-        if (bad := checks.bad_rows(self.dataset.columns, out)) is None:
-            return numbers, False
-        fault = checks.first_fault(self.dataset.columns, out, numbers, bad)
-        if not self.dataset.skip_bad_rows:
-            raise checks.bad_row_error(fault)
-        self.first_skipped = self.first_skipped or fault
-        good = -1
-        for index in np.flatnonzero(bad):
-            if good <= places[index]:
-                good, number, row = self._next_good(window, int(places[index]), fault)
-            numbers[index] = number
-            for top, values in out.items():
-                values[index] = row[top]
-        return numbers, bad
-
-    def _next_good(self, window: Window, place: int, fault: str) -> tuple[int, int, Arrays]:
+    def _next_good(self, window: Window, place: int, iteration: int, fault: str) -> tuple[int, int, Arrays]:
         """The place, number and values of the first good row after `place`, going round at the window's end."""
-        size, start, count = len(window.order), place + 1, 1
+        dataset, size, start = self.dataset, len(window.order), place + 1
+        count, most = (dataset.batch_size,) * 2 if dataset.transform else (1, self.most_steps * len(self.gathered))
         while start < place + size:
-            raw = {top: column.empty(count) for top, column in self.dataset.columns.items()}
+            raw = {top: column.empty(count) for top, column in dataset.columns.items()}
             numbers = self._read(window, np.arange(start, start + count) % size, raw)
-            if (bad := checks.bad_rows(self.dataset.columns, raw)) is None or not bad.all():
-                index = 0 if bad is None else int(bad.argmin())
+            bad = dataset.prepare(raw, numbers, self.sampler.seed, iteration)[1]
+            if bad is None or not bad.mask.all():
+                index = 0 if bad is None else int(bad.mask.argmin())
                 return start + index, numbers[index], {top: values[index] for top, values in raw.items()}
-            start, count = start + count, min(2 * count, self.most_steps * len(self.gathered))
+            start, count = start + count, min(2 * count, most)
         raise DataError(f"{fault}, and all {size:,} rows read with it are bad too. Leave them out with rows=.")
 
     def _read(self, window: Window, places: np.ndarray, out: Arrays) -> np.ndarray:
         members = window.order[places]
         numbers = window.members[members]
+        is_held = self.window is not None and window.held is self.window.held  # an earlier one's memory is in use again
         for top, column in self.dataset.columns.items():
-            if top in window.held:
+            if is_held and top in window.held:
                 gather(window.held[top], members, out[top])
             else:
                 column.take(numbers, out[top])
@@ -155,16 +163,30 @@ class Batches:
             self.window = self._load(*self.sampler.locate(position), spare={})
         if self.sampler.windows_per_epoch > 1:
             spare = last.held if last else {}
-            self.next_window = self.loader.submit(self._load, self.window.number + 1, self.window.stop, spare)
+            with starting_thread():
+                self.next_window = self.loader.submit(self._load, self.window.number + 1, self.window.stop, spare)
         return self.window
 
     def _load(self, number: int, start: int, spare: Arrays) -> Window:
         """Read a window, into the memory of one that is done with if there is one: fresh pages cost more than rows."""
-        members = selection.pick(self.rows, self.sampler.members(number))
+        blocks = self.sampler.blocks(number)
+        members = selection.pick(self.rows, self.sampler.members(blocks))
         held = {}
         for top in self.held_tops:
             column = self.dataset.columns[top]
-            room = spare[top].base if top in spare else column.empty(self.window_rows, compact=True)
+            room = spare[top].base if top in spare else column.empty(self.sampler.window_rows, compact=True)
             assert room is not None
             held[top] = column.take(members, room[: len(members)], self.stop)
+        if self.digests is not None:
+            self.digests.add(blocks, held, self.stop)
         return Window(number, start, members, self.sampler.order(number, len(members)), held)
+
+
+@contextmanager
+def starting_thread() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise BackendError(
+            f"The thread that reads the data cannot start ({error}). Raise the limit on memory or threads: see ulimit."
+        ) from error

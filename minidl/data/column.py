@@ -6,28 +6,48 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from minidl.data.parts import RESIDENT_BYTES, TEXT, Part, assign, rows_within
+from minidl.data import selection
+from minidl.data.names import places
+from minidl.data.parts import RESIDENT_BYTES, TEXT, DerivedPart, Names, Part, assign, rows_within
+from minidl.data.sampler import WINDOW_ROWS
 from minidl.data.scratch import unpack
 from minidl.errors import DataError
 
 READ_VALUES = 2**22  # the most that one read takes, unless compressed chunks are taller
 TALLEST_READ_VALUES = 2**26
 GAP_VALUES = 2**14  # reading over a gap this small is cheaper than another read
+TEXT_BYTES = 64  # of a short string in Python
 
 Arrays = dict[str, np.ndarray]  # rows by top
 
 
-class Column:
-    """Rows come out as `dtype`: float32, but int64 for one whole number per row and objects for text.
+@dataclass(frozen=True)
+class Conversion:
+    """From stored values to a column's."""
 
-    `compact_dtype` loses no more than that, and keeps small integers small.
+    names: Names | None = None  # the named columns to take, in order; by default those of the first part with names
+    decode: bool = False  # apply netCDF's scale and fill values
+    kept_fill: Any = None  # a fill value that is a label
+    blank_is_missing: bool = False  # for text
+    wide: bool = False  # give float64 where float32 cannot hold the stored type
+
+
+class Column:
+    """Rows come out as `dtype`: float32 unless `wide`, but 64-bit integers for one per row, and objects for text.
+
+    `compact_dtype` loses no more than that, and keeps small integers small. A column reads its files as they were
+    when it was made, or raises; `current` gives one for the files as they are now.
     """
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = [part for part in parts if part.shape[0]] or list(parts[:1])
+    def __init__(self, stored: Sequence[Part], conversion: Conversion) -> None:
+        self.stored, self.conversion = [part for part in stored if part.shape[0]] or list(stored[:1]), conversion
+        self.names = conversion.names or next((part.names for part in self.stored if part.names), None)
+        self.parts = [self._converted(part) for part in self.stored]
         first = self.parts[0]
         self.shape = first.shape[1:]
         self.size = math.prod(self.shape)
@@ -39,20 +59,48 @@ class Column:
         if not self.size:
             raise DataError(f"{first.name} has the shape {first.shape}: its rows hold no values.")
         self.starts = np.cumsum([0] + [part.shape[0] for part in self.parts])
-        self.dtype, self.compact_dtype = _dtypes({part.dtype for part in self.parts}, self.size)
-        self.is_finite = all(part.dtype.kind != "f" for part in self.parts)
-        self._copy: tuple[object, np.ndarray] | None = None
+        types = {part.dtype for part in self.parts}
+        self.dtype, self.compact_dtype = _dtypes(types, self.size, conversion.wide)
+        self.is_whole = all(dtype.kind in "biu" for dtype in types)  # so no value is missing
+        self.exceeds_float32 = self.dtype != TEXT and not all(np.can_cast(dtype, np.float32) for dtype in types)
+        self.is_decoded = conversion.decode and any(part.coding for part in self.stored)
+        self._copy: np.ndarray | None = None
+
+    def _converted(self, part: Part) -> Part:
+        coding = part.coding.keeping(self.conversion.kept_fill) if self.conversion.decode and part.coding else None
+        if coding and None in (coding.scale, coding.offset):
+            raise DataError(
+                f"{part.name} has a scale_factor or add_offset that is not one number. To read the stored values as "
+                "they are, give the data layer decode=False."
+            )
+        picked = places(part.names, self.names, part.name)
+        return DerivedPart(part, coding, picked) if coding or picked else part
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_copy": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Column, (self.stored, self.conversion)  # without the copies in memory and in scratch space
+
+    def converted(self, **changes: Any) -> "Column":
+        conversion = replace(self.conversion, **changes)
+        return self if conversion == self.conversion else Column(self.stored, conversion)
+
+    def widened(self) -> "Column":
+        return self.converted(wide=True) if self.exceeds_float32 and self.dtype == np.float32 else self
+
+    def current(self) -> "Column":
+        stored = [part.current() for part in self.stored]
+        return self if stored == self.stored else Column(stored, replace(self.conversion, names=self.names))
 
     def where(self, row: int) -> str:
         """A row as a message names it: file, dataset, and row within that file."""
         index = np.searchsorted(self.starts, row, side="right") - 1
         return f"{self.parts[index].name}, row {row - self.starts[index]}"
+
+    def extents(self) -> Iterator[tuple[Part, int, int]]:
+        """Each stored part, with the rows at which it starts and stops."""
+        return zip(self.stored, self.starts[:-1].tolist(), self.starts[1:].tolist(), strict=True)
 
     @property
     def chunk_rows(self) -> int:
@@ -60,23 +108,17 @@ class Column:
 
     def in_memory(self) -> np.ndarray | None:
         """All rows, if they can be indexed directly."""
-        if self._copy is not None:
-            return self._copy[1]
-        return self.parts[0].in_memory() if len(self.parts) == 1 else None
-
-    def refresh(self) -> None:
-        """Forget a copy of files that have changed since it was made."""
-        if self._copy is not None and self._copy[0] != [part.version() for part in self.parts]:
-            self._copy = None
+        return self.parts[0].in_memory() if self._copy is None and len(self.parts) == 1 else self._copy
 
     def keep(self, limit: int = RESIDENT_BYTES) -> None:
         """Hold the files' rows in memory, if they take at most `limit` bytes."""
-        self.refresh()
-        if self._copy is None and len(self) * self.size * self.compact_dtype.itemsize <= limit:
-            versions = [part.version() for part in self.parts]
-            if None not in versions and not any(part.unwritten() for part in self.parts):
-                with contextlib.suppress(DataError):  # a damaged stretch raises when it is due, if ever
-                    self._copy = versions, self.take(np.arange(len(self)), self.empty(len(self), compact=True))
+        needed = len(self) * self.size * (TEXT_BYTES if self.dtype == TEXT else self.compact_dtype.itemsize)
+        if self._copy is None and needed <= limit and all(part.identity and not part.unwritten for part in self.stored):
+            copy = self.empty(len(self), compact=True)
+            with contextlib.suppress(DataError):  # a damaged chunk raises when it is due, if ever
+                for rows in selection.pieces(range(len(self)), WINDOW_ROWS):
+                    self.take(rows, copy[rows[0] : rows[-1] + 1])
+                self._copy = copy
 
     def unpack(self, tallest: int) -> None:
         """Move the parts whose compressed chunks are over `tallest` rows high to scratch space."""
@@ -90,7 +132,7 @@ class Column:
         """The given rows, in any order. Setting `stop` cancels a long read."""
         out = self.empty(len(rows)) if out is None else out
         if (array := self.in_memory()) is not None:
-            return gather(array, rows, out)
+            return self._blanked(gather(array, rows, out))
         ascending = bool((rows[1:] > rows[:-1]).all())
         order = np.arange(len(rows)) if ascending else np.argsort(rows)
         rows = rows if ascending else rows[order]
@@ -99,25 +141,31 @@ class Column:
             part, these = self.parts[index], slice(bounds[index], bounds[index + 1])
             local, places = rows[these] - self.starts[index], order[these]
             with part.reader() as read:
-                for run in self._runs(local, part.chunk_rows):
+                for run in _runs(local, part.chunk_rows, self.stored[index].shape[1:]):
                     if stop is not None and stop.is_set():
                         raise CancelledError
                     first, count = int(local[run.start]), int(local[run.stop - 1] - local[run.start]) + 1
                     if ascending and count == run.stop - run.start:
                         read(first, out[places[run.start] :][:count])
                     else:
-                        stretch = self.empty(count, compact=True)
-                        read(first, stretch)
-                        out[places[run]] = stretch[local[run] - first]
-        return out
+                        span = self.empty(count, compact=True)
+                        read(first, span)
+                        out[places[run]] = span[local[run] - first]
+        return self._blanked(out)
 
-    def _runs(self, rows: np.ndarray, chunk_rows: int) -> Iterator[slice]:
-        """Cut ascending rows into stretches that are each best read at once."""
-        span = chunk_rows * max(1, rows_within(READ_VALUES, self.shape) // chunk_rows)
-        span = min(span, rows_within(TALLEST_READ_VALUES, self.shape))
-        gap = max(chunk_rows, rows_within(GAP_VALUES, self.shape))
-        cuts = np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // span) > 0)) + 1
-        return itertools.starmap(slice, itertools.pairwise([0, *cuts.tolist(), len(rows)]))
+    def _blanked(self, values: np.ndarray) -> np.ndarray:
+        if self.conversion.blank_is_missing:
+            values[values == ""] = None
+        return values
+
+
+def _runs(rows: np.ndarray, chunk_rows: int, row_shape: tuple[int, ...]) -> Iterator[slice]:
+    """Cut ascending rows into runs that are each best read at once."""
+    span = chunk_rows * max(1, rows_within(READ_VALUES, row_shape) // chunk_rows)
+    span = min(span, rows_within(TALLEST_READ_VALUES, row_shape))
+    gap = max(chunk_rows, rows_within(GAP_VALUES, row_shape))
+    cuts = np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // span) > 0)) + 1
+    return itertools.starmap(slice, itertools.pairwise([0, *cuts.tolist(), len(rows)]))
 
 
 def gather(array: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -129,12 +177,12 @@ def gather(array: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
     return out
 
 
-def _dtypes(stored: set[np.dtype], row_values: int) -> tuple[np.dtype, np.dtype]:
+def _dtypes(stored: set[np.dtype], row_values: int, wide: bool) -> tuple[np.dtype, np.dtype]:
     if any(dtype.kind not in "biuf" for dtype in stored):
         return TEXT, TEXT
-    common, float32 = np.result_type(*stored).newbyteorder("="), np.dtype(np.float32)
-    if common.kind == "f":
-        return float32, float32
-    if row_values == 1 and np.can_cast(common, np.int64):
-        return np.dtype(np.int64), common
-    return float32, common if common.itemsize < 4 else float32
+    common = np.result_type(*stored).newbyteorder("=")
+    if row_values == 1 and all(dtype.kind != "f" for dtype in stored):
+        whole = np.dtype(np.int64 if np.can_cast(common, np.int64) or any(d.kind == "i" for d in stored) else np.uint64)
+        return whole, whole if common.kind == "f" else common  # NumPy joins int64 and uint64 in float64
+    real = np.dtype(np.float64 if wide else np.float32)
+    return real, common if common.kind != "f" and common.itemsize < real.itemsize else real

@@ -1,75 +1,87 @@
-"""The rows that a data layer gives: checked, transformed and with their labels encoded."""
+"""A dataset: the selected rows of some columns, and the one way in which they become what a net is fed.
+
+That way is `prepare` (transform, then find the bad rows) and `encoded`. Training and the passes in order differ only
+in which rows they ask for, and in what they do with a bad one.
+"""
 
 import copy
-import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from minidl.data import checks, selection
-from minidl.data.batches import Batches
+from minidl.data import checks, precision, selection
+from minidl.data.checks import Bad
 from minidl.data.column import READ_VALUES, Arrays, Column
 from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, count_values, first_true
 from minidl.data.parts import TEXT
-from minidl.data.sampler import STRATA, WINDOW_ROWS, WINDOW_VALUES, Sampler
-from minidl.data.stream import Stream
+from minidl.data.reading import Reading, column_names, is_format_1
+from minidl.data.sampler import WINDOW_ROWS, WINDOW_VALUES
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import DataError, did_you_mean
 from minidl.graph.primitives import ceil_div
+from minidl.text import brief
 
-if TYPE_CHECKING:
-    from minidl.data.sources import Reading
-
-SAMPLE_ROWS = 64
-SAMPLE_VALUES = 2**22
 TRIAL_ROWS = 16
 KEPT_LABEL_BYTES = 2**25
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """`rows` good rows as C-contiguous float32 arrays by top, and how many bad ones were left out among them."""
+    """Good rows as C-contiguous float32 arrays by top, and how many bad ones were left out among them."""
 
     arrays: Arrays
-    rows: int
     skipped: int
+    numbers: np.ndarray
+    column: Column
+
+    @property
+    def rows(self) -> int:
+        return len(self.numbers)
+
+    def where(self, index: int) -> str:
+        """One of these rows, as a message names it."""
+        return self.column.where(self.numbers[index])
 
 
 class Dataset:
     """`len()` rows of each top in `shapes`, which gives the shape of one row as the net gets it.
 
-    `name` is for reports. A dataset holds no thread and keeps no data file open; only a `stream` must be closed.
-    Throughout, `raw` is rows as stored, by top, and `numbers` are their places in the whole source.
+    `name` is for reports. A dataset holds no thread and keeps no file open.
+    Throughout, `raw` is rows as the columns give them, by top, and `numbers` are their places in the whole source.
     """
 
     def __init__(
         self,
         columns: Mapping[str, Column],
         name: str,
+        reading: Reading,
         *,
         batch_size: int = 64,
         shuffle: bool = True,
         rows: Any = None,
         transform: Transform | None = None,
         skip_bad_rows: bool = False,
-        reading: "Reading | None" = None,
     ) -> None:
-        self.columns, self.name, self.reading = dict(columns), name, reading
+        self.columns, self.name, self._reading = dict(columns), name, reading
         self.batch_size, self.shuffle, self.skip_bad_rows = batch_size, shuffle, skip_bad_rows
         self.source_rows = len(next(iter(columns.values())))
-        self.selected = selection.select(rows, self.source_rows, name)
-        for column in columns.values():
-            checks.refuse_unwritten(column, selection.ascending(self.selected))
+        self.selected, self.rows_given = selection.select(rows, self.source_rows, name), rows is not None
         self.labels: dict[str, Labels] = {}
         self.class_counts: dict[str, np.ndarray] = {}
+        self.offsets: Arrays = {}
+        self.format_1 = False  # for a run that began then: rows are checked before the transform, and little else is
         self.transform = None
         self._unencoded_shapes = {top: column.shape for top, column in columns.items()}
+        for column in columns.values():
+            checks.refuse_unwritten(column, self.selected)
         if transform is not None:
-            trial = np.resize(self._spread(TRIAL_ROWS), batch_size)  # a transform may count on the batch size
-            self.transform = CheckedTransform(transform, name, columns, trial)
+            self.columns = self.precise().columns
+            trial = np.resize(selection.spread(self.selected, TRIAL_ROWS), batch_size)  # it may count on that size
+            self.transform = CheckedTransform(transform, name, self.read(trial))
             self._unencoded_shapes = self.transform.shapes
 
     def __len__(self) -> int:
@@ -84,23 +96,77 @@ class Dataset:
         """The values in one stored row, over all tops."""
         return sum(column.size for column in self.columns.values())
 
+    @property
+    def reading(self) -> Reading:
+        return replace(self._reading, columns={top: each.names for top, each in self.columns.items() if each.names})
+
+    @property
+    def files(self) -> list[Path]:
+        """All that rows are read from, the sources of virtual datasets and external storage included."""
+        return list({file: None for each in self.columns.values() for part in each.stored for file in part.files})
+
+    def shared_rows(self, other: "Dataset") -> int:
+        """How many rows of `other` are also rows of this dataset, read from the same file or array."""
+        mine = dict(self._rows_by_origin())
+        return sum(selection.overlap(rows, mine[origin]) for origin, rows in other._rows_by_origin() if origin in mine)
+
+    # The same rows, read in another way.
+
+    def changed(self, **attributes: Any) -> "Dataset":
+        result = copy.copy(self)
+        vars(result).update(attributes)
+        return result
+
     def only(self, tops: Iterable[str]) -> "Dataset":
-        """The same rows with fewer tops. The others are neither read nor checked, unless `transform` needs them."""
+        """With fewer tops. The others are neither read nor checked, unless `transform` needs them."""
         shapes = {top: self._shape_of(top) for top in tops}
         columns = self.columns if self.transform else {top: self.columns[top] for top in shapes}
-        return self._with(_unencoded_shapes=shapes, columns=columns)
+        return self.changed(_unencoded_shapes=shapes, columns=columns)
 
     def joined(self, other: "Dataset") -> "Dataset":
         """The tops of both, row by row. The caller has checked that they take the same rows in the same way."""
-        return self._with(
+        return self.changed(
             name=" and ".join(dict.fromkeys([self.name, other.name])),
             columns=self.columns | other.columns,
             _unencoded_shapes=self._unencoded_shapes | other._unencoded_shapes,
         )
 
-    def strict(self) -> "Dataset":
-        """The same rows, where a bad one is always an error."""
-        return self._with(skip_bad_rows=False)
+    def current(self) -> "Dataset":
+        """For the files as they are now. Reading it raises once they change."""
+        self.columns = {top: column.current() for top, column in self.columns.items()}
+        return self.changed()
+
+    def precise(self) -> "Dataset":
+        """With float64 for those tops where, by a sample, float32 is coarse beside a column's spread."""
+        columns = dict(self.columns)
+        for top in () if self.format_1 else columns.keys() - self.labels.keys():
+            if (wide := columns[top].widened()) is not columns[top]:
+                sample = wide.take(precision.sample_rows(self.selected, wide.size))
+                columns[top] = wide if precision.worst_column(sample)[0] > precision.COARSE else columns[top]
+        return self.changed(columns=columns)
+
+    def shifted(self, offsets: Mapping[str, np.ndarray]) -> "Dataset":
+        """With an offset subtracted from each of these tops, before it is rounded to float32."""
+        if not offsets:
+            return self
+        columns = {top: column.widened() if top in offsets else column for top, column in self.columns.items()}
+        return self.changed(columns=columns, offsets=dict(offsets))
+
+    def read_as(self, readings: Sequence[Reading]) -> "Dataset":
+        """For weights from a net with these readings: the same columns in their order, and raw values if it had."""
+        columns = dict(self.columns)
+        for top, names in column_names(readings).items():
+            if top in columns and sorted(names) == sorted(columns[top].names or ()):
+                columns[top] = columns[top].converted(names=names)
+        result = self.changed(columns=columns)
+        if is_format_1(readings) and any(column.is_decoded for column in columns.values()):
+            result = result._undecoded()
+        return result.with_labels(self.labels)
+
+    def as_format_1(self) -> "Dataset":
+        """As a run that began in format 1 has always read them."""
+        columns = {top: column.converted(wide=False) for top, column in self.columns.items()}
+        return self.changed(columns=columns, format_1=True)._undecoded().with_labels(self.labels)
 
     def with_labels(self, labels: Mapping[str, Labels]) -> "Dataset":
         """Check every label of these tops, and give a dataset that hands them out encoded.
@@ -108,95 +174,152 @@ class Dataset:
         In the result, `shapes[top]` is the encoded shape, `labels[top].soft` says whether that holds shares, and
         `class_counts[top]` has the rows (or positions, or summed shares) of each class.
         """
-        result = self._with(labels=dict(self.labels), class_counts=dict(self.class_counts))
+        columns = self.columns | {top: _for_labels(self._column(top), each) for top, each in labels.items()}
+        result = self.changed(columns=columns, labels=dict(self.labels), class_counts=dict(self.class_counts))
         for top, expected in labels.items():
-            result.labels[top], result.class_counts[top] = self._check_labels(top, expected)
+            result.labels[top], result.class_counts[top] = result._check_labels(top, expected)
         return result
 
+    # From stored rows to a net's.
+
+    def read(self, numbers: np.ndarray) -> Arrays:
+        return {top: column.take(numbers) for top, column in self.columns.items()}
+
+    def prepare(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> tuple[Arrays, Bad | None]:
+        """The rows after any transform, and those that are bad then.
+
+        If some are, and are to be skipped, `raw` is left as it was: take them out or replace them, and call again.
+        """
+        before = checks.bad_rows({top: values for top, values in raw.items() if not self.columns[top].is_whole})
+        stored = None if before is None else checks.described(self.columns, raw, numbers, before)
+        if self.transform is None or (stored and self.format_1):
+            return raw, stored
+        given = {top: values.copy() for top, values in raw.items()} if stored or self.skip_bad_rows else raw
+        try:
+            arrays = self.transform(given, seed, iteration)
+        except Exception:
+            if stored is None:
+                raise
+            return raw, stored  # the transform need not cope with missing values
+        if (after := checks.bad_rows(arrays)) is None:
+            return arrays, None
+        if stored and (both := after & stored.mask).any():  # these first: a transform may spread NaN to other rows
+            return arrays, checks.described(self.columns, raw, numbers, both)
+        top = next(top for top, values in arrays.items() if checks.missing(values[after][:1]).any())
+        place = self.columns[top].where(numbers[after][0])
+        return arrays, Bad(after, f"{self.transform.name} made NaN or infinity out of {place}, in batch {iteration}")
+
+    def bad_rows(self, raw: Arrays, numbers: np.ndarray) -> np.ndarray | None:
+        """A mask of the rows that have a missing value, and still have one after any transform."""
+        mask = checks.bad_rows({top: values for top, values in raw.items() if not self.columns[top].is_whole})
+        if mask is None or self.transform is None:
+            return mask
+        for rows in selection.pieces(np.flatnonzero(mask), self.batch_size):
+            batch = np.resize(rows, self.batch_size)
+            bad = self.prepare({top: values[batch] for top, values in raw.items()}, numbers[batch], 0, 0)[1]
+            mask[rows] = bad is not None and bad.mask[: len(rows)]
+        return mask if mask.any() else None
+
+    def encoded(self, arrays: Arrays, numbers: np.ndarray) -> Arrays:
+        """Prepared, good rows as the net gets them: float32, with labels encoded and offsets subtracted."""
+        result = {}
+        for top in self._unencoded_shapes:
+            values, where = arrays[top], self._where(top, numbers)
+            if top in self.labels:
+                values = self.labels[top].encode(values, where)
+            elif values.dtype == TEXT:
+                word = next((each for each in values[:1].flat if not each[:1].isdigit()), values.flat[0])
+                raise DataError(f"{where(0)} holds the text {brief(word)}. Only class labels can be text.")
+            elif top in self.offsets:
+                values = precision.subtract(values, self.offsets[top])
+            result[top] = np.ascontiguousarray(values, np.float32)
+        return result
+
+    def in_order(self, seed: int = 0) -> Iterator[tuple[Arrays, np.ndarray, int]]:
+        """The prepared, good rows and their numbers, some at a time, with the count of the bad ones left out."""
+        iteration = 0
+        for slab in selection.pieces(self.selected, self._rows_per_read()):
+            stored, height = self.read(slab), self.batch_size if self.transform else len(slab)
+            for start in range(0, len(slab), height):
+                numbers = asked = slab[start : start + height]
+                raw = {top: values[start : start + height] for top, values in stored.items()}
+                while len(numbers):
+                    arrays, bad = self.prepare(raw, numbers, seed, iteration)
+                    if bad is None:
+                        break
+                    if not self.skip_bad_rows:
+                        raise bad.error()
+                    raw, numbers = {top: values[~bad.mask] for top, values in raw.items()}, numbers[~bad.mask]
+                yield arrays, numbers, len(asked) - len(numbers)
+                iteration += 1
+
+    def chunks(self, rows: int, seed: int = 0) -> Iterator[Chunk]:
+        """Each row once, in order, at most `rows` at a time. No chunk is empty."""
+        dataset = self.current()
+        column = dataset.columns[next(iter(self.shapes))]
+        skipped, held = 0, None  # a chunk is held back so that the last one can count the bad rows after it
+        for arrays, numbers, bad_rows in dataset.in_order(seed):
+            skipped += bad_rows
+            arrays = dataset.encoded(arrays, numbers) if len(numbers) else {}
+            for start in range(0, len(numbers), rows):
+                if held is not None:
+                    yield held
+                piece = {top: array[start : start + rows] for top, array in arrays.items()}
+                held, skipped = Chunk(piece, skipped, numbers[start : start + rows], column), 0
+        if held is None:
+            raise DataError(f"All {len(self):,} rows of {self.name} are bad: each has a missing or infinite value.")
+        yield replace(held, skipped=held.skipped + skipped)
+
+    def spread_of(self, top: str) -> np.ndarray | None:
+        """Prepared rows from a few places, if they may have more digits than float32 has. For `precision`."""
+        dataset = self.only([top])
+        if self.format_1 or top in self.labels or not self.columns[top].exceeds_float32:
+            return None
+        if self.transform is None:
+            dataset = dataset.changed(columns={top: self.columns[top].widened()})
+        dataset = dataset.changed(selected=precision.sample_rows(self.selected, dataset.row_values), skip_bad_rows=True)
+        found = [arrays[top] for arrays, numbers, _ in dataset.current().in_order() if len(numbers)]
+        return np.concatenate(found) if found and found[0].dtype != TEXT else None
+
     def label_counts(self, top: str) -> dict[Any, int]:
-        """How often each finite value of a top occurs, unencoded, in ascending order. It stops at 100,000 values."""
+        """How often each value of a top occurs, unencoded, in ascending order. It stops at 100,000 values."""
         counts: Counter[Any] = Counter()
-        for values, _ in self._with(skip_bad_rows=True)._scan(top):
+        columns = self.columns | {top: self._column(top).widened()}
+        for values, _ in self.changed(columns=columns, skip_bad_rows=True)._scan(top):
             counts += count_values(values)
             if len(counts) >= MOST_VALUES:
                 break
         return dict(sorted(counts.items()))
 
-    def chunks(self, rows: int, seed: int = 0) -> Iterator[Chunk]:
-        """Each row once, in order, at most `rows` at a time. No chunk is empty."""
-        skipped, held = 0, None  # a chunk is held back so that the last one can count the bad rows after it
-        for numbers, raw, bad_rows in self._in_order(self.columns, seed, self.transform):
-            skipped += bad_rows
-            arrays = self.encoded(raw, numbers) if len(numbers) else {}
-            for start in range(0, len(numbers), rows):
-                if held is not None:
-                    yield held
-                piece = {top: array[start : start + rows] for top, array in arrays.items()}
-                held, skipped = Chunk(piece, min(rows, len(numbers) - start), skipped), 0
-        if held is None:
-            raise DataError(f"All {len(self):,} rows of {self.name} are bad: each holds NaN or infinity.")
-        yield replace(held, skipped=held.skipped + skipped)
+    def stream(self, seed: int, iteration: int = 0, part: Any = None, values: int = 2**19) -> Any:  # TEMPORARY
+        from minidl.data.stream import OldStream
+        from minidl.data.training import TrainingData
 
-    def stream(self, seed: int, iteration: int = 0, part: slice | None = None, values: int = 2**19) -> Stream:
-        """Training batches from `iteration` on; with `part`, only that slice of the rows of each. Close it.
+        return OldStream(TrainingData(self, False).stream(seed, iteration, part, values))
 
-        They are prepared about `values` values at a time.
-        """
-        return Stream(Batches(self, self._ready_for_sampling(seed), part or slice(None), values), iteration)
+    def sample(self, seed: int = 0) -> Arrays:  # TEMPORARY
+        from minidl.data.training import TrainingData
 
-    def sample(self, seed: int = 0) -> Arrays:
-        """Up to 64 fixed good rows as the net gets them, so after `transform`: for comparisons within rounding."""
-        numbers = self._sample_rows()
-        raw, numbers = self._good(self._read(self.columns, numbers), numbers)
-        if not len(numbers):
-            return {top: np.zeros((0, *shape), np.float32) for top, shape in self.shapes.items()}
-        if self.transform:
-            batch = np.arange(self.batch_size) % len(numbers)
-            raw = self.transform({top: values[batch] for top, values in raw.items()}, numbers[batch], seed, 0)
-            raw = {top: values[: len(numbers)] for top, values in raw.items()}
-        return self.encoded(raw, numbers)
+        return TrainingData(self, False).sample(seed)
 
-    def fingerprint(self) -> dict[str, Any]:
-        """What makes this the same training data, as JSON values, whatever its paths, times, types and storage.
+    def fingerprint(self) -> Any:  # TEMPORARY
+        from minidl.data.training import TrainingData
 
-        It describes the rows before `transform`; compare `sample()` for what that does.
-        """
-        numbers = self._sample_rows()
-        result: dict[str, Any] = {"row count": len(self), "rows": selection.describe(self.selected)}
-        for index, (top, column) in enumerate(self.columns.items()):
-            result[f"shape of {top}"] = list(column.shape) if column.size > 1 else []
-            if top in self.labels or (index and column.size == 1):
-                result[f"values of {top}"] = _digest(map(column.take, self._slabs([column])))
-            else:
-                result[f"sample of {top}"] = _digest([column.take(numbers)])
-        return result
+        whole = [t for i, (t, c) in enumerate(self.columns.items()) if t in self.labels or (i and c.size == 1)]
+        return TrainingData(self, False)._format_1_fingerprint({f"values of {t}": 0 for t in whole})
 
-    def shared_rows(self, other: "Dataset") -> int:
-        """How many rows of `other` are also rows of this dataset, read from the same file or array."""
-        mine = dict(self._rows_by_origin())
-        return sum(selection.overlap(rows, mine[origin]) for origin, rows in other._rows_by_origin() if origin in mine)
-
-    def encoded(self, raw: Arrays, numbers: np.ndarray) -> Arrays:
-        """Good rows, after any transform, as the net gets them: float32, with labels encoded."""
-        result = {}
-        for top in self._unencoded_shapes:
-            values, where = raw[top], self._where(top, numbers)
-            if top in self.labels:
-                values = self.labels[top].encode(values, where)
-            elif values.dtype == TEXT:
-                raise DataError(f"{where(0)} holds the text {values.flat[0]!r}. Only class labels can be text.")
-            result[top] = np.ascontiguousarray(values, np.float32)
-        return result
-
-    def _with(self, **changes: Any) -> "Dataset":
-        result = copy.copy(self)
-        vars(result).update(changes)
-        return result
+    def _undecoded(self) -> "Dataset":
+        columns = {top: column.converted(decode=False) for top, column in self.columns.items()}
+        return self.changed(columns=columns, _reading=replace(self._reading, decode=None))
 
     def _shape_of(self, top: str) -> tuple[int, ...]:
         if top not in self._unencoded_shapes:
             raise DataError(f"{self.name} has no top {top!r}. {did_you_mean(top, self._unencoded_shapes)}")
         return self._unencoded_shapes[top]
+
+    def _column(self, top: str) -> Column:
+        self._shape_of(top)
+        return self.columns[top]
 
     def _is_transformed(self, top: str) -> bool:
         return self.transform is not None and top in self.transform.changes
@@ -205,51 +328,25 @@ class Dataset:
         after = " (after the transform)" if self._is_transformed(top) else ""
         return lambda index: self.columns[top].where(numbers[index]) + after
 
-    def _read(self, tops: Iterable[str], numbers: np.ndarray) -> Arrays:
-        return {top: self.columns[top].take(numbers) for top in tops}
-
-    def _good(self, raw: Arrays, numbers: np.ndarray) -> tuple[Arrays, np.ndarray]:
-        bad = checks.bad_rows(self.columns, raw)
-        return (raw, numbers) if bad is None else ({top: values[~bad] for top, values in raw.items()}, numbers[~bad])
-
-    def _slabs(self, columns: list[Column], multiple: int = 1) -> Iterator[np.ndarray]:
-        """The selected rows, in stretches that are cheap to read."""
-        for column in columns:
-            column.refresh()
-        values, band = sum(column.size for column in columns), max(columns, key=lambda each: each.size).chunk_rows
-        height = min(band * max(1, READ_VALUES // values // band), max(1, WINDOW_VALUES // values), WINDOW_ROWS)
-        height = multiple * ceil_div(height, multiple)
-        for start in range(0, len(self), height):
-            yield selection.spelled_out(self.selected[start : start + height])
-
-    def _in_order(
-        self, tops: Iterable[str], seed: int, transform: CheckedTransform | None
-    ) -> Iterator[tuple[np.ndarray, Arrays, int]]:
-        """The numbers and values of the good rows, a stretch at a time, with the count of bad ones."""
-        iteration = 0
-        for slab in self._slabs([self.columns[top] for top in tops], self.batch_size if transform else 1):
-            stored = self._read(tops, slab)
-            height = self.batch_size if transform else len(slab)
-            for start in range(0, len(slab), height):
-                numbers = asked = slab[start : start + height]
-                raw = {top: values[start : start + height] for top, values in stored.items()}
-                if self.skip_bad_rows:
-                    raw, numbers = self._good(raw, numbers)
-                elif (bad := checks.bad_rows(self.columns, raw)) is not None:
-                    raise checks.bad_row_error(checks.first_fault(self.columns, raw, numbers, bad))
-                if transform and len(numbers):
-                    raw = transform(raw, numbers, seed, iteration)
-                iteration += 1
-                yield numbers, raw, len(asked) - len(numbers)
+    def _rows_per_read(self) -> int:
+        """Whole bands of chunks, and whole batches if a transform gets them."""
+        band = max(self.columns.values(), key=lambda each: each.size).chunk_rows
+        rows = band * max(1, READ_VALUES // self.row_values // band)
+        rows = min(rows, max(1, WINDOW_VALUES // self.row_values), WINDOW_ROWS)
+        return self.batch_size * ceil_div(rows, self.batch_size) if self.transform else rows
 
     def _scan(self, top: str) -> Iterator[tuple[np.ndarray, Where]]:
-        """All values of one top. Only if the transform changes it need the other tops be read."""
-        self._shape_of(top)
-        self.columns[top].keep(KEPT_LABEL_BYTES)
-        tops, transform = (list(self.columns), self.transform) if self._is_transformed(top) else ([top], None)
-        for numbers, raw, _ in self._in_order(tops, 0, transform):
+        """All values of one top. Only if the transform changes it, or might fill it in, need the others be read."""
+        dataset = self.current()
+        dataset.columns[top].keep(KEPT_LABEL_BYTES)
+        alone = dataset.changed(transform=None).only([top])
+        if self.transform is None or not (
+            self._is_transformed(top) or any(bad for *_, bad in alone.changed(skip_bad_rows=True).in_order())
+        ):
+            dataset = alone
+        for arrays, numbers, _ in dataset.in_order():
             if len(numbers):
-                yield raw[top], self._where(top, numbers)
+                yield arrays[top], self._where(top, numbers)
 
     def _check_labels(self, top: str, labels: Labels) -> tuple[Labels, np.ndarray]:
         counts = np.zeros(labels.n_classes)
@@ -266,36 +363,16 @@ class Dataset:
             counts += np.bincount(indices[indices >= 0].astype(np.intp), minlength=labels.n_classes)
         return labels, counts
 
-    def _ready_for_sampling(self, seed: int) -> Sampler:
-        """Hold small files in memory, and unpack chunks that are more than half as tall as what is read at once."""
-        sampler = Sampler(len(self), self.row_values, seed, self.shuffle)
-        read_at_once = sampler.block_rows * (1 if self.shuffle else STRATA) * max(1, self.source_rows // len(self))
-        for column in self.columns.values():
-            column.keep()
-            if sampler.windows_per_epoch > 1:
-                column.unpack(tallest=max(1, read_at_once // 2))
-        return sampler
-
-    def _spread(self, most: int) -> np.ndarray:
-        """Up to `most` rows, evenly spaced from the first to the last."""
-        count = min(most, len(self))
-        return selection.pick(self.selected, np.arange(count) * (len(self) - 1) // max(1, count - 1))
-
-    def _sample_rows(self) -> np.ndarray:
-        self._ready_for_sampling(seed=0)  # or each row of the sample could cost a tall band of chunks
-        return self._spread(min(SAMPLE_ROWS, max(2, SAMPLE_VALUES // self.row_values)))
-
     def _rows_by_origin(self) -> Iterator[tuple[object, selection.Rows]]:
-        column, rows = next(iter(self.columns.values())), selection.ascending(self.selected)
-        for part, start in zip(column.parts, column.starts.tolist(), strict=False):
-            yield part.origin, selection.between(rows, start, start + part.shape[0], part.origin_row - start)
+        rows = selection.ascending(self.selected)
+        for part, start, stop in next(iter(self.columns.values())).extents():
+            yield part.origin, selection.between(rows, start, stop, part.origin_row - start)
 
 
-def _digest(arrays: Iterable[np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for values in arrays:
-        if values.dtype == TEXT:
-            digest.update("".join(f"{text}\0" for text in values.flat).encode(errors="replace"))
-        else:  # one form for each value: NaN has many, and zero has two
-            digest.update(np.where(np.isnan(values), np.nan, values + 0).astype("<f4").tobytes())
-    return digest.hexdigest()[:16]
+def _for_labels(column: Column, labels: Labels) -> Column:
+    """So that different labels stay different, and only those that are missing count as missing."""
+    if column.is_decoded:
+        column = column.converted(kept_fill=labels.ignore)
+    if column.dtype == TEXT and "" not in (labels.ignore, *(labels.classes or ())):
+        column = column.converted(blank_is_missing=True)
+    return column.widened() if labels.need_precision else column

@@ -9,6 +9,7 @@ from typing import Any
 
 import h5py
 
+from minidl.data import kinds
 from minidl.errors import DataError, did_you_mean
 from minidl.text import shown
 
@@ -17,19 +18,16 @@ LIST_BYTES = 2**26  # room for half a million long paths
 _WRITE = 'with h5py.File("data.h5", "w") as file: file["data"], file["label"] = x, y'
 _CONVERT = f"and give the arrays to md.MemoryData, or convert it yourself: {_WRITE}"
 _PACK = "Convert it with `minidl pack FILE data.h5`; or read it with"
-_BY_SIGNATURE = {
-    b"MATLAB 5": "a MATLAB file older than v7.3, which is not HDF5. In MATLAB, save it again with save(…, '-v7.3'); "
-    f"or read it with scipy.io.loadmat {_CONVERT}",
-    b"PK\x03\x04": f"a zip archive, such as NumPy's .npz, not HDF5. {_PACK} np.load {_CONVERT}",
-    b"\x93NUMPY": f'a NumPy .npy file, not HDF5. {_PACK} np.load(…, mmap_mode="r") {_CONVERT}',
-    b"\x1f\x8b": "compressed with gzip as a whole, which HDF5 cannot read. Decompress it first; "
-    "if it holds IDX or a table, `minidl pack FILE data.h5` converts it as it is",
-    b"version https://git-lfs": "a Git LFS pointer in place of the data. Fetch the data with `git lfs pull`",
+_ADVICE = {
+    kinds.MATLAB_5: f"In MATLAB, save it again with save(…, '-v7.3'); or read it with scipy.io.loadmat {_CONVERT}",
+    kinds.ZIP: f"{_PACK} np.load {_CONVERT}",
+    kinds.NPY: f'{_PACK} np.load(…, mmap_mode="r") {_CONVERT}',
+    kinds.TABLE: f"{_PACK} np.loadtxt or pandas.read_csv {_CONVERT}",
+    kinds.GZIP: "Decompress it first; if it holds IDX or a table, `minidl pack FILE data.h5` converts it as it is",
+    kinds.NETCDF_3: "Convert it to netCDF-4, with `nccopy -k nc4 FILE data.nc`",
+    kinds.GIT_LFS: "Fetch the data itself with `git lfs pull`",
 }
-_TABLE = f"a table of text (CSV or the like), not HDF5. {_PACK} np.loadtxt or pandas.read_csv {_CONVERT}"
-_DAMAGED = "not an HDF5 file: it is empty, cut short, damaged or of another format"
-_BY_SUFFIX = {".csv": _TABLE, ".tsv": _TABLE, ".mat": _BY_SIGNATURE[b"MATLAB 5"]}
-_BY_SUFFIX |= dict.fromkeys([".h5", ".hdf5", ".hdf", ".he5", ".nc"], _DAMAGED)
+_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc")
 
 
 def find_files(source: Any) -> list[Path]:
@@ -51,11 +49,7 @@ def source_name(source: Any) -> str:
 
 
 def what_it_is(path: Path) -> str | None:
-    """For a file that is not HDF5: what it is instead and what to do, if its first bytes or its suffix tell."""
-    with path.open("rb") as file:
-        start = file.read(64)
-    known = (text for signature, text in _BY_SIGNATURE.items() if start.startswith(signature))
-    return next(known, _BY_SUFFIX.get(path.suffix.lower()))
+    return kinds.kind_of(path)
 
 
 def _is_file(path: str | Path) -> bool:
@@ -84,8 +78,10 @@ def _hint(missing: Path) -> str:
 
 
 def _listed_in(path: Path) -> list[Path]:
-    if kind := what_it_is(path):
-        raise DataError(f"{shown(path)} is {kind}.")
+    if kind := kinds.kind_of(path):
+        raise DataError(f"{shown(path)} is {kind}, not HDF5. {_ADVICE.get(kind, f'Read it {_CONVERT}')}.")
+    if path.suffix.lower() in _HDF5_SUFFIXES:
+        raise DataError(f"{shown(path)} is not an HDF5 file: it is empty, cut short or of another format.")
     neither = f"{shown(path)} is neither an HDF5 file nor a list of them"
     if path.stat().st_size > LIST_BYTES:
         raise DataError(f"{neither}: a list may be at most {LIST_BYTES >> 20} MB long.")
@@ -116,6 +112,6 @@ def _entry(list_file: Path, number: int, line: str) -> Path:
         if found:
             return found[0]
     if re.search(r"\d[,;\t ]+[-+]?\.?\d[\d.eE+-]*$", line[-100:]):
-        raise DataError(f"{place} holds numbers where a path should be. This looks like {_TABLE}.")
+        raise DataError(f"{place} holds numbers, not a path. This looks like {kinds.TABLE}. {_ADVICE[kinds.TABLE]}.")
     searched = "" if name.is_absolute() else f" beside the list or in the working folder {shown(Path.cwd())}"
     raise DataError(f"{place}: there is no file {shown(text)}{searched}. Each line must hold one path, unquoted.")

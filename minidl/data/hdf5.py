@@ -3,8 +3,7 @@
 import importlib
 import itertools
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,143 +11,211 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data.files import what_it_is
-from minidl.data.holes import unwritten_rows, virtual_files
-from minidl.data.parts import ArrayPart, Part, Read, read_raw
+from minidl.data import foreign
+from minidl.data.holes import source_files, unwritten_rows
+from minidl.data.names import as_names
+from minidl.data.netcdf import coding_of
+from minidl.data.opening import opened, reading
+from minidl.data.parts import Part, Read, assign, changed_error, read_raw, stamps
 from minidl.errors import DataError, did_you_mean
-from minidl.text import shown
+from minidl.text import brief, shown
 
-HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)  # h5py maps the library's faults to all of these
+COMPOUND = h5py.h5t.COMPOUND
 MOST_LISTED = 20
+SCANNED_ROWS = 2**20
 
 
 def open_parts(path: Path, datasets: Mapping[str, str], reverse: bool) -> dict[str, Part]:
     """A checked part for each top, given the path of its dataset in the file."""
+    before = stamps([path])
     with opened(path) as file:
-        return {top: FilePart(path, file, inner, reverse) for top, inner in datasets.items()}
+        parts = {top: FilePart(path, file, inner, reverse) for top, inner in datasets.items()}
+    if any(part.identity and part.stamps[:1] != before for part in parts.values()):
+        raise changed_error(shown(path))
+    return dict(parts)
 
 
-class FilePart(Part):
+class DatasetPart(Part):
+    """An h5py dataset that the user keeps open; or with `fields`, a field of a compound one."""
+
+    def __init__(self, name: str, dataset: h5py.Dataset, fields: Sequence[str] = (), reverse: bool = False) -> None:
+        if objection := foreign.objection(dataset):
+            raise DataError(f"{name} {objection}.")
+        self.fields, item = fields, _element(name, dataset.id.get_type(), fields)[0]
+        super().__init__(name, dataset.shape and dataset.shape + item.shape, item.base, reverse)
+        self.dataset, self.origin = dataset, dataset.id
+        self.files = list(dict.fromkeys(source_files(name, dataset)))
+        self.holes = unwritten_rows(dataset)
+        if dataset.chunks is not None:  # they count only if it is costly to read less than a chunk
+            split_rows = any(chunk < size for chunk, size in zip(dataset.chunks[1:], dataset.shape[1:], strict=True))
+            self.chunks = dataset.chunks + item.shape if _load_filters(name, dataset) or split_rows else None
+        names = dataset.attrs.get("columns")
+        if (
+            not fields
+            and np.ndim(names) == 1
+            and self.shape[1:]
+            and len(names) in (self.shape[1], math.prod(self.shape[1:]))
+        ):
+            self.names = as_names(names)
+
+    @property
+    def unwritten(self) -> list[range]:  # type: ignore[override]
+        return self.holes[self.reverse]
+
+    @contextmanager
+    def reader(self) -> Iterator[Read]:
+        yield self._reader_of(still_open(self.name, self.dataset))
+
+    def _reader_of(self, dataset: h5py.Dataset) -> Read:
+        """By h5py's low level, since its slices fail on some types."""
+        item, memory_type = _element(self.name, dataset.id.get_type(), self.fields)
+
+        def read(start: int, out: np.ndarray) -> None:
+            rows, whole = slice(start, start + len(out)), self.reverse and bool(item.shape)
+            corner, shape, axis = [0] * dataset.ndim, list(self.stored_shape[: dataset.ndim]), -self.reverse
+            if not whole:  # HDF5 cannot select within an element
+                corner[axis], shape[axis] = start, len(out)
+            direct = out.dtype == self.dtype and self.dtype.kind != "O" and not self.reverse
+            stored = out if direct else np.empty((*shape, *item.shape), self.dtype)
+            with reading(f"{self.name}, rows {start} to {rows.stop - 1},"):
+                space = dataset.id.get_space()
+                space.select_hyperslab(tuple(corner), tuple(shape))
+                dataset.id.read(h5py.h5s.create_simple(tuple(shape)), space, stored, memory_type)
+            if not direct:
+                values = stored.T if self.reverse else stored
+                assign(out, (values[rows] if whole else values).reshape(out.shape))
+
+        return read
+
+
+class FilePart(DatasetPart):
     """A dataset in a file that is opened for each read. A plain one is read without HDF5, by its offset."""
 
     def __init__(self, path: Path, file: h5py.File, inner: str, reverse: bool) -> None:
-        self.path, self.inner = path, inner
-        dataset = _find(file, path, inner)
-        super().__init__(f"{shown(path)}, dataset {inner!r}", dataset.shape, dataset.dtype, reverse)
-        self._inspect(file, dataset)
-
-    def _inspect(self, file: h5py.File, dataset: h5py.Dataset) -> None:
-        self.dtype, self.chunks = dataset.dtype, _check_storage(self.name, dataset)
-        home = Path(dataset.file.filename)  # another file, if the dataset is behind an external link
-        self.files = list(dict.fromkeys([self.path, home, *virtual_files(self.name, dataset)]))
-        self.being_written = file.mode != "r"  # by this process, so the disk may be behind
-        self.inspected = self._stamps()
-        self.origin = (*self.inspected[0][:2], dataset.name)
-        self.holes = unwritten_rows(dataset)
-        plain = home == self.path and not self.being_written and not self.holes[0] and dataset.dtype.kind in "iuf"
-        plain = plain and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        dataset, fields = _find(file, path, inner)
+        super().__init__(f"{shown(path)}, dataset {inner!r}", dataset, fields, reverse)
+        self.path, self.inner, self.dataset = path, inner, None
+        self.files = list(dict.fromkeys([path, *self.files]))
+        self.stamps = stamps(self.files)
+        self.origin = (path.stat().st_dev, self.stamps[0][0], dataset.name, *fields)
+        if file.mode == "r" and not file.swmr_mode:  # or a writer is at work, and the disk may be behind
+            self.identity = (self.stamps, inner)
+        self.coding = None if fields else coding_of(dataset, self.dtype)
+        if self._is_unused_fill(dataset):
+            self.coding = None
+        plain = self.identity and len(self.files) == 1 and not self.holes[0] and self.dtype.kind in "iuf"
+        plain = plain and dataset.id.get_type() == h5py.h5t.py_create(self.dtype)
         self.offset = dataset.id.get_offset() if plain else None
 
-    def _stamps(self) -> list[tuple[int, ...]]:
-        try:
-            return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, self.files)]
-        except OSError as error:
-            raise DataError(f"{self.name} was there when the net was built, but is not now: {error}") from error
+    def _is_unused_fill(self, dataset: h5py.Dataset) -> bool:
+        """Every netCDF variable has a fill value. One integer for each row stays an integer, unless one is missing."""
+        coding, rows = self.coding, self.shape[0]
+        if coding is None or self.dtype.kind not in "iu" or math.prod(self.shape) != rows:
+            return False
+        if (coding.stored, coding.scale, coding.offset) != (self.dtype, 1, 0):
+            return False
+        read = self._reader_of(dataset)
+        for start in range(0, rows, SCANNED_ROWS):
+            read(start, values := np.empty(min(SCANNED_ROWS, rows - start), self.dtype))
+            if np.isin(values, coding.fills).any():
+                return False
+        return True
 
-    def version(self) -> object:
-        return None if self.being_written else self._stamps()
-
-    def unwritten(self) -> list[range]:
-        return self.holes[self.reverse]
+    def current(self) -> Part:
+        """A file may be corrected or moved into place again, but must keep its shape."""
+        now = stamps(self.files)
+        if now == self.stamps:
+            return self
+        if not all(now):
+            lost = shown(self.files[now.index(())])
+            raise DataError(f"{self.name} was there when the net was built, but is not now: {lost} is missing.")
+        with opened(self.path) as file:
+            part = FilePart(self.path, file, self.inner, self.reverse)
+        if not self.identity and part.shape[0] >= self.shape[0] and part.shape[1:] == self.shape[1:]:
+            part.stored_shape = self.stored_shape  # its writer has appended rows
+        elif part.shape != self.shape or part.holes != self.holes:
+            raise DataError(
+                f"{self.name} has changed since the net was built: its shape was {self.shape} and is {part.shape}, "
+                "or other rows of it are written. Build the net again."
+            )
+        return part
 
     @contextmanager
     def reader(self) -> Iterator[Read]:
-        if self._stamps() != self.inspected:
-            self._inspect_again()
-        if (offset := self.offset) is not None and (not self.reverse or math.prod(self.shape[1:]) == 1):
-            with _reading(self.name), self.path.open("rb", buffering=0) as plain:
-                yield lambda start, out: read_raw(self, plain, offset, start, out)
-            return
-        with opened(self.path) as file:
-            dataset = _find(file, self.path, self.inner)
-            _load_filters(self.name, dataset)  # this may be another process than the one that built the part
-            yield lambda start, out: _read(self, dataset, start, out)
-
-    def _inspect_again(self) -> None:
-        """A file may be mended or moved into place again, but must keep its shape."""
-        with opened(self.path) as file:
-            dataset = _find(file, self.path, self.inner)
-            if dataset.shape != self.stored_shape or unwritten_rows(dataset) != self.holes:
-                raise DataError(
-                    f"{self.name} has changed since the net was built: its shape was {self.stored_shape} and is "
-                    f"{dataset.shape}, or other rows of it are written. Build the net again."
-                )
-            self._inspect(file, dataset)
-
-
-class OpenDatasetPart(ArrayPart):
-    """An h5py dataset that the user has opened, and keeps open."""
-
-    def __init__(self, name: str, dataset: h5py.Dataset) -> None:
-        if not dataset:
-            raise DataError(f"{name} is in an HDF5 file that has been closed. Keep it open, or use md.HDF5Data.")
-        super().__init__(f"{shown(dataset.file.filename)}, dataset {dataset.name!r}", dataset)
-        self.chunks, self.origin = _check_storage(self.name, dataset), dataset.id
-        virtual_files(self.name, dataset)
-        self.holes = unwritten_rows(dataset)
-
-    def unwritten(self) -> list[range]:
-        return self.holes[self.reverse]
-
-    @contextmanager
-    def reader(self) -> Iterator[Read]:
-        if not self.array:
-            raise DataError(f"{self.name} cannot be read: the file has been closed. Keep it open, or use md.HDF5Data.")
-        yield lambda start, out: _read(self, self.array, start, out)
-
-
-def _read(part: Part, dataset: h5py.Dataset, start: int, out: np.ndarray) -> None:
-    with _reading(f"{part.name}, rows {start} to {start + len(out) - 1},"):
-        if out.dtype == part.dtype and out.dtype.kind != "O" and not part.reverse:
-            dataset.read_direct(out.reshape(len(out), *part.shape[1:]), np.s_[start : start + len(out)])
-        else:
-            part.copy_from(dataset, start, out)
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except HDF5_ERRORS as error:
-        raise DataError(f"{what} cannot be read, so the file may be truncated or damaged: {error}") from error
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[h5py.File]:
-    """The file, to read from. Whatever goes wrong with it inside the block becomes a `DataError`."""
-    with _reading(shown(path)):
+        self._refuse_change()
         try:
-            file = h5py.File(path, "r")
-        except BlockingIOError as error:
-            raise DataError(f"{shown(path)} is locked: another process has it open for writing. Close it.") from error
-        except (FileNotFoundError, PermissionError) as error:
-            raise DataError(f"{shown(path)} cannot be opened: {os.strerror(error.errno or 0)}.") from error
-        except OSError as error:
-            if h5py.is_hdf5(path):
-                raise
-            raise DataError(f"{shown(path)} is {what_it_is(path) or 'not an HDF5 file'}.") from error
-        with file:
-            yield file
+            if (offset := self.offset) is not None and (not self.reverse or math.prod(self.shape[1:]) == 1):
+                with reading(self.name), self.path.open("rb", buffering=0) as plain:
+                    yield lambda start, out: read_raw(self, plain, offset, start, out)
+            else:
+                with opened(self.path) as file:
+                    dataset = _find(file, self.path, self.inner)[0]
+                    _load_filters(self.name, dataset)  # this may be another process than the one that built the part
+                    yield self._reader_of(dataset)
+        finally:
+            self._refuse_change()
+
+    def _refuse_change(self) -> None:
+        """A file that was open for writing from the start need only stay the same file."""
+        now = stamps(self.files)
+        if now != self.stamps and (self.identity or now[0][:1] != self.stamps[0][:1]):
+            raise changed_error(self.name)
 
 
-def _find(file: h5py.File, path: Path, inner: str) -> h5py.Dataset:
-    found = file.get(inner)
-    if isinstance(found, h5py.Dataset):
-        return found
+def still_open(name: str, dataset: h5py.Dataset) -> h5py.Dataset:
+    if not dataset:
+        raise DataError(f"{name} is in an HDF5 file that has been closed. Keep it open, or use md.HDF5Data.")
+    return dataset
+
+
+def _element(name: str, stored: h5py.h5t.TypeID, fields: Sequence[str]) -> tuple[np.dtype, h5py.h5t.TypeID]:
+    """The type in which to read an element or a field of it: NumPy's, with a shape for an array, and HDF5's."""
+    h5t, kind = h5py.h5t, stored.get_class()
+    if kind == COMPOUND:
+        members = [stored.get_member_name(index) for index in range(stored.get_nmembers())]
+        names = [member.decode(errors="replace") for member in members]
+        if fields and fields[0] in names:
+            index = names.index(fields[0])
+            dtype, inner = _element(name, stored.get_member_type(index), fields[1:])
+            record = h5t.create(COMPOUND, inner.get_size())
+            record.insert(members[index], 0, inner)
+            return dtype, record
+        if names in (["r", "i"], ["real", "imag"]):
+            raise DataError(f"{name} holds complex numbers, where real ones are needed. Its fields are {names}.")
+        raise DataError(
+            f"{name} is a table with the fields {brief(names)}. Name one after the dataset, as in "
+            f'datasets={{"data": "path/{names[0][:40]}"}}; or join several with `minidl pack`.'
+        )
+    if fields:
+        raise DataError(f"{name} is not a table, so it has no field {brief(fields[0])}.")
+    if kind == h5t.ARRAY:
+        dtype, inner = _element(name, stored.get_super(), ())
+        return np.dtype((dtype, stored.get_array_dims())), h5t.array_create(inner, stored.get_array_dims())
+    if kind == h5t.BITFIELD:  # PyTables' bools, which HDF5 does not convert to integers
+        return stored.dtype, stored
+    if kind in (h5t.REFERENCE, h5t.VLEN):
+        raise DataError(f"{name} holds references to other objects, or rows of varying length. Save one array.")
+    if kind == h5t.INTEGER and stored.get_size() not in (1, 2, 4, 8):  # such as 24-bit samples
+        dtype = np.dtype(f"{'i' if stored.get_sign() else 'u'}{4 if stored.get_size() < 4 else 8}")
+    else:
+        dtype = stored.dtype
+    return dtype, h5t.py_create(dtype)
+
+
+def _find(file: h5py.File, path: Path, inner: str) -> tuple[h5py.Dataset, list[str]]:
+    """The dataset, and the fields that the path names after it."""
+    steps = inner.split("/")
+    for count in range(len(steps), 0, -1):
+        found = file.get("/".join(steps[:count]) or "/")
+        if isinstance(found, h5py.Dataset) and (count == len(steps) or found.id.get_type().get_class() == COMPOUND):
+            return found, steps[count:]
+    if (found := file.get(inner)) and (objection := foreign.objection(found)):
+        raise DataError(f"{shown(path)}, group {inner!r} {objection}.")
     shapes: dict[str, Any] = {}
 
     def note(name: str, item: object) -> bool | None:
-        if isinstance(item, h5py.Dataset) and not str(name).startswith("#"):  # MATLAB keeps its own under #refs#
+        # MATLAB keeps its own data under #refs#, and PyTables its indexes under _i_table.
+        if isinstance(item, h5py.Dataset) and not any(step.startswith(("#", "_i_")) for step in str(name).split("/")):
             shapes[str(name)] = item.shape
         return len(shapes) > 50 * MOST_LISTED or None
 
@@ -159,18 +226,8 @@ def _find(file: h5py.File, path: Path, inner: str) -> h5py.Dataset:
     raise DataError(
         f"{shown(path)} has {state} {inner!r}. It holds {', '.join(held) or 'no datasets'}"
         f"{', …' if len(shapes) > MOST_LISTED else ''}. {hint + ' ' if hint.startswith('Did') else ''}"
-        'To read a top from a dataset of another name, give datasets={"top": "path/in/file"}.'
+        f'{foreign.advice(file)}To read a top from a dataset of another name, give datasets={{"top": "path/in/file"}}.'
     )
-
-
-def _check_storage(name: str, dataset: h5py.Dataset) -> tuple[int, ...] | None:
-    """Refuse what cannot be read. Gives the chunks' shape, if it is costly to read less than a chunk."""
-    if dataset.dtype.kind == "O" and not h5py.check_string_dtype(dataset.dtype):
-        raise DataError(f"{name} holds references (a MATLAB cell array) or rows of varying length. Save one array.")
-    if dataset.chunks is None:
-        return None
-    split_rows = any(chunk < size for chunk, size in zip(dataset.chunks[1:], dataset.shape[1:], strict=True))
-    return dataset.chunks if _load_filters(name, dataset) or split_rows else None
 
 
 def _load_filters(name: str, dataset: h5py.Dataset) -> bool:

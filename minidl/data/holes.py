@@ -8,6 +8,7 @@ from pathlib import Path
 
 import h5py
 
+from minidl.data.opening import opened
 from minidl.errors import DataError
 from minidl.graph.primitives import ceil_div
 from minidl.text import shown
@@ -16,7 +17,7 @@ DEEPEST_NESTING = 8
 
 
 def unwritten_rows(dataset: h5py.Dataset) -> tuple[list[range], list[range]]:
-    """The stretches with no storage behind them: along the first axis, and along the last."""
+    """The ranges with no storage behind them: along the first axis, and along the last."""
     if not dataset.size:
         return [], []
     if dataset.is_virtual:
@@ -49,20 +50,20 @@ def _missing_bands(dataset: h5py.Dataset, corners: list[tuple[int, ...]], grid: 
 
 def _gaps(covered: Iterable[range], size: int) -> list[range]:
     gaps, reached = [], 0
-    for stretch in [*sorted(covered, key=lambda each: each.start), range(size, size)]:
-        if stretch.start > reached:
-            gaps.append(range(reached, stretch.start))
-        reached = max(reached, stretch.stop)
+    for span in [*sorted(covered, key=lambda each: each.start), range(size, size)]:
+        if span.start > reached:
+            gaps.append(range(reached, span.start))
+        reached = max(reached, span.stop)
     return gaps
 
 
-def virtual_files(name: str, dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
-    """The files that a virtual dataset draws on, after checking that each has what it should."""
+def source_files(name: str, dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
+    """The files that a dataset draws on, its own first, after checking that each has what it should."""
+    files = [Path(dataset.file.filename).absolute()]
     if not dataset.is_virtual:
-        return []
+        return files + _external_files(name, dataset)
     if depth > DEEPEST_NESTING:
         raise DataError(f"{name} is a virtual dataset whose sources lead in a circle, or over {DEEPEST_NESTING} deep.")
-    files = []
     for file_name, inner in dict.fromkeys((each.file_name, each.dset_name) for each in dataset.virtual_sources()):
         if "%b" in file_name + inner:  # a pattern: the dataset ends where its matches do
             continue
@@ -70,15 +71,29 @@ def virtual_files(name: str, dataset: h5py.Dataset, depth: int = 0) -> list[Path
         path = _locate(file_name.replace("%%", "%"), Path(dataset.file.filename))
         if path is None:
             raise DataError(f"{cause} is missing: there is no such file. Put it back, beside the virtual dataset's.")
-        try:
-            with h5py.File(path, "r") as file:
-                if not isinstance(source := file.get(inner.replace("%%", "%")), h5py.Dataset):
-                    raise DataError(f"{cause} is missing: the file has no such dataset.")
-                if holes := unwritten_rows(source)[0]:
-                    raise DataError(f"{cause} has rows that were never written, from row {holes[0].start}.")
-                files += [path, *virtual_files(name, source, depth + 1)]
-        except OSError as error:
-            raise DataError(f"{cause} cannot be read: {error}") from error
+        with opened(path) as file:
+            if not isinstance(source := file.get(inner.replace("%%", "%")), h5py.Dataset):
+                raise DataError(f"{cause} is missing: the file has no such dataset.")
+            if holes := unwritten_rows(source)[0]:
+                raise DataError(f"{cause} has rows that were never written, from row {holes[0].start}.")
+            files += source_files(name, source, depth + 1)
+    return files
+
+
+def _external_files(name: str, dataset: h5py.Dataset) -> list[Path]:
+    """External storage is raw bytes in other files, one after the other."""
+    files, left = [], (dataset.size or 0) * dataset.id.get_type().get_size()
+    for file_name, offset, room in dataset.external or ():
+        if needed := min(room, left):
+            path = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()), file_name).absolute()
+            cause = f"{name} keeps its values in {shown(path)}"
+            if not path.is_file():
+                raise DataError(
+                    f"{cause}, which is missing. If it is elsewhere, set HDF5_EXTFILE_PREFIX to its folder."
+                )
+            if (size := path.stat().st_size) < offset + needed:
+                raise DataError(f"{cause}, which is cut short: it has {size:,} of {offset + needed:,} bytes.")
+            files, left = [*files, path], left - needed
     return files
 
 

@@ -1,15 +1,16 @@
 """Class labels, from the values that people store to the indices that a loss takes."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from minidl.data.parts import TEXT
 from minidl.errors import ConfigError, DataError
+from minidl.text import brief
 
 IGNORED = -1  # the index that the ignored label gets
 UNKNOWN = -2
@@ -34,6 +35,7 @@ class Labels:
     classes: Sequence[Any] | None = None
     ignore: Any = None
     soft: bool = False
+    _sorted: dict[np.dtype, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.classes is None:
@@ -53,11 +55,17 @@ class Labels:
         """The shape of an encoded row."""
         return (self.n_classes, *self.positions) if self.soft else self.positions
 
+    @cached_property
+    def need_precision(self) -> bool:
+        """Whether float32 could merge a class with another, or with a whole number next to it."""
+        numbers = np.array([each for each in self.classes or () if not isinstance(each, str)], float)
+        return bool(np.any(abs(numbers) >= 2**24)) or len(np.unique(numbers.astype(np.float32))) < len(numbers)
+
     def holds_shares(self, row_shape: tuple[int, ...], name: str) -> bool:
         """Whether rows of this shape give a share for each class (one-hot or soft), rather than a class."""
-        if _squeezed(row_shape) == _squeezed(self.positions):
+        if squeezed(row_shape) == squeezed(self.positions):
             return False
-        if _squeezed(row_shape) == _squeezed((self.n_classes, *self.positions)):
+        if squeezed(row_shape) == squeezed((self.n_classes, *self.positions)):
             return True
         raise DataError(
             f"{name} has labels of row shape {row_shape}, but the scores have {(self.n_classes, *self.positions)}"
@@ -83,8 +91,7 @@ class Labels:
 
     def indices(self, values: np.ndarray) -> np.ndarray:
         """The index of each value's class as float32, or `IGNORED` or `UNKNOWN`."""
-        known = np.arange(self.n_classes) if self.classes is None else np.array(self.classes)
-        if (values.dtype == TEXT) != (known.dtype.kind == "U"):
+        if (values.dtype == TEXT) != isinstance((self.classes or [0])[0], str):
             indices = np.full(values.shape, UNKNOWN, np.float32)
         elif self.classes is None:
             if self.ignore is None and _all_below(values, self.n_classes):
@@ -92,17 +99,30 @@ class Labels:
             whole = (values >= 0) & (values < self.n_classes) & (np.floor(values) == values)
             indices = np.where(whole, values, UNKNOWN).astype(np.float32, copy=False)
         else:
-            known = known.astype(values.dtype) if values.dtype.kind in "fO" else known
-            if len(set(known.tolist())) < len(known):
-                raise DataError(
-                    f"classes={_abridged(self.classes)} are not distinct as float32. Store them as integers."
-                )
-            order = np.argsort(known)
-            nearest = order.take(np.searchsorted(known[order], values), mode="clip")
-            indices = np.where(known[nearest] == values, nearest, UNKNOWN).astype(np.float32)
+            if values.dtype == np.float64 and not self.need_precision:
+                values = values.astype(np.float32)  # 0.1 + 0.2 is the class 0.3
+            known, numbers = self._sorted_classes(values.dtype)
+            nearest = np.searchsorted(known, values).clip(max=len(known) - 1)
+            indices = np.where(known[nearest] == values, numbers[nearest], UNKNOWN).astype(np.float32)
         if self.ignore is not None:
             indices[values == self.ignore] = IGNORED
         return indices
+
+    def _sorted_classes(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        """The classes that `dtype` can hold, and their indices. NumPy would compare unlike types in float64."""
+        if dtype not in self._sorted:
+            numbers = dict(zip(self.classes or (), range(self.n_classes), strict=True))
+            if dtype.kind in "iu":
+                least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+                numbers = {each: n for each, n in numbers.items() if isinstance(each, int) and least <= each <= most}
+            known, order = np.unique(np.array(list(numbers) or [0], dtype), return_index=True)
+            if len(known) < len(numbers):
+                raise DataError(
+                    f"classes={_abridged(numbers)} are not distinct as {dtype}, the type of the stored labels. "
+                    "Store them as integers or text."
+                )
+            self._sorted[dtype] = known, np.array(list(numbers.values()) or [UNKNOWN])[order]
+        return self._sorted[dtype]
 
     def shares(self, values: np.ndarray, where: Where) -> np.ndarray:
         """One-hot or soft rows, checked, in the shape of the scores."""
@@ -115,17 +135,18 @@ class Labels:
         found = shares[row].reshape(self.n_classes, -1)[:, np.argmax(wrong[row])]
         message = f"{where(row)} holds the labels {_abridged(found)}, but a softmax needs shares that add up to 1."
         if (found == 1).sum() > 1:
-            message += " If a row can be of several classes at once, use the binary loss, md.BinaryCrossEntropyLoss."
+            message += (
+                " If a row can be of several classes at once, use the binary loss, md.BinaryCrossEntropyLoss, and "
+                "md.AUC(multilabel=True)."
+            )
         raise DataError(message)
 
     def unknown(self, row: np.ndarray, place: str, found: Iterable[Any]) -> DataError:
         """The error for a row with a label of no class, given all the values `found` in the data."""
         label = _plain(row[self.indices(row) == UNKNOWN][0])
-        values = sorted(value for value in found if value == value and value != self.ignore)
+        values = sorted(value for value in found if value != self.ignore)
         expected = f"0 … {self.n_classes - 1}" if self.classes is None else f"one of classes={_abridged(self.classes)}"
-        message = f"{place} has the label {label!r}, but labels must be {expected}. Found {_abridged(values)}."
-        if isinstance(label, float) and not math.isfinite(label):
-            return DataError(f'{message} Mend the row, or leave it out with rows= or on_bad_row="skip".')
+        message = f"{place} has the label {brief(label)}, but labels must be {expected}. Found {_abridged(values)}."
         fix = f"md.Net(layers, classes={_abridged(values, most=40)})"
         if len(values) <= self.n_classes and self.classes is None:
             rest = "" if len(values) == self.n_classes else f", listing all {self.n_classes} classes in order"
@@ -133,9 +154,9 @@ class Labels:
         if self.classes is not None and set(values).isdisjoint(self.classes):
             return DataError(f"{message} classes lists the values that the data holds, and gives them no other names.")
         if isinstance(label, float):
-            return DataError(f"{message} Mend the row; or, to predict a quantity, use md.SquareLoss.")
+            return DataError(f"{message} Correct the row; or, to predict a quantity, use md.SquareLoss.")
         return DataError(
-            f"{message} Mend the row; or, if it is a class, give the net a score for each class and list them "
+            f"{message} Correct the row; or, if it is a class, give the net a score for each class and list them "
             "all in md.Net(layers, classes=[…])."
         )
 
@@ -158,7 +179,7 @@ def first_true(flags: np.ndarray) -> int | None:
 
 
 def _abridged(values: Iterable[Any], most: int = 12) -> str:
-    shown = [repr(_plain(value)) for value in values]
+    shown = [brief(_plain(value)) for value in values]
     return f"[{', '.join(shown if len(shown) <= most else [*shown[: most - 2], '…', shown[-1]])}]"
 
 
@@ -170,5 +191,5 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)

@@ -64,4 +64,6 @@ def _cause(path: Path, fault: OSError) -> str | None:
         return f"cannot be opened: {os.strerror(fault.errno)}"
     if (kind := kind_of(path)) == HDF5:
         return None
-    return f"is {kind}, not an HDF5 file" if kind else "is not an HDF5 file" if path.stat().st_size else "is empty"
+    if kind is None:
+        return "is not an HDF5 file" if path.stat().st_size else "is not an HDF5 file: it is empty"
+    return f"is {kind}, not an HDF5 file"

@@ -1,20 +1,24 @@
 """The order of the training rows: a pure function of seed, row count and row size.
 
 It is part of the snapshot format, since a resumed run must meet the batches that an unbroken one would.
-Training sees one endless sequence of rows, epoch after epoch; batch i is its i-th stretch of `batch_size`.
+Training sees one endless sequence of rows, epoch after epoch; batch i is its i-th run of `batch_size`.
 An epoch is cut into windows that fit in memory. The rows are split into 64 strata of neighbouring blocks, and a
 window takes one block of each stratum, at random. So it is read in 64 long pieces, and yet holds a fair share
 of every part of a file that is sorted by class. Within a window, the rows come in random order.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
+from minidl.data import selection
 from minidl.graph.hashing import key_of, mix
 from minidl.graph.primitives import ceil_div
 
 STRATA = 64
 WINDOW_VALUES = 2**25
 WINDOW_ROWS = 2**20
+HELD_VALUES = WINDOW_VALUES * 5 // 4  # only very large rows make a larger window: those are read when they are due
 
 
 def shuffled(key: int, shape: tuple[int, int]) -> np.ndarray:
@@ -32,23 +36,33 @@ class Sampler:
         self.windows_per_epoch = max(1, min(needed, rows // STRATA))
         blocks = self.windows_per_epoch * STRATA
         self.block_rows = ceil_div(rows, blocks)
-        self._edges = np.arange(blocks + 1) * (rows // blocks) + np.arange(blocks + 1) * (rows % blocks) // blocks
+        self.window_rows = min(rows, self.block_rows * STRATA)
+        self.fits_in_memory = self.window_rows * row_values <= HELD_VALUES
+        self.edges = np.arange(blocks + 1) * (rows // blocks) + np.arange(blocks + 1) * (rows % blocks) // blocks
         self._latest: tuple[int, np.ndarray] | None = None
+
+    def arranged(self, selected: selection.Rows) -> selection.Rows:
+        """The selected rows in the order in which they are cut into blocks."""
+        return selection.ascending(selected) if self.shuffle and self.windows_per_epoch > 1 else selected
 
     def locate(self, position: int) -> tuple[int, int]:
         """The window that holds `position`, and the position at which that window starts."""
         epoch, offset = divmod(position, self.rows)
-        sizes = np.diff(self._edges)[self._blocks(epoch)].sum(axis=1)
+        sizes = np.diff(self.edges)[self._blocks(epoch)].sum(axis=1)
         starts = np.cumsum(sizes) - sizes
         within = int(np.searchsorted(starts, offset, side="right")) - 1
         return epoch * self.windows_per_epoch + within, epoch * self.rows + int(starts[within])
 
-    def members(self, window: int) -> np.ndarray:
-        """The rows of a window, ascending."""
+    def blocks(self, window: int) -> list[int]:
+        """The blocks of a window, ascending."""
         if self.windows_per_epoch == 1:
-            return np.arange(self.rows)
+            return list(range(STRATA))
         epoch, within = divmod(window, self.windows_per_epoch)
-        return np.concatenate([np.arange(self._edges[b], self._edges[b + 1]) for b in self._blocks(epoch)[within]])
+        return self._blocks(epoch)[within].tolist()
+
+    def members(self, blocks: Iterable[int]) -> np.ndarray:
+        """The rows of these blocks."""
+        return np.concatenate([np.arange(self.edges[block], self.edges[block + 1]) for block in blocks])
 
     def order(self, window: int, size: int) -> np.ndarray:
         """The order in which a window's `size` members are used."""
@@ -59,7 +73,7 @@ class Sampler:
         windows = self.windows_per_epoch
         if not self.shuffle:
             return np.arange(windows * STRATA).reshape(windows, STRATA)
-        if self._latest is None or self._latest[0] != epoch:
+        if (latest := self._latest) is None or latest[0] != epoch:  # read once: two threads come here
             within_stratum = shuffled(key_of(self.seed, "blocks", epoch), (STRATA, windows))
-            self._latest = epoch, within_stratum.T + np.arange(STRATA) * windows
-        return self._latest[1]
+            self._latest = latest = epoch, within_stratum.T + np.arange(STRATA) * windows
+        return latest[1]

@@ -2,17 +2,16 @@
 
 import math
 import shutil
-import sys
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from minidl.data.parts import TEXT, Part, Read, read_raw, rows_within
 from minidl.errors import DataError
+from minidl.text import say
 
 BAND_VALUES = 2**22
 
@@ -26,12 +25,11 @@ class Scratch:
 
 
 class UnpackedPart(Part):
-    """A copy of `source` at the end of `scratch`. If the source changes, it is read directly again."""
+    """A copy of `source` at the end of `scratch`."""
 
     def __init__(self, source: Part, scratch: Scratch, dtype: np.dtype, most_rows: int) -> None:
-        super().__init__(source.name, source.shape, dtype, reverse=False)
-        self.source, self.scratch, self.origin = source, scratch, source.origin
-        self.offset, self.copied_version = scratch.file.tell(), source.version()
+        super().__init__(source.name, source.shape, dtype)
+        self.scratch, self.offset, self.coding = scratch, scratch.file.tell(), source.coding
         rows, row_shape = source.shape[0], source.shape[1:]
         height = source.chunk_rows * max(1, rows_within(BAND_VALUES, row_shape) // source.chunk_rows)
         band = np.empty((min(height, most_rows, rows), *row_shape), dtype)
@@ -41,26 +39,9 @@ class UnpackedPart(Part):
                 scratch.file.write(band[: rows - start].data)
         scratch.file.flush()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _same, (self.source,)  # another process cannot open a file without a name
-
-    def version(self) -> object:
-        return self.source.version()
-
-    def unwritten(self) -> list[range]:
-        return self.source.unwritten()
-
     @contextmanager
     def reader(self) -> Iterator[Read]:
-        if self.version() == self.copied_version:
-            yield lambda start, out: read_raw(self, self.scratch.file, self.offset, start, out)
-        else:
-            with self.source.reader() as read:
-                yield read
-
-
-def _same(part: Part) -> Part:
-    return part
+        yield lambda start, out: read_raw(self, self.scratch.file, self.offset, start, out)
 
 
 def unpack(parts: Sequence[Part], tallest: int, dtype: np.dtype, most_rows: int) -> list[Part]:
@@ -75,10 +56,9 @@ def unpack(parts: Sequence[Part], tallest: int, dtype: np.dtype, most_rows: int)
     fix = f"Set TMPDIR to a folder with room, or save the data in chunks of at most {tallest:,} rows."
     if needed > (free := shutil.disk_usage(folder).free):
         raise DataError(f"{cause}. Unpacking takes {needed / 1e6:,.0f} MB; {folder} has {free / 1e6:,.0f} MB. {fix}")
-    print(
+    say(
         f"{cause}. Unpacking {needed / 1e6:,.0f} MB to a temporary file in {folder}; "
-        f"chunks of at most {tallest:,} rows would avoid this.",
-        file=sys.stderr,
+        f"chunks of at most {tallest:,} rows would avoid this."
     )
     try:
         scratch = Scratch()

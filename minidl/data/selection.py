@@ -1,6 +1,7 @@
 """The `rows=` of a data layer: which rows of the whole source it uses, and in what order."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -67,11 +68,26 @@ def spelled_out(rows: Rows) -> np.ndarray:
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
+def pieces(rows: Rows, size: int) -> Iterator[np.ndarray]:
+    """The rows spelled out, `size` at a time, so that memory does not grow with them."""
+    return (spelled_out(rows[start : start + size]) for start in range(0, len(rows), size))
+
+
+def spread(rows: Rows, runs: int, length: int = 1) -> np.ndarray:
+    """Up to `runs` runs of neighbouring rows, evenly spaced from the first row to the last."""
+    length, runs = min(length, len(rows)), min(runs, len(rows))
+    starts = np.arange(runs) * (len(rows) - length) // max(1, runs - 1)
+    return pick(rows, np.unique(starts[:, None] + np.arange(length)))
+
+
 def overlap(rows: Rows, others: Rows) -> int:
     """How many of `rows` are among `others`."""
     if isinstance(others, range) and others.step == 1:
         return len(between(ascending(rows), others.start, others.stop))
-    return int(np.isin(spelled_out(rows), spelled_out(others)).sum())
+    others, count = ascending(others), 0
+    for piece in pieces(ascending(rows), 2**20):
+        count += int(np.isin(piece, spelled_out(between(others, piece[0], piece[-1] + 1))).sum())
+    return count
 
 
 def describe(rows: Rows) -> str:

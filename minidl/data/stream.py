@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from minidl.data.batches import Batches, Bundle
+from minidl.data.batches import Batches, Bundle, starting_thread
 from minidl.data.column import Arrays
 from minidl.errors import ConfigError
 
@@ -23,39 +23,45 @@ class Stream:
     def __init__(self, batches: Batches, iteration: int) -> None:
         self.iteration, self.skipped = iteration, 0
         self._batches, self._stop = batches, batches.stop
-        self._ready: queue.SimpleQueue[Bundle | BaseException] = queue.SimpleQueue()
+        self._made: queue.SimpleQueue[Bundle | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(BUNDLES - 1)
         self._current: Bundle | BaseException = Bundle({}, np.zeros(0))
         self._used = 0
         self._thread = threading.Thread(target=self._produce, args=[iteration], name="minidl-batches", daemon=True)
-        self._thread.start()
+        with starting_thread():
+            self._thread.start()
 
     @property
     def first_skipped(self) -> str | None:
         return self._batches.first_skipped if self.skipped else None
 
-    def take(self, most: int) -> tuple[int, Arrays]:
-        """The next 1 to `most` batches: their count, and C-contiguous float32 `(steps, rows, ...)` by top.
-
-        The arrays are valid until the next call. A bad row raises only when its batch would be the first.
-        """
+    def ready(self) -> int:
+        """Wait for the next batch, and say how many can be taken. A bad row raises only when its batch is the next."""
         if isinstance(self._current, Bundle) and self._used == len(self._current.skipped):
             self._room.release()
-            self._current, self._used = self._ready.get(), 0
+            self._current, self._used = self._made.get(), 0
         if isinstance(self._current, BaseException):
             raise self._current
-        steps = min(most, len(self._current.skipped) - self._used)
-        these = slice(self._used, self._used + steps)
-        self._used += steps
-        self.iteration += steps
+        return len(self._current.skipped) - self._used
+
+    def take(self, count: int) -> Arrays:
+        """`count` of the batches that are `ready`, as C-contiguous float32 `(count, rows, ...)` by top.
+
+        The arrays are valid until the next call of either.
+        """
+        ready = self.ready()
+        assert count <= ready and isinstance(self._current, Bundle)
+        these = slice(self._used, self._used + count)
+        self._used += count
+        self.iteration += count
         self.skipped += int(self._current.skipped[these].sum())
-        return steps, {top: array[these] for top, array in self._current.arrays.items()}
+        return {top: array[these] for top, array in self._current.arrays.items()}
 
     def close(self) -> None:
         self._stop.set()
         self._room.release()
         self._thread.join()
-        self._current, self._ready = ConfigError("This stream of batches is closed."), queue.SimpleQueue()
+        self._current, self._made = ConfigError("This stream of batches is closed."), queue.SimpleQueue()
 
     def __enter__(self) -> Self:
         return self
@@ -77,10 +83,28 @@ class Stream:
                     steps = most = 1  # go on singly, to hand out every good batch before the error
                     self._room.release()
                     continue
-                self._ready.put(bundle)
+                self._made.put(bundle)
                 iteration, made = iteration + steps, made + 1
                 steps = min(2 * steps, most)  # start small, so that the first step need not wait
         except BaseException as error:
-            self._ready.put(error)
+            self._made.put(error)
         finally:
             batches.close()
+
+
+class OldStream:  # TEMPORARY
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.stream, name)
+
+    def take(self, most: int) -> tuple[int, Arrays]:
+        count = min(most, self.stream.ready())
+        return count, self.stream.take(count)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stream.close()

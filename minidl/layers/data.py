@@ -9,10 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from minidl.arguments import is_whole
-from minidl.data import Dataset, Transform, from_arrays, from_hdf5
-from minidl.data.sources import is_source, refuse_generator
+from minidl.data import Dataset, Reading, Transform, from_arrays, from_hdf5
+from minidl.data.arrays import refuse_generator
+from minidl.data.sources import is_source
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers.base import Layer, Phase
+from minidl.text import brief
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,22 +57,23 @@ class BatchedData(DataLayer):
 
     def check(self) -> None:
         super().check()
-        self.require("batch_size", is_whole(self.batch_size), "a whole number, at least 1")
-        self.require("shuffle", isinstance(self.shuffle, bool | np.bool_), "True or False")
+        self.require_whole("batch_size")
         self.require("transform", self.transform is None or callable(self.transform), "a function f(batch, rng)")
-        self.require_one_of("on_bad_row", "raise", "skip")
-        self.settle("batch_size", int(self.batch_size))
         self.settle("shuffle", bool(self.shuffle))
         if isinstance(self.rows, list | np.ndarray):
             self.settle("rows", self.rows.copy())  # a loop over folds may go on to change its own
 
-    def dataset(self, tops: Sequence[str] | None = None) -> Dataset:
-        """Open and check the rows. Given `tops`, the others need not exist, unless `transform` needs them."""
+    def dataset(self, tops: Sequence[str] | None = None, like: Sequence[Reading] = ()) -> Dataset:
+        """Open and check the rows. Given `tops`, the others need not exist, unless `transform` needs them.
+
+        Named columns are matched to those that the readings in `like` have.
+        """
         for top in tops or ():
             if top not in self.tops:
                 raise ConfigError(f"{self} has no top {top!r}, which the net needs. {did_you_mean(top, self.tops)}")
         return self._open(
             self.tops if tops is None or self.transform else tops,
+            like=like,
             batch_size=self.batch_size,
             shuffle=self.shuffle,
             rows=self.rows,
@@ -87,14 +90,16 @@ class HDF5Data(BatchedData):
     """Rows streamed from `source`: an HDF5 file, a text file that lists them, a glob, or a list of paths.
 
     Each top reads the dataset of its own name, or the one that `datasets` gives for it. `matlab=True` reverses the
-    axes, giving the shape that MATLAB shows. `rows` is a slice, indices or a mask over the whole source.
+    axes, giving the shape that MATLAB shows. `decode` applies netCDF's `scale_factor` and `add_offset`, and reads its
+    fill values as NaN. `rows` is a slice, indices or a mask over the whole source.
     `transform(batch, rng)` gets and returns a dict of arrays; `rng` depends on the seed and the iteration alone.
-    A row with NaN or infinity is an error, or with `on_bad_row="skip"` is counted and passed over.
+    A row with NaN or infinity after that is an error, or with `on_bad_row="skip"` is counted and passed over.
     """
 
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
     datasets: Mapping[str, str] | None = None
     matlab: bool = False
+    decode: bool = True
 
     def check(self) -> None:
         super().check()
@@ -113,10 +118,9 @@ class HDF5Data(BatchedData):
             if top not in self.tops:
                 raise ConfigError(f"{self}: {top!r} in datasets is no top. {did_you_mean(top, self.tops)}")
         self.settle("datasets", dict(datasets) or None)
-        self.require("matlab", isinstance(self.matlab, bool | np.bool_), "True or False")
 
     def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
-        return from_hdf5(self.source, tops, self.datasets, bool(self.matlab), **options)
+        return from_hdf5(self.source, tops, self.datasets, bool(self.matlab), bool(self.decode), **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +128,7 @@ class MemoryData(BatchedData):
     """Rows from `data`: one array for each top, as a list or a dict. The other arguments are as in `HDF5Data`.
 
     Nothing is copied: a memory map, an h5py dataset or a strided view is read as its rows are needed.
+    The columns of a DataFrame are remembered, and matched by name in other data.
     """
 
     data: Any = field(repr=False)
@@ -132,7 +137,7 @@ class MemoryData(BatchedData):
         super().check()
         refuse_generator(self.data)
         if is_source(self.data):
-            raise ConfigError(f"{self}: data must be arrays. To read {self.data!r}, use HDF5Data(source=…).")
+            raise ConfigError(f"{self}: data must be arrays. To read {brief(self.data)}, use HDF5Data(source=…).")
         if isinstance(self.data, Mapping):
             for top in self.tops:
                 if top not in self.data:

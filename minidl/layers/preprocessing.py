@@ -8,7 +8,7 @@ import numpy as np
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.primitives import describe
-from minidl.layers.base import ChannelAxis, Downstream, Layer
+from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
 
 
@@ -42,7 +42,8 @@ class Standardize(Layer):
 
     The channel axis is the one that the next convolution reads, or with no convolution axis 1: a table's columns.
     A constant channel gets deviation 1. The rows are read when the figures are first needed, and not at all if
-    they have been loaded or assigned by then.
+    they have been loaded or assigned by then. If it alone reads a top whose values vary too little for float32, such
+    as Unix times, the mean is kept as float64, and subtracted before the values are rounded.
     """
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
@@ -57,14 +58,7 @@ class Channels(Layer):
 
     axis: Literal[1, -1] | None
 
-    fixes_channels = True
     keeps_values = True
-
-    def check(self) -> None:
-        self.require_one_of("axis", 1, -1, None)
-
-    def channel_axis(self, shape: Shape, downstream: Downstream) -> ChannelAxis:
-        return None if self.axis is None else self.axis % len(shape)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         if self.axis is None:

@@ -5,31 +5,57 @@ from functools import partial
 import numpy as np
 
 from minidl.backends import Reference
+from minidl.data import precision
+from minidl.data.moments import Moments
 from minidl.errors import ConfigError
-from minidl.graph import Step
+from minidl.graph import Shape, Step
 from minidl.graph.primitives import multiply_adds
-from minidl.layers.metrics import Moments
-from minidl.net.parameters import Parameters
+from minidl.layers import Standardize
+from minidl.net.parameters import FAR_MEAN, Parameters
 from minidl.net.phases import Phase
 from minidl.net.runner import Runner
+
+
+def centres(train: Phase, test: Phase) -> dict[str, tuple[str, Shape]]:
+    """The means that can be subtracted from a top as it is read, since nothing but their `Standardize` reads it."""
+    found = {}
+    for phase in (test, train):
+        for layer in (each for each in phase.layers if type(each) is Standardize):
+            top, name = layer.bottoms[0], f"{layer.name}/mean"
+            readers = {each.name for each in (*train.layers, *test.layers) if top in each.bottoms}
+            if top in phase.shapes and readers == {layer.name}:
+                axes = phase.graph.measurements[name].axes
+                found[name] = top, tuple(1 if axis in axes else n for axis, n in enumerate(phase.shapes[top], 1))
+    return found
 
 
 def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dict[str, np.ndarray]:
     """The statistic `name`, and the others of the same blob, in one pass over the training rows."""
     graph = train.wire(training=False) if name in train.graph.measurements else test.graph
     _, blob, axes = wanted = graph.measurements[name]
+    alike = {each: other.statistic for each, other in graph.measurements.items() if other[1:] == wanted[1:]}
     step = Step({"values": blob})
     if train.data is None or any(train.shapes.get(top) != shape[1:] for top, shape in step.feeds().items()):
         raise ConfigError(
             f"{name!r} is measured on the training data, and the net has none that fits. Add a training data layer, "
             f"call net.load_weights(path), or assign net.parameters[{name!r}]."
         )
+    data, origin = train.data.only(step.feeds()), None
+    offsets = parameters.snapshot().offsets_among(step.variables())
+    centre = next((parameters.centres[each] for each in alike if each in parameters.centres), None)
+    if centre and (sample := data.spread_of(centre[0])) is not None:
+        error, mean, _ = precision.rounding(sample, (0, *axes))
+        if error.max() > precision.COARSE:  # so measure from the sample's mean
+            origin, offsets = mean, {centre[0]: mean.reshape(centre[1])}
+
     # Light work is quicker done in NumPy than compiled, and gives the same figures whatever the net's backend.
     backend = None if any(multiply_adds(each.primitive, 1) for each in step.blobs()) else Reference()
     runner = Runner(step, partial(parameters.compile, backend=backend))
-    chunks = (Moments.of(y["values"], (0, *axes)) for _, y in runner.over(train.data.only(step.feeds()), train.seed))
+    chunks = (Moments.of(y["values"], (0, *axes)) for _, y in runner.over(data.shifted(offsets), train.seed))
     moments = sum(chunks, next(chunks))
-    deviation = np.sqrt(moments.squares / moments.count)
-    found = {"mean": moments.mean, "deviation": np.where(deviation > np.finfo(np.float32).tiny, deviation, 1)}
-    alike = {each: other for each, other in graph.measurements.items() if other[1:] == wanted[1:]}
-    return {each: found[other.statistic] for each, other in alike.items()}
+    mean = moments.mean if origin is None else origin + moments.mean
+    varies = moments.deviation > np.maximum(np.finfo(np.float32).tiny, precision.NOISE * abs(mean))
+    deviation = np.where(varies, moments.deviation, 1)
+    if centre and origin is None and (abs(mean) > FAR_MEAN * deviation).any():
+        mean = mean.astype(np.float32)  # as the data is, so it does not count as an offset
+    return {each: mean if statistic == "mean" else deviation for each, statistic in alike.items()}

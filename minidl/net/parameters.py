@@ -23,6 +23,7 @@ from minidl.snapshots.file import is_finite
 from minidl.system import available_memory
 
 STARTING_BYTES = 32  # for each value of a parameter, while its random start is drawn
+FAR_MEAN = 2**13  # in deviations: float32 is coarse for values around a mean that is further from 0
 
 _serials = itertools.count()
 _lock = threading.RLock()  # held while values are replaced, and never while a program runs
@@ -40,8 +41,9 @@ os.register_at_fork(after_in_child=_renew_lock)
 class _Value:
     """An array, a program's copy of one, or both. A starting value is neither until it is first needed."""
 
-    def __init__(self, array: np.ndarray | None = None, copy: Any = None) -> None:
+    def __init__(self, array: np.ndarray | None = None, copy: Any = None, is_offset: bool = False) -> None:
         self.array, self.copy, self.serial = array, copy, next(_serials)
+        self.is_offset = is_offset  # a float64 mean, which is subtracted as the data is read: programs get zeros
 
 
 class Weights(Mapping[str, np.ndarray]):
@@ -68,6 +70,21 @@ class Weights(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._values)
 
+    @property
+    def offsets(self) -> dict[str, np.ndarray]:
+        """What must be subtracted from the data's tops before they are rounded to float32. Mostly nothing."""
+        return self.offsets_among(self._owner.centres)
+
+    def offsets_among(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        centres = self._owner.centres
+        means = {name: self[name] for name in names if name in centres}
+        return {centres[k][0]: mean.reshape(centres[k][1]) for k, mean in means.items() if self._values[k].is_offset}
+
+    def compiled(self, name: str) -> np.ndarray:
+        """The value that a program gets."""
+        array = self[name]
+        return np.zeros(array.shape, np.float32) if self._values[name].is_offset else array
+
     def are_finite(self) -> bool:
         """Only training can have made one that is not."""
         return all(is_finite(value.copy) for value in self._values.values() if value.copy is not None)
@@ -76,13 +93,18 @@ class Weights(Mapping[str, np.ndarray]):
 class Parameters(MutableMapping[str, np.ndarray]):
     """Read-only arrays by names such as `"conv1/weight"`. Assigning to a name sets that parameter.
 
-    A copy or a pickle of it is a plain dict of the arrays.
+    A copy or a pickle of it is a plain dict of the arrays. `centres` has the means that the data path can subtract,
+    each with its top and its shape within a row.
     """
 
     def __init__(
-        self, known: Mapping[str, Parameter], backend: Backend, measure: Callable[[str, "Parameters"], dict[str, Any]]
+        self,
+        known: Mapping[str, Parameter],
+        backend: Backend,
+        measure: Callable[[str, "Parameters"], dict[str, Any]],
+        centres: Mapping[str, tuple[str, Shape]] = {},
     ) -> None:
-        self.known, self.backend, self._measure = known, backend, measure
+        self.known, self.backend, self._measure, self.centres = known, backend, measure, centres
         self.assigned: frozenset[str] = frozenset()  # the names that have been given a value
         self._dtype = np.float64 if isinstance(backend, Reference) else np.float32
         self._present = next(_serials), {name: _Value() for name in known}  # a version, and its values
@@ -107,6 +129,9 @@ class Parameters(MutableMapping[str, np.ndarray]):
         """Set all of these parameters at once, or none if one does not fit."""
         given = dict(other.snapshot() if isinstance(other, Parameters) else other, **more)
         values = {name: _Value(self._checked(name, value)) for name, value in given.items()}
+        for name in given.keys() & self.centres.keys():
+            if (offset := self._as_offset(name, given)) is not None:
+                values[name] = _Value(offset, is_offset=True)
         self._replace(values)
         self.assigned |= values.keys()
 
@@ -165,6 +190,13 @@ class Parameters(MutableMapping[str, np.ndarray]):
             raise ConfigError(f"{name!r} was given NaN, a masked value or one beyond float32. Nothing was assigned.")
         return _read_only(np.array(array, self._dtype, order="C"), shape)
 
+    def _as_offset(self, name: str, given: Mapping[str, Any]) -> np.ndarray | None:
+        """The mean `name`, if it is given in float64 and needs that."""
+        other = name.removesuffix("mean") + "deviation"
+        mean, deviation = np.array(given[name]), given.get(other, self._present[1][other].array)
+        far = abs(mean) > (2**24 if deviation is None else FAR_MEAN * np.asarray(deviation))
+        return _read_only(mean, self.known[name].shape) if mean.dtype == np.float64 and far.any() else None
+
     def _replace(self, values: dict[str, _Value]) -> None:
         with _lock:
             if values:
@@ -184,9 +216,12 @@ class Parameters(MutableMapping[str, np.ndarray]):
             if (needed := sum(sizes.values()) + drawing) > (available := available_memory()):
                 raise too_large(needed, available, sizes, "memory")
         start = self.known[name].start
-        for each, array in ({name: start()} if start else self._measure(name, self)).items():
-            if each in unmade:
-                unmade[each].array = _read_only(np.array(array, self._dtype, order="C"), self.known[each].shape)
+        made = {name: start()} if start else self._measure(name, self)
+        for each in made.keys() & unmade.keys():
+            if each in self.centres and (offset := self._as_offset(each, made)) is not None:
+                unmade[each].is_offset, unmade[each].array = True, offset
+            else:
+                unmade[each].array = _read_only(np.array(made[each], self._dtype, order="C"), self.known[each].shape)
 
 
 def _read_only(array: np.ndarray, shape: Shape) -> np.ndarray:
@@ -231,7 +266,7 @@ class BoundProgram:
             value = weights._values[name]
             if self._serials.pop(name, None) != value.serial:
                 as_array = value.copy is None or self._other_backend
-                self.program.write(name, weights[name].reshape(shape) if as_array else value.copy)
+                self.program.write(name, weights.compiled(name).reshape(shape) if as_array else value.copy)
             self._serials[name] = value.serial
         self._version = weights.version
 

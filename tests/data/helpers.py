@@ -1,7 +1,9 @@
+import json
+
 import h5py
 import numpy as np
 
-from minidl.data import from_arrays, from_hdf5
+from minidl.data import TrainingData, from_arrays, from_hdf5
 
 TOPS = ["data", "label"]
 
@@ -32,11 +34,19 @@ def whole(dataset, top="data"):
     return np.concatenate([chunk.arrays[top] for chunk in dataset.chunks(7)])
 
 
+def streamed(dataset, seed=0, *more):
+    return TrainingData(dataset).stream(seed, *more)
+
+
+def differences(first, second):
+    return TrainingData(second).differences(json.loads(json.dumps(TrainingData(first).fingerprint())))
+
+
 def batches(dataset, count, top="data", seed=0, start=0, most=1000, part=None):
     taken = []
-    with dataset.stream(seed, start, part) as stream:
+    with streamed(dataset, seed, start, part) as stream:
         while stream.iteration < start + count:
-            taken.append(stream.take(min(most, start + count - stream.iteration))[1][top].copy())
+            taken.append(stream.take(min(stream.ready(), most, start + count - stream.iteration))[top].copy())
     return np.concatenate(taken)
 
 

@@ -1,4 +1,3 @@
-import json
 import tracemalloc
 
 import h5py
@@ -6,7 +5,7 @@ import numpy as np
 import pytest
 
 from minidl import ConfigError, DataError, HDF5Data, MemoryData
-from minidl.data import Labels, Reading, as_dataset
+from minidl.data import Reading, as_dataset
 from tests.data.helpers import TOPS, batches, in_memory, numbered, on_disk, whole, write
 
 
@@ -46,50 +45,6 @@ def test_chunks_count_each_row_once_across_reads(monkeypatch):
     assert all(1 <= chunk.rows == len(chunk.arrays["label"]) <= 4 for chunk in chunks)
     assert [row[0] for chunk in chunks for row in chunk.arrays["data"]] == sorted(set(range(53)) - set(bad))
     assert sum(chunk.skipped for chunk in chunks) == len(bad)
-
-
-def test_the_fingerprint_tells_experiments_apart():
-    data, label = numbered(1000)
-    one_label_changed = np.where(np.arange(1000) == 501, 2, label)
-    datasets = [
-        in_memory(data, label),
-        in_memory(data + 1, label),
-        in_memory(data[:999], label[:999]),
-        in_memory(data[:, None], label),
-        in_memory(data, one_label_changed),
-        *(in_memory(data * 0, label * 0, rows=np.arange(1000) % 5 != fold) for fold in range(5)),
-    ]
-    assert len({json.dumps(dataset.fingerprint()) for dataset in datasets}) == len(datasets)
-
-
-def test_the_fingerprint_ignores_what_may_differ():
-    data, label = numbered(100)
-    data[0] = np.nan
-    first = in_memory(data, label, name="a")
-    second = in_memory(
-        np.where(np.isnan(data), -np.nan, data.astype(float)), label, name="b", rows=np.arange(100), skip_bad_rows=True
-    )
-    assert first.fingerprint() == second.fingerprint()
-    assert np.array_equal(first.sample()["data"], second.sample()["data"])
-    assert len(first.sample()["data"]) == 63
-
-
-def test_the_fingerprint_is_pinned_since_snapshots_hold_it():
-    assert in_memory(*numbered(100), rows=[5, 3, 9]).fingerprint() == {
-        "row count": 3,
-        "rows": "5, 3, 9, … (digest d3b0796bf1a61ce2)",
-        "shape of data": [3],
-        "sample of data": "06bc49696c4be091",
-        "shape of label": [],
-        "values of label": "c77fedd4ca9b9ed0",
-    }
-
-
-def test_all_labels_of_each_position_are_in_the_fingerprint():
-    masks = np.zeros((2, 1000, 4), int)
-    masks[1, 501, 2] = 1
-    first, second = (in_memory(numbered(1000)[0], mask).with_labels({"label": Labels(2, (4,))}) for mask in masks)
-    assert first.fingerprint() != second.fingerprint()
 
 
 def test_shared_rows(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from minidl import DataError
 from minidl.data import Labels, from_hdf5
-from tests.data.helpers import batches, in_memory, numbered, on_disk, row_numbers, whole, write
+from tests.data.helpers import batches, in_memory, numbered, on_disk, row_numbers, streamed, whole, write
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +103,8 @@ def test_a_value_beyond_float32_is_a_bad_row(tmp_path, storage):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (np.zeros(3, complex), "complex128"),
-        (np.zeros(3, [("x", "f4"), ("y", "f4")]), "each of its fields"),
+        (np.zeros(3, complex), "complex numbers"),
+        (np.zeros(3, [("x", "f4"), ("y", "f4")]), r"fields \['x', 'y'\].*path/x"),
         (np.array([np.zeros(n) for n in (1, 2, 3)], h5py.vlen_dtype(float)), "varying length"),
         (3.0, "a single value"),
         (h5py.Empty("f4"), "a single value or none"),
@@ -283,7 +283,7 @@ def test_tall_chunks_are_unpacked_once_and_the_user_is_told(tmp_path, small_memo
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=100))
     with pytest.raises(DataError, match="Set TMPDIR"):
-        on_disk(path).stream(0)
+        streamed(on_disk(path))
 
 
 def test_filters_from_hdf5plugin_are_loaded_when_needed(tmp_path):

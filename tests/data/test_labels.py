@@ -124,11 +124,11 @@ def test_a_label_outside_the_given_classes():
         encode(NAMES[INDICES], Labels(2, classes=["cat", "émeu"]))
 
 
-def test_classes_that_float32_would_merge_are_refused():
+def test_classes_that_the_stored_type_has_merged_are_refused():
     days = np.array([20240103, 20240104, 20240105])
     assert encode(days, Labels(3, classes=days)).class_counts["label"].tolist() == [1, 1, 1]
     with pytest.raises(DataError, match="not distinct as float32"):
-        encode(days.astype(float), Labels(3, classes=days))
+        encode(days.astype(np.float32), Labels(3, classes=days))
 
 
 def test_classes_are_not_names_for_other_values():

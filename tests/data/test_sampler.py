@@ -11,7 +11,7 @@ from tests.data.helpers import in_memory, numbered, row_numbers
 
 
 def window_rows(sampler, window):
-    members = sampler.members(window)
+    members = sampler.members(sampler.blocks(window))
     return members[sampler.order(window, len(members))]
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from minidl import ConfigError, DataError
-from minidl.data import Labels
-from tests.data.helpers import batches, in_memory, numbered, on_disk, row_numbers, whole, write
+from minidl.data import Labels, TrainingData
+from tests.data.helpers import batches, differences, in_memory, numbered, on_disk, row_numbers, streamed, whole, write
 
 
 def add_noise(batch, rng):
@@ -34,19 +34,18 @@ def test_fewer_rows_than_a_batch():
 
 def test_batches_are_contiguous_float32_and_labels_stay_with_their_rows():
     data, label = numbered(100)
-    with in_memory(np.asfortranarray(data, np.float64), label, batch_size=6).stream(0) as stream:
+    with streamed(in_memory(np.asfortranarray(data, np.float64), label, batch_size=6)) as stream:
         for most in [1, 5, 3, 100, 100]:
-            steps, arrays = stream.take(most)
-            assert 1 <= steps <= most
+            arrays = stream.take(steps := min(most, stream.ready()))
             assert (arrays["data"].shape, arrays["label"].shape) == ((steps, 6, 3), (steps, 6))
             assert all(array.dtype == np.float32 and array.flags.c_contiguous for array in arrays.values())
             assert (arrays["data"][..., 0] % 3 == arrays["label"]).all()
 
 
 def test_a_batch_in_use_is_not_overwritten_by_prefetch():
-    with in_memory(*numbered(5000), batch_size=4).stream(0) as stream:
+    with streamed(in_memory(*numbered(5000), batch_size=4)) as stream:
         for _ in range(12):
-            array = stream.take(1000)[1]["data"]
+            array = stream.take(stream.ready())["data"]
             before = array.copy()
             threading.Event().wait(0.005)
             assert (array == before).all()
@@ -95,11 +94,11 @@ def test_the_same_rows_give_the_same_batches_and_fingerprint_however_stored(tmp_
         for dataset in others:
             assert whole(dataset)[:, 0].tolist() == chosen.tolist()
             assert (batches(dataset, 200) == expected).all()
-            assert dataset.fingerprint() == reference.fingerprint()
+            assert differences(reference, dataset) == []
 
 
 def test_very_large_rows_are_read_with_no_window(tmp_path, small_memory, monkeypatch):
-    monkeypatch.setattr("minidl.data.batches.HELD_VALUES", 5000)
+    monkeypatch.setattr("minidl.data.sampler.HELD_VALUES", 5000)
     data, label = numbered(200, width=500)
     expected = batches(in_memory(data, label, batch_size=16), 40)
     assert (batches(on_disk(write(tmp_path / "a.h5", data, label), batch_size=16), 40) == expected).all()
@@ -121,12 +120,12 @@ def test_a_bad_row_raises_when_its_batch_is_due_and_names_file_dataset_and_row(t
     data, label = numbered(100, first=100)
     data[57, 2] = np.nan
     files = [write(tmp_path / "good.h5", *numbered(100)), write(tmp_path / "bad.h5", data, label)]
-    with on_disk(files, batch_size=4, shuffle=False).stream(0) as stream:
+    with streamed(on_disk(files, batch_size=4, shuffle=False)) as stream:
         while stream.iteration < 157 // 4:
-            assert np.isfinite(stream.take(1000)[1]["data"]).all()
+            assert np.isfinite(stream.take(stream.ready())["data"]).all()
         for _ in range(2):
             with pytest.raises(DataError, match=r"bad\.h5, dataset 'data', row 57 holds NaN at index \(2,\)"):
-                stream.take(1000)
+                stream.ready()
         assert stream.iteration == 157 // 4
 
 
@@ -136,7 +135,7 @@ def test_a_skipped_row_gives_way_to_the_next_good_one_and_is_counted():
     dataset = in_memory(data, label, batch_size=4, shuffle=False, skip_bad_rows=True)
     assert row_numbers(dataset, 2).tolist() == [[0, 1, 4, 4], [4, 5, 6, 0]]
     assert batches(dataset, 2, "label").tolist() == [[0, 1, 1, 1], [1, 2, 0, 0]]
-    with dataset.stream(0) as stream:
+    with streamed(dataset) as stream:
         counts = [stream.take(1) and stream.skipped for _ in range(4)]
         assert counts == [2, 3, 5, 6]
         assert "row 2 holds infinity" in stream.first_skipped
@@ -170,7 +169,7 @@ def test_a_transform_draws_anew_for_each_batch_and_leaves_the_source_alone():
     data = np.zeros((4, 3), np.float32)
     dataset = in_memory(data, np.zeros(4), batch_size=4, transform=add_noise)
     assert len(np.unique(batches(dataset, 10))) == 120
-    assert whole(dataset).any() and dataset.sample()["data"].any()
+    assert whole(dataset).any() and TrainingData(dataset).sample()["data"].any()
     assert not data.any()
 
 
@@ -202,7 +201,7 @@ def test_no_thread_or_handle_outlives_a_stream(tmp_path, small_memory):
     paths = [write(tmp_path / "a.h5", data, label), write(tmp_path / "b.h5", data, label, chunks=(900, 1))]
     before = in_use()
     for path in paths * 5:
-        on_disk(path).stream(0).close()
+        streamed(on_disk(path)).close()
         next(on_disk(path, skip_bad_rows=True).chunks(1))
         with pytest.raises(DataError):
             batches(on_disk(path), 100)
@@ -210,7 +209,7 @@ def test_no_thread_or_handle_outlives_a_stream(tmp_path, small_memory):
 
 
 def test_a_closed_stream_refuses_to_give_more():
-    with in_memory(*numbered(9)).stream(0) as stream:
+    with streamed(in_memory(*numbered(9))) as stream:
         stream.close()
     with pytest.raises(ConfigError, match="closed"):
         stream.take(1)
@@ -236,7 +235,7 @@ def test_a_child_process_can_use_a_dataset_while_its_parent_streams(tmp_path, re
     dataset, context = on_disk(files), multiprocessing.get_context(method)
     expected = batches(dataset, 60)
     receiver, sender = context.Pipe(duplex=False)
-    with dataset.stream(1):
+    with streamed(dataset, 1):
         child = context.Process(target=send_batches, args=(dataset, sender), daemon=True)
         child.start()
         assert receiver.poll(60)

@@ -1,0 +1,68 @@
+"""Whatever users hold rows in (arrays, lists, DataFrames, open datasets) as a part."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import h5py
+import numpy as np
+
+from minidl.data.hdf5 import DatasetPart, still_open
+from minidl.data.names import as_names, places
+from minidl.data.parts import TEXT, Names, Part, array_part, is_missing, unmasked
+from minidl.errors import ConfigError, DataError
+from minidl.text import shortened, shown
+
+
+def as_part(name: str, array: Any, wanted: Names | None) -> Part:
+    """An array is not copied. Of a table, only the `wanted` columns are: the others may hold anything."""
+    refuse_generator(array)
+    if isinstance(array, h5py.Dataset):
+        return DatasetPart(f"{shown(still_open(name, array).file.filename)}, dataset {array.name!r}", array)
+    if hasattr(array, "toarray"):
+        raise DataError(f"{name} is a sparse matrix. Give a dense array: matrix.toarray().")
+    names = None
+    if hasattr(array, "columns") and hasattr(array, "shape"):  # pandas, Polars or Arrow
+        labels = array.column_names if hasattr(array, "num_columns") else array.columns
+        names = as_names(labels)
+        if picked := places(names, wanted, name):
+            array = array.iloc[:, picked] if hasattr(array, "iloc") else array.select([labels[at] for at in picked])
+            names = wanted
+    try:
+        part = array_part(name, _sliceable(array))
+    except (ValueError, TypeError, RuntimeError) as error:
+        cause = shortened(str(error), 300)
+        raise DataError(f"{name} is not an array of numbers with rows of one shape: {cause}") from None
+    part.names = names
+    return part
+
+
+def refuse_generator(x: Any) -> None:
+    if (isinstance(x, Iterable) or callable(x)) and not (hasattr(x, "__getitem__") or hasattr(x, "__array__")):
+        raise ConfigError(
+            f"The data is a {type(x).__name__}, which can be neither resumed nor read by row. Give arrays or HDF5 "
+            "files. To make or vary rows during training, give the data layer a transform=f(batch, rng)."
+        )
+
+
+def _sliceable(given: Any) -> Any:
+    """With NaN for each missing number, whatever stood for it."""
+    has_slices = isinstance(getattr(given, "dtype", None), np.dtype) and hasattr(given, "shape")
+    # pandas may slice by its index, not by position; netCDF4's slices are scaled, so not of the type that it states.
+    if has_slices and not (hasattr(given, "to_numpy") or hasattr(given, "set_auto_scale") or given.dtype == TEXT):
+        return unmasked(given) if np.ma.is_masked(given) else given
+    array = unmasked(given[...] if hasattr(given, "set_auto_scale") else given)
+    if isinstance(given, list | tuple) and (array.dtype.kind in "SU" or _may_be_rounded(array)):
+        array = np.array(given, TEXT)  # NumPy would turn NaN among text into "nan"
+    if array.dtype != TEXT or any(isinstance(each, str | bytes) for each in array.flat):
+        return array
+    values = [np.nan if is_missing(each) else each for each in array.flat]
+    if values and all(isinstance(each, int | np.integer) for each in values):
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= min(values) and max(values) <= np.iinfo(dtype).max:
+                return np.array(values, dtype).reshape(array.shape)
+    return np.array(values, np.float64).reshape(array.shape)
+
+
+def _may_be_rounded(array: np.ndarray) -> bool:
+    """NumPy puts a list of integers in float64 if some fit int64 and some only uint64."""
+    return array.dtype == np.float64 and bool((array >= 2**63).any())

@@ -1,0 +1,153 @@
+"""Digests of all training rows, by the sampler's blocks, so that a snapshot can tell whether any row has changed.
+
+They are of the values, however those are stored. Bad rows are left out and listed: they touch no weight, so
+correcting one makes no other experiment.
+"""
+
+import base64
+import contextlib
+import threading
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+
+from minidl.data import selection
+from minidl.data.column import Arrays
+from minidl.data.dataset import Dataset
+from minidl.data.parts import TEXT, assign
+from minidl.data.sampler import STRATA, Sampler
+from minidl.errors import DataError
+
+WHOLE_BYTES = 2**32  # of more than this, only the rows that training has read are digested
+
+
+class Digests:
+    """`values` has a digest for each block and top, or 0 if the block is yet to be read. `bad` has masks by block."""
+
+    def __init__(self, dataset: Dataset, sampler: Sampler) -> None:
+        self.dataset, self.sampler, self.rows = dataset, sampler, sampler.arranged(dataset.selected)
+        self.values = np.zeros((len(sampler.edges) - 1, len(dataset.columns)), "<u8")
+        self.bad: dict[int, str] = {}
+
+    @property
+    def in_memory(self) -> bool:
+        return all(column.in_memory() is not None for column in self.dataset.columns.values())
+
+    def add(self, blocks: Sequence[int], held: Arrays, stop: threading.Event | None = None) -> None:
+        """Digest those of the blocks that are new. `held` has all their rows, of the tops that were read already."""
+        for block, numbers, raw in self._read(blocks, ~self.values[blocks].all(axis=1), held, stop):
+            self._add(block, numbers, raw)
+
+    def record(self, hurry: bool) -> dict[str, Any]:
+        """As JSON. Unless the files are huge, or there is no time, the blocks that training has not read are added."""
+        columns = self.dataset.columns.values()
+        size = len(self.dataset) * sum(column.size * column.compact_dtype.itemsize for column in columns)
+        if self.in_memory or (size <= WHOLE_BYTES and not hurry):
+            for blocks in self._groups(~self.values.all(axis=1)):
+                with contextlib.suppress(DataError):  # what cannot be read has touched no weight
+                    self.add(blocks, self._inflated(blocks))
+        values = self.values.copy()  # first, since another thread adds to both
+        bad = {str(block): mask for block, mask in self.bad.copy().items()}
+        return {"digests": _packed(values), "bad rows": bad, "files": self._identity()}
+
+    def differences(self, stored: Mapping[str, Any]) -> list[str]:
+        """Compare the blocks that a `record` of as many rows and tops knows. Unchanged files are not read."""
+        theirs = _unpacked(stored["digests"], "<u8").reshape(self.values.shape)
+        their_bad = {int(block): mask for block, mask in stored["bad rows"].items()}
+        known = theirs.all(axis=1)
+        if not self.in_memory and stored["files"] is not None and stored["files"] == self._identity():
+            self.bad |= their_bad
+            self.values[known] = theirs[known]
+            return []
+        as_ours = [self.bad.get(block) == their_bad.get(block) for block in range(len(known))]
+        unsure = known & ~((self.values == theirs).all(axis=1) & as_ours)
+        for blocks in self._groups(unsure):
+            for block, numbers, raw in self._read(blocks, unsure[blocks], self._inflated(blocks)):
+                ours = self._add(block, numbers, raw)
+                if self.bad.get(block) != (mask := their_bad.get(block)):
+                    ours = _digests(raw, None if mask is None else _unpacked(mask, "?"))
+                if changed := [top for top, a, b in zip(raw, ours, theirs[block].tolist(), strict=True) if a != b]:
+                    where = self.dataset.columns[changed[0]].where(numbers[0])
+                    return [
+                        f"values of {' and '.join(changed)} differ, first within {len(numbers):,} rows from {where}"
+                    ]
+        return []
+
+    def _add(self, block: int, numbers: np.ndarray, raw: Arrays) -> list[int]:
+        if (bad := self.dataset.bad_rows(raw, numbers)) is not None:
+            self.bad[block] = _packed(bad)
+        found = _digests(raw, bad)
+        self.values[block] = np.array(found, np.uint64)
+        return found
+
+    def _read(
+        self, blocks: Sequence[int], wanted: np.ndarray, held: Arrays, stop: threading.Event | None = None
+    ) -> Iterator[tuple[int, np.ndarray, Arrays]]:
+        start = 0
+        for block, is_wanted in zip(blocks, wanted, strict=True):
+            these = slice(start, start := start + self.sampler.edges[block + 1] - self.sampler.edges[block])
+            if stop is not None and stop.is_set():
+                raise CancelledError
+            if is_wanted:
+                numbers, raw = selection.pick(self.rows, self.sampler.members([block])), {}
+                for top, column in self.dataset.columns.items():
+                    raw[top] = (
+                        held[top][these].astype(column.dtype, copy=False) if top in held else column.take(numbers)
+                    )
+                yield block, numbers, raw
+
+    def _groups(self, wanted: np.ndarray) -> Iterator[list[int]]:
+        """The wanted blocks, some neighbours at a time, so that no compressed chunk is inflated for each of them."""
+        size = STRATA if self.sampler.fits_in_memory else 1
+        return (blocks.tolist() for blocks in selection.pieces(np.flatnonzero(wanted), size))
+
+    def _inflated(self, blocks: list[int]) -> Arrays:
+        """The rows of the tops that are stored in chunks."""
+        numbers = selection.pick(self.rows, self.sampler.members(blocks))
+        chunked = {top: column for top, column in self.dataset.columns.items() if column.chunk_rows > 1}
+        return {top: column.take(numbers, column.empty(len(numbers), compact=True)) for top, column in chunked.items()}
+
+    def _identity(self) -> str | None:
+        """Equal only if the same unchanged files are read in the same way."""
+        columns = self.dataset.columns.values()
+        if not all(part.identity for column in columns for part in column.stored):
+            return None
+        ways = [(each.conversion, each.names, [(p.identity, p.reverse) for p in each.stored]) for each in columns]
+        return f"{_hash(repr([ways, self.dataset.transform is None]).encode()):016x}"
+
+
+def _digests(raw: Arrays, bad: np.ndarray | None) -> list[int]:
+    return [_digest(values if bad is None else values[~bad]) or 1 for values in raw.values()]
+
+
+def _digest(values: np.ndarray) -> int:
+    """Of the values as float32, and of what that drops, if they came with more digits."""
+    if values.dtype == TEXT:
+        return _hash(repr(values.ravel().tolist()).encode(errors="backslashreplace"))
+    if values.dtype == np.float32:
+        return _hash(values)
+    assign(rounded := np.empty(values.shape, np.float32), values)
+    with np.errstate(invalid="ignore"):
+        rest = values - rounded.astype(values.dtype)
+    rest = np.nan_to_num(rest.view(np.int64) if rest.dtype == np.uint64 else rest).astype(float)
+    return _hash(rest, seed=_hash(rounded)) if rest.any() else _hash(rounded)
+
+
+def _hash(data: Any, seed: int = 0) -> int:
+    import xxhash
+
+    return xxhash.xxh3_64_intdigest(data, seed)
+
+
+def _packed(array: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(array.tobytes())).decode()
+
+
+def _unpacked(text: str, dtype: str) -> np.ndarray:
+    try:
+        return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype)
+    except zlib.error as error:
+        raise ValueError("its digests of the training data cannot be read") from error

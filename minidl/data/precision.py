@@ -1,0 +1,53 @@
+"""What float32 loses of values that vary little beside their size, such as Unix times."""
+
+import numpy as np
+
+from minidl.data import selection
+from minidl.data.labels import squeezed
+
+COARSE = 1e-3  # from this rounding error on, as a share of the deviation, values are read as float64
+WIPED = 0.1  # and from this one on, they are refused unless they are centred first
+NOISE = 1e-14  # less variation than this share of the mean comes from rounding in float64
+SAMPLE_VALUES = 2**20
+
+
+def sample_rows(rows: selection.Rows, row_values: int) -> np.ndarray:
+    """Runs of rows from a few places, since sorted times vary little within one."""
+    return selection.spread(rows, 8, min(32, max(1, SAMPLE_VALUES // (8 * row_values))))
+
+
+def rounding(values: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over `axes`: the error of rounding to float32 as a share of the deviation, the mean, and the deviation."""
+    with np.errstate(all="ignore"):
+        values = values.astype(float)
+        rounded = values.astype(np.float32)
+        count = (finite := np.isfinite(rounded)).sum(axes)
+        first = np.max(values, axes, where=finite, initial=-np.inf, keepdims=True)  # sums from it do not cancel
+        mean = first + np.sum(values - first, axes, where=finite, keepdims=True) / count.reshape(first.shape)
+        deviation, error = (np.sqrt(np.sum((values - x) ** 2, axes, where=finite) / count) for x in (mean, rounded))
+        mean, deviation = mean.ravel(), deviation.ravel()
+        # Without an offset only underflow loses anything, as in the tails of a pulse.
+        has_offset = (deviation > NOISE * abs(mean)) & (deviation < 1e-3 * abs(mean))
+        share = np.where(has_offset, error.ravel() / deviation, 0)
+    # A curve that flattens out, such as a sigmoid, has positions at the same level that do vary. Nothing is lost there.
+    levels = np.sort(mean[has_offset & (share <= COARSE)])
+    above, below = (np.searchsorted(levels, mean + side * 1e-3 * abs(mean)) for side in (1, -1))
+    return np.where(above > below, 0, share), mean, deviation
+
+
+def worst_column(values: np.ndarray) -> tuple[float, int, float, float]:
+    """The largest `rounding` of a column, or of a channel on the first or last axis: share, index, mean, deviation."""
+    values = values.reshape(len(values), *squeezed(values.shape[1:]) or [1])
+    found = []
+    for kept in {1, values.ndim - 1}:
+        share, mean, deviation = rounding(values, tuple(axis for axis in range(values.ndim) if axis != kept))
+        index = int(share.argmax())
+        found.append((float(share[index]), index, float(mean[index]), float(deviation[index])))
+    return max(found)
+
+
+def subtract(values: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """In float64. `offset` varies along a row's first axis or its last, and the rows may differ in axes of length 1."""
+    row = squeezed(values.shape[1:]) or (1,)
+    aligned = offset.reshape(-1, *[1] * (len(row) - 1)) if offset.ndim and len(offset) > 1 else offset.ravel()
+    return np.subtract(values.reshape(len(values), *row), aligned, dtype=float).reshape(values.shape)

@@ -1,0 +1,30 @@
+"""What a net remembers of its data layers, so that it reads new data as it read the training data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from minidl.data.parts import Names
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one data layer reads. A model file keeps all but `split`, which alone names files."""
+
+    datasets: Mapping[str, str] | None = None  # by top; None if the rows came from arrays
+    matlab: bool = False
+    decode: bool | None = True  # None for a model of format 1, which reads stored values whatever a layer says
+    columns: Mapping[str, Names] = field(default_factory=dict)  # by top
+    split: tuple[Path, ...] = ()  # the files of which the layer uses only some rows
+
+    def __bool__(self) -> bool:  # TEMPORARY
+        return self.datasets is not None
+
+
+def column_names(readings: Iterable[Reading]) -> dict[str, Names]:
+    """By top, from the first reading that has them."""
+    return {top: names for reading in reversed(list(readings)) for top, names in reading.columns.items()}
+
+
+def is_format_1(readings: Iterable[Reading]) -> bool:
+    return any(reading.decode is None for reading in readings)

@@ -1,0 +1,166 @@
+"""A dataset as one run trains on it: streams of batches, and what tells whether it is still the same data."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from minidl.data import checks, precision, selection
+from minidl.data.batches import Batches
+from minidl.data.column import READ_VALUES, Arrays
+from minidl.data.dataset import Dataset
+from minidl.data.digests import Digests
+from minidl.data.parts import TEXT
+from minidl.data.sampler import STRATA, WINDOW_ROWS, Sampler
+from minidl.data.stream import Stream
+from minidl.errors import DataError
+
+SAMPLE_ROWS = 64
+SAMPLE_VALUES = 2**22
+
+
+class TrainingData:
+    """It reads the files as they were at the last `refresh`; a later change is a `DataError`.
+
+    With `digest`, streams digest the rows of large files as they read them, so that `fingerprint` need not.
+    """
+
+    def __init__(self, dataset: Dataset, digest: bool = True) -> None:
+        self.dataset = self._fed = dataset.current().precise()  # the second has the offsets
+        self._digest, self._digests = digest, Digests(self.dataset, self._sampler(0))
+        self._unsampled: set[int] = set()  # the rows of the sample that are or were bad
+        self._checked = False
+
+    def refresh(self, offsets: Mapping[str, np.ndarray], tops: Iterable[str]) -> None:
+        """Take up changed files, and refuse what no net should train on. `tops` are those that the net is fed."""
+        before, self.dataset = self.dataset, self.dataset.changed().current()
+        same = self.dataset.columns == before.columns
+        if not (same and all(part.identity for column in before.columns.values() for part in column.stored)):
+            self._digests = Digests(self.dataset, self._digests.sampler)
+        self._checked &= same and offsets.keys() == self._fed.offsets.keys()
+        self._fed = (self._fed if self._checked else self.dataset).shifted(offsets)
+        if not (self._checked or self.dataset.format_1):
+            if not self.dataset.rows_given:
+                checks.refuse_blank_ends(self.dataset.columns)
+            for top in tops:
+                if top in self.dataset.shapes and top not in offsets:
+                    self._refuse_lost_spread(top)
+        self._checked = True
+
+    def stream(self, seed: int, iteration: int = 0, part: slice | None = None, values: int = 2**19) -> Stream:
+        """Batches from `iteration` on; with `part`, only that slice of the rows of each. Close it.
+
+        They are prepared about `values` values at a time.
+        """
+        self._hold()
+        digests = self._digests if self._digest and not self._digests.in_memory else None
+        return Stream(Batches(self._fed, self._sampler(seed), digests, part or slice(None), values), iteration)
+
+    def sample(self, seed: int = 0) -> Arrays:
+        """Up to 64 fixed good rows after `transform`, for comparisons within rounding. No offset is subtracted."""
+        dataset, numbers = self.dataset.changed(skip_bad_rows=True), self._sample_rows()
+        numbers = numbers[~np.isin(numbers, self._unsampled_rows())]
+        batch = np.resize(numbers, dataset.batch_size) if dataset.transform and len(numbers) else numbers
+        found = [{top: np.zeros((0, *shape), np.float32) for top, shape in dataset.shapes.items()}]
+        prepared = dataset.changed(selected=batch).in_order(seed)
+        found += [dataset.encoded(arrays, good) for arrays, good, _ in prepared if len(good)]
+        return {top: np.concatenate([each[top] for each in found])[: len(numbers)] for top in dataset.shapes}
+
+    def fingerprint(self, hurry: bool = False) -> dict[str, Any]:
+        """JSON for `differences`, with no path and no row. In a `hurry`, nothing more is read from large files.
+
+        It describes the rows before `transform`; compare `sample()` for what that does.
+        """
+        if not hurry:
+            with contextlib.suppress(DataError):  # a run that ends since its files have changed is saved all the same
+                self._unsampled_rows()
+        record = {"values": self._digests.record(hurry), "unsampled": sorted(self._unsampled)}
+        return self._outline() | record | {"format 1": self.dataset.format_1}
+
+    def differences(self, stored: Mapping[str, Any]) -> list[str]:
+        """How the data differs from that of a `fingerprint`, in whatever is not its paths, times, types or storage."""
+        is_old = "values" not in stored
+        ours = self._format_1_fingerprint(stored) if is_old else self._outline()
+        keys = [key for key in {**stored, **ours} if is_old or key in ours or key.startswith("shape of")]
+        found = [
+            f"{key} {_shown(stored.get(key))} there, {_shown(ours.get(key))} here"
+            for key in keys
+            if stored.get(key) != ours.get(key)
+        ]
+        if found or is_old:
+            return found
+        self._unsampled |= set(stored["unsampled"])
+        self._hold()
+        return self._digests.differences(stored["values"])
+
+    def _sampler(self, seed: int) -> Sampler:
+        return Sampler(len(self.dataset), self.dataset.row_values, seed, self.dataset.shuffle)
+
+    def _hold(self) -> None:
+        """Hold small files in memory, and unpack chunks that are more than half as tall as what is read at once."""
+        dataset, sampler = self.dataset, self._digests.sampler
+        at_once = sampler.block_rows * (1 if dataset.shuffle else STRATA) * max(1, dataset.source_rows // len(dataset))
+        for column in dict.fromkeys([*dataset.columns.values(), *self._fed.columns.values()]):
+            column.keep()
+            if sampler.windows_per_epoch > 1:
+                column.unpack(tallest=max(1, at_once // 2))
+
+    def _sample_rows(self) -> np.ndarray:
+        self._hold()  # or each row could cost a tall band of chunks
+        count = min(SAMPLE_ROWS, max(2, SAMPLE_VALUES // self.dataset.row_values))
+        return selection.spread(self.dataset.selected, count)
+
+    def _unsampled_rows(self) -> list[int]:
+        """A row stays out of the sample once it has been bad, so that correcting it changes nothing."""
+        numbers = self._sample_rows()
+        if (bad := self.dataset.bad_rows(self.dataset.read(numbers), numbers)) is not None:
+            self._unsampled |= set(numbers[bad].tolist())
+        return sorted(self._unsampled)
+
+    def _refuse_lost_spread(self, top: str) -> None:
+        if (sample := self.dataset.spread_of(top)) is None:
+            return
+        share, index, mean, deviation = precision.worst_column(sample)
+        if share > precision.WIPED:
+            column = self.dataset.columns[top]
+            named = column.names and column.shape == sample.shape[1:] == (len(column.names),)
+            which = f"column {column.names[index]!r}" if column.names and named else f"column {index}"
+            raise DataError(
+                f"{column.stored[0].name}: {which} lies near {mean:.15g} and varies by only {deviation:.3g}. The net "
+                f"computes in float32, whose steps there are {abs(np.spacing(np.float32(mean))):.3g}, so that would be "
+                f"lost. Subtract an offset from it; or, for an input, let md.Standardize alone read {top!r}."
+            )
+
+    def _outline(self) -> dict[str, Any]:
+        dataset = self.dataset
+        shapes = {f"shape of {top}": list(c.shape) if c.size > 1 else [] for top, c in dataset.columns.items()}
+        return {"row count": len(dataset), "rows": selection.describe(dataset.selected)} | shapes
+
+    def _format_1_fingerprint(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """It had all the labels, and a sample of the rest."""
+        result = self._outline()
+        for top, column in self.dataset.columns.items():
+            if f"values of {top}" in stored:
+                height = min(WINDOW_ROWS, max(1, READ_VALUES // column.size))
+                key, pieces = f"values of {top}", selection.pieces(self.dataset.selected, height)
+            else:
+                key, pieces = f"sample of {top}", iter([self._sample_rows()])
+            digest = hashlib.sha256()
+            for values in map(column.take, pieces):
+                if values.dtype == TEXT:
+                    digest.update("".join(f"{text or ''}\0" for text in values.flat).encode(errors="replace"))
+                else:
+                    digest.update(np.where(np.isnan(values), np.nan, values + 0).astype("<f4").tobytes())
+            result[key] = digest.hexdigest()[:16]
+        return result
+
+
+def began_in_format_1(fingerprint: Mapping[str, Any]) -> bool:
+    """Such a run goes on with `Dataset.as_format_1`."""
+    return bool(fingerprint.get("format 1", True))
+
+
+def _shown(value: Any) -> str:
+    return repr(tuple(value) if isinstance(value, list) else value)
