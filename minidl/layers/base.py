@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from types import NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
 
 import numpy as np
 
 from minidl.arguments import Checked, is_number
 from minidl.errors import ConfigError
-from minidl.graph import Blob, Shape
+from minidl.graph import Blob
 from minidl.text import brief
 
 Phase = Literal["train", "test"]
-ChannelAxis = int | Literal["unknown"] | None  # None: all of a row is one channel
-Downstream = Callable[[Shape], ChannelAxis]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +47,6 @@ class Layer(Checked):
 
     def __post_init__(self) -> None:
         self.require("name", isinstance(self.name, str) and self.name != "", "a string that is not empty")
-        self.require_one_of("phase", "train", "test", None)
         for argument in ("bottoms", "tops"):
             given = getattr(self, argument)
             names = () if given is None else (given,) if isinstance(given, str) else given
@@ -92,11 +90,14 @@ class Option(Checked):
 
 
 def _check_declared(owner: Checked) -> None:
-    """Holds minidl's own fields to their types, where those are `bool`, a `Literal` or `str | None`."""
+    """Checks those of minidl's own fields that are declared `bool`, `Literal`, `Literal | None` or `str | None`."""
     for field in fields(next(kind for kind in type(owner).__mro__ if kind.__module__.startswith("minidl."))):
+        parts = get_args(field.type)
         if field.type is bool or get_origin(field.type) is Literal:
-            owner.require_one_of(field.name, *get_args(field.type) or (True, False))
-        elif field.type == str | None:
+            owner.require_one_of(field.name, *parts or (True, False))
+        elif parts[1:] == (NoneType,) and get_origin(parts[0]) is Literal:
+            owner.require_one_of(field.name, *get_args(parts[0]), None)
+        elif parts == (str, NoneType):
             owner.require(field.name, isinstance(getattr(owner, field.name), str | None), "a string or None")
 
 

@@ -73,3 +73,15 @@ def test_a_column_beside_the_labels_may_hold_anything(other):
     ]
     scores = np.zeros((6, 3))
     assert net(rows(scores, table), *layers, *other).evaluate((scores, table))["loss"] == pytest.approx(np.log(3))
+
+
+def test_a_computed_label_that_is_no_class_is_named_in_training():
+    layers = [
+        md.Pooling(name="target", bottoms="label", kernel=(2,), mode="mean"),
+        md.Scale(name="scores", bottoms="data"),
+        md.SoftmaxLoss(name="loss", bottoms=["scores", "target"]),
+    ]
+    solver = md.Solver(net(rows(noise(6, 4, 4), np.full((6, 8), 4)), *layers), md.SGD(0.1), progress=False)
+    with pytest.raises(md.MinidlError, match=r"'target' holds the label 4") as error:
+        solver.solve(max_iter=1)
+    assert "Lower the learning rate" not in str(error.value)
