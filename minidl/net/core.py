@@ -9,7 +9,8 @@ from typing import Any
 
 from minidl.arguments import listed
 from minidl.backends import Backend
-from minidl.data import Dataset
+from minidl.data import Reading
+from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers import (
     AUC,
@@ -28,7 +29,7 @@ from minidl.net.cache import ProgramCache
 from minidl.net.checks import doubts, refuse_idle_layers
 from minidl.net.classes import as_classes, check_classes
 from minidl.net.evaluation import AllGather, Evaluator
-from minidl.net.measuring import measure
+from minidl.net.measuring import centres, measure
 from minidl.net.parameters import Parameters
 from minidl.net.phases import Phase, refuse_other_parameters
 from minidl.net.prediction import Predictor
@@ -45,9 +46,8 @@ class NetCore:
     def __init__(self, layers: Sequence[Layer], backend: Backend, seed: int, classes: Any) -> None:
         self.layers, self.seed, self.classes = layers, seed, as_classes(classes)
         arranged = [_with_auc_settled(each, layers) for each in (arrange(layers, "train"), arrange(layers, "test"))]
-        opened: dict[int, Dataset] = {}
-        self.train = train = Phase("train", arranged[0], opened, seed, self.classes)
-        self.test = test = Phase("test", arranged[1], opened, seed, self.classes)
+        self.train = train = Phase("train", arranged[0], seed, self.classes)
+        self.test = test = Phase("test", arranged[1], seed, self.classes, train)
         refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
         refuse_idle_layers(train.graph)
         check_classes(self.classes, [train.graph, test.graph])
@@ -59,8 +59,9 @@ class NetCore:
         known = train.graph.parameters | {
             name: each for name, each in test.graph.parameters.items() if name not in train.graph.parameters
         }
-        self.parameters = Parameters(known, backend, partial(measure, train=train, test=test))
+        self.parameters = Parameters(known, backend, partial(measure, train=train, test=test), centres(train, test))
         self.readings = [*train.readings.values(), *test.readings.values()]
+        self.adopted: list[Sequence[Reading] | None] = []  # what `read_as` was given, for a copy of the net
         programs = ProgramCache()
         self.predictor = Predictor(train, test, self.readings, self.parameters, programs)
         self._evaluator = Evaluator(test, self.readings, self.parameters, programs)
@@ -73,7 +74,24 @@ class NetCore:
     @property
     def files(self) -> list[Path]:
         """Those that the net reads, which no writer may replace."""
-        return [file for data in (self.train.data, self.test.data) if data for file in getattr(data, "files", ())]
+        return [file for data in (self.train.data, self.test.data) if data for file in data.files]
+
+    @property
+    def columns(self) -> dict[str, tuple[str, ...]]:
+        """The names of each top's columns, where they have names."""
+        return column_names(self.readings)
+
+    def read_as(self, readings: Sequence[Reading] | None) -> None:
+        """Read data as the net did whose weights this one takes: in its order of columns, and raw if it was."""
+        if readings is None or is_format_1(readings) or not column_names(readings).items() <= self.columns.items():
+            self.adopted.append(readings)
+            self.train.read_as(readings)
+            self.test.read_as(readings)
+            self.readings[:] = [*self.train.readings.values(), *self.test.readings.values()]  # the predictor's too
+
+    def read_as_format_1(self) -> None:
+        """For a run that began in format 1."""
+        self.read_as(None)
 
     @property
     def training_layers(self) -> list[Layer]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minidl.data import Dataset, Reading, as_dataset
+from minidl.data.reading import column_names
 from minidl.errors import ConfigError, DataError
 from minidl.graph import Shape, Step
 from minidl.layers.metrics import AUC, Accuracy, Confusion, Detailed, Fit, SecondPass
@@ -46,7 +47,9 @@ class Evaluator:
         plan = self._plan({top: dataset.shapes[top] for top in inputs})
         if data is not None:
             dataset = dataset.with_labels(expected_labels(plan.graph, test.classes))
-        run = _Evaluation(plan, dataset.only(inputs), self._parameters.snapshot(), rank, ranks, all_gather)
+        weights = self._parameters.snapshot()
+        dataset = dataset.only(inputs).shifted(weights.offsets_among(plan.runner.variables))
+        run = _Evaluation(plan, dataset, weights, rank, ranks, all_gather)
         report = self._report(plan, run.values(nan_scores), Report({}, dataset.name, run.rows, run.skipped))
         if run.met_nan:
             report.scores.update({name: np.nan for name, score in report.items() if np.ndim(score) == 0})
@@ -63,25 +66,30 @@ class Evaluator:
 
     def _report(self, plan: "_Plan", values: Sequence[Any], report: Report) -> Report:
         for index, ((layer, _), value) in enumerate(zip(plan.tallies, values, strict=True)):
-            is_score = index < len(plan.graph.scores)
+            is_score, label = index < len(plan.graph.scores), layer.bottoms[-1]
+            label = plan.graph.label_sources.get(label, label)
+            part = report.breakdowns.get(label, Breakdown())
             if is_score:
                 report.scores[layer.name] = float(value) if isinstance(value, Detailed) else value
-            source = plan.graph.label_sources.get(layer.bottoms[-1])
-            part = report.breakdowns.get(label := source or layer.bottoms[-1], Breakdown())
-            if isinstance(layer, Confusion) and not is_score:
-                classes = source and value.ndim == 2 and classes_of(source, self._test.classes)
-                part.confusion, part.names = value, classes or range(value.shape[0])
-            elif isinstance(value, Detailed):
+            elif isinstance(layer, Confusion):
+                part.confusion = value
+                classes = value.ndim == 2 and label in plan.graph.labels and classes_of(label, self._test.classes)
+                part.names = classes or self._columns(label, value.shape[0])
+            if isinstance(value, Detailed):
                 if value.rmse is not None:
                     report.fits[layer.name] = value.rmse, float(value)
                 if value.baseline is not None and isinstance(layer, Accuracy):
                     part.baselines.append(Baseline(layer.name, value.baseline, layer.top_k))
                 if value.each is not None and (is_score or not part.scores):
                     part.scores[layer.name if is_score else "R²"] = value.each
-                    part.names = part.names or range(len(value.each))
+                    part.names = part.names or self._columns(label, len(value.each))
             if part.names or part.baselines:
                 report.breakdowns[label] = part
         return report
+
+    def _columns(self, top: str, count: int) -> Sequence[Any]:
+        names = column_names(self._readings).get(top, ())
+        return names if len(names) == count else range(count)
 
 
 class _Plan:

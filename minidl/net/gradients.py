@@ -46,7 +46,8 @@ def loss_gradients(core: NetCore, data: Any, of: str | Iterable[str] | None, tra
     found = zip(names, gradients(graph.loss, [blobs[name] for name in names]), strict=True)
     step = Step({name: ops.full(blobs[name].shape, 0) if g is None else g for name, g in found})
 
-    rows = len(dataset)
+    rows, weights = len(dataset), core.parameters.snapshot()
+    dataset = dataset.shifted(weights.offsets_among(step.variables()))
     chunks = list(dataset.with_labels(expected_labels(graph, core.classes)).chunks(rows, phase.seed))
     batch = {
         top: np.concatenate([chunk.arrays[top] for chunk in chunks]).reshape(1, rows, *shape[1:])
@@ -54,7 +55,7 @@ def loss_gradients(core: NetCore, data: Any, of: str | Iterable[str] | None, tra
     }
     shapes = {top: (rows, *shape) for top, shape in dataset.shapes.items()}
     shapes |= {name: each.shape for name, each in graph.parameters.items()}
-    outputs = core.parameters.compile(step, rows).run(batch, 1, rows)
+    outputs = core.parameters.compile(step, rows).run(batch, 1, rows, weights=weights)
     return {name: g[0].reshape(shapes.get(name, g.shape[1:])) for name, g in outputs.items()}
 
 

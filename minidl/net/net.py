@@ -124,7 +124,9 @@ class Net(Checked):
         """
         file, core = as_path(path), self._core
         encode, step = encoder(file), core.predictor.step(top, shapes)
-        write_whole(file, encode(step, core.test.shapes, self.parameters.snapshot(), self.classes), reads=core.files)
+        weights, used = self.parameters.snapshot(), step.variables()
+        offsets, compiled = weights.offsets_among(used), {name: weights.compiled(name) for name in used}
+        write_whole(file, encode(step, core.test.shapes, weights, self.classes, offsets, compiled), reads=core.files)
 
     @checked
     def load_weights(self, path: PathLike, skip: str | Iterable[str] = ()) -> None:
@@ -152,14 +154,13 @@ class Net(Checked):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Compiled programs stay behind when a net is copied or sent to another process."""
-        return Net, (self.layers, self.backend, self.seed, self.classes), dict(self.parameters.items())
+        state = dict(self.parameters.items()), self._core.adopted
+        return Net, (self.layers, self.backend, self.seed, self.classes), state
 
-    def __setstate__(self, values: Mapping[str, np.ndarray]) -> None:
-        self.parameters.update(values)
-
-    # Until their callers have moved to `core_of`.
-    test_data = property(lambda self: self._core.test.data)
-    named_layers = property(lambda self: self._core.named_layers)
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        for readings in state[1]:
+            self._core.read_as(readings)
+        self.parameters.update(state[0])
 
 
 def core_of(net: Net) -> NetCore:

@@ -1,11 +1,14 @@
 """One phase of a net: its layers, its data, and its graph for rows of any size."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
+from math import prod
 from typing import Any
 
 from minidl.arguments import require
 from minidl.data import Dataset, Reading, selection
+from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Blob, Shape, Step
 from minidl.graph.primitives import Feed, describe
@@ -18,34 +21,37 @@ from minidl.wiring import Graph, wire
 
 
 class Phase:
-    """`data` is None unless the phase has rows of its own. `opened` has each data layer's dataset, by layer."""
+    """`data` is None unless the phase has rows of its own. Its named columns are matched to those of `first`."""
 
-    def __init__(self, name: str, layers: list[Layer], opened: dict[int, Dataset], seed: int, classes: Classes) -> None:
+    def __init__(
+        self, name: str, layers: list[Layer], seed: int, classes: Classes, first: "Phase | None" = None
+    ) -> None:
         self.name, self.layers, self.seed, self.classes = name, layers, seed, classes
         self.data: Dataset | None = None
         self.shapes: dict[str, Shape] = {}
         self.readings: dict[str, Reading] = {}  # by data layer
-        sources = [layer for layer in layers if isinstance(layer, DataLayer)]
-        for source in sources:
+        self._sources = [layer for layer in layers if isinstance(layer, DataLayer)]
+        self._datasets: dict[str, Dataset] = {}  # by data layer
+        for source in self._sources:
             if isinstance(source, BatchedData):
-                if id(source) not in opened:
-                    opened[id(source)] = source.dataset()
-                self.shapes |= opened[id(source)].shapes
-                if reading := opened[id(source)].reading:
-                    self.readings[source.name] = reading
+                if first and any(source is each for each in first._sources):
+                    dataset = first._datasets[source.name]
+                else:
+                    dataset = source.dataset(like=list(first.readings.values()) if first else ())
+                self._datasets[source.name], self.readings[source.name] = dataset, dataset.reading
+                self.shapes |= dataset.shapes
             elif isinstance(source, SavedData):
                 self.shapes |= zip(source.tops, source.shapes, strict=True)
-                if source.datasets is not None:
-                    self.readings[source.name] = Reading(source.datasets, source.matlab)
+                self.readings[source.name] = source.reading
             elif isinstance(source, Input):
                 self.shapes[source.tops[0]] = tuple(source.shape)
-        if any(id(source) in opened and source.phase in (name, None) for source in sources):
-            self.data = self._joined(sources, opened)
+        if any(source.name in self._datasets and source.phase in (name, None) for source in self._sources):
+            self.data = self._joined()
         self.graph = self.wire()
 
-    def _joined(self, sources: list[DataLayer], opened: dict[int, Dataset]) -> Dataset:
+    def _joined(self) -> Dataset:
         """Several data layers are read as one, so that their rows stay together when shuffled."""
-        datasets = [opened[id(source)] for source in sources if id(source) in opened]
+        sources, datasets = self._sources, list(self._datasets.values())
         reason = "one has no rows" if len(datasets) < len(sources) else _why_apart(datasets)
         if len(sources) > 1 and reason:
             raise WiringError(
@@ -65,13 +71,30 @@ class Phase:
                 self.shapes = self.data.shapes
                 self.graph = self.wire()
 
+    def read_as(self, readings: Sequence[Reading] | None) -> None:
+        """Read data as the net did that had these `readings`; or with None, as a run of format 1 did."""
+
+        def changed(dataset: Dataset) -> Dataset:
+            return dataset.as_format_1() if readings is None else dataset.read_as(readings)
+
+        self.data = self.data and changed(self.data)
+        self._datasets = {name: changed(dataset) for name, dataset in self._datasets.items()}
+        for source in self._sources:
+            if source.name in self._datasets:
+                self.readings[source.name] = self._datasets[source.name].reading
+            elif readings:
+                own = self.readings.get(source.name, Reading())
+                names = {
+                    top: names
+                    for top, names in column_names(readings).items()
+                    if top in source.tops and len(names) in (*self.shapes[top][:1], prod(self.shapes[top]))
+                }
+                decode = None if is_format_1(readings) else own.decode
+                self.readings[source.name] = replace(own, columns={**own.columns, **names}, decode=decode)
+
     def saved(self, source: DataLayer) -> DataLayer:
-        if not isinstance(source, BatchedData):
-            return source
-        how = self.readings.get(source.name)
-        reading = {"datasets": dict(how.datasets), "matlab": how.matlab} if how else {}
-        shapes = tuple(self.shapes[top] for top in source.tops)
-        return SavedData(name=source.name, tops=source.tops, phase=source.phase, shapes=shapes, **reading)  # type: ignore[arg-type]
+        reading = self.readings.get(source.name)
+        return source if reading is None else SavedData.of(source, self.shapes, reading)
 
     def row_shape(self, blob: str) -> Shape:
         return self.shapes[blob] if blob in self.shapes else self.graph.blobs[blob].shape[1:]

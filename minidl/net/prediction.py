@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class _Plan:
     runner: Runner
     inputs: list[str]
     labels: dict[str, Labels]  # the inputs that are class labels
+    centres: list[str]  # the means that may have to be subtracted before rows are rounded to float32
 
 
 class Predictor:
@@ -89,6 +91,10 @@ class Predictor:
         rows, chunks = self._chunks(x, self._names(top))
         return rows, ((chunk, self._classes(chunk, self._classifiers if top is None else ())) for chunk in chunks)
 
+    def files_of(self, x: Any, top: str | None = None) -> list[Path]:
+        """Those that `predict(x, top)` reads."""
+        return as_dataset(x, self._plan(self._names(top), self._test.inner_blobs(x)).inputs, self._readings).files
+
     def step(self, top: str | None = None, shapes: Mapping[str, Shape] | None = None) -> Step:
         """The step that `predict` runs, by default on rows of the shapes that the net was built for."""
         return self._plan(self._names(top), checked_shapes(shapes, self._test.shapes)).runner.step
@@ -107,12 +113,15 @@ class Predictor:
             return None
         if not 0 < len(x) <= plan.runner.chunk_rows or x.dtype.kind not in "biuf":
             return None
+        weights = self._parameters.snapshot()
+        if plan.centres and weights.offsets_among(plan.centres):
+            return None
         if x.dtype != np.float32 or not x.flags.c_contiguous:
             with np.errstate(over="ignore"):
                 x = x.astype(np.float32, order="C")
         if np.count_nonzero(np.isfinite(x)) < x.size:  # twice as fast as all() on a small array
             return None
-        results = plan.runner.run({plan.inputs[0]: x}, len(x), self._parameters.snapshot())
+        results = plan.runner.run({plan.inputs[0]: x}, len(x), weights)
         for y in results.values():
             if np.count_nonzero(np.isnan(y)):
                 return None
@@ -134,6 +143,7 @@ class Predictor:
 
     def _results(self, runner: Runner, dataset: Dataset) -> Iterator[Arrays]:
         weights = self._parameters.snapshot()
+        dataset = dataset.shifted(weights.offsets_among(runner.variables))
         for chunk, results in runner.over(dataset, self._test.seed, weights):
             runner.refuse_nan(results, chunk, weights)
             yield results
@@ -153,7 +163,10 @@ class Predictor:
                 for top, each in self._labels.items()
                 if top in inputs
             }
-            return _Plan(Runner(step, self._parameters.compile, self._programs), inputs, labels)
+            runner = Runner(step, self._parameters.compile, self._programs)
+            return _Plan(
+                runner, inputs, labels, [name for name in runner.variables if name in self._parameters.centres]
+            )
 
         return self._plans.get_or_make((names, frozenset(changes.items())), make)
 

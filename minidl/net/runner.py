@@ -30,6 +30,7 @@ class Runner:
     ) -> None:
         self.step, self._compile = step, compile
         self.shapes = {name: shape[1:] for name, shape in step.feeds().items()}
+        self.variables = step.variables()
         self._row_values = sum(row_size(blob.shape) for blob in step.blobs() if blob.has_rows)
         outside = sum(map(row_size, [*step.feeds().values(), *(blob.shape for blob in step.outputs.values())]))
         self.block_rows = min(BLOCK_ROWS, max(1, BLOCK_VALUES // self._row_values))
@@ -62,7 +63,7 @@ class Runner:
                 row = first + int(is_nan.reshape(len(y), -1).any(1).argmax())
                 cause = self._cause(name, {top: x[row : row + 1] for top, x in chunk.arrays.items()}, weights)
                 raise DataError(
-                    f"{getattr(chunk, 'where', 'row {}'.format)(row)} is finite, but its result is NaN. {cause} Check the row for huge values, "
+                    f"{chunk.where(row)} is finite, but its result is NaN. {cause} Check the row for huge values, "
                     "and the layer for a logarithm, root or division that is out of range."
                 )
 
@@ -90,7 +91,7 @@ class Runner:
         return {name: y[0] if steps == 1 else y.reshape(-1, *y.shape[2:]) for name, y in outputs.items()}
 
     def _new_program(self, rows: int) -> tuple[BoundProgram, int]:
-        values = rows * self._row_values + sum(map(prod, self.step.variables().values()))
+        values = rows * self._row_values + sum(map(prod, self.variables.values()))
         self._programs.make_room(values, was_dropped=rows in self._compiled_for)
         self._compiled_for.add(rows)
         return self._programs.get_or_make((self._key, rows), lambda: (self._compile(self.step, rows), values))
