@@ -1,6 +1,8 @@
 """The commands that run or show a net."""
 
 import time
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +11,7 @@ from minidl.cli import nets, solvers
 from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show
 from minidl.errors import ConfigError
 from minidl.files import predicting
+from minidl.files.feeding import packed_for
 from minidl.files.output import HDF5_SUFFIXES, bar, free_path
 from minidl.interop.export import FORMATS
 from minidl.net import Report, core_of
@@ -25,6 +28,8 @@ Shapes = Annotated[str | None, option("For a Caffe net that reads LMDB: HDF5 row
 Backend = Annotated[str | None, option("cpu, gpu or reference. By default MINIDL_BACKEND, else cpu.", metavar="NAME")]
 Matlab = Annotated[bool, option("Reverse the axes of the data, giving the shape that MATLAB shows.", "--matlab")]
 SOURCE = "An HDF5 file, a list of them, or a quoted glob."
+ROWS = "An HDF5 file, a list of them, a quoted glob, or a table."
+REPORTED = ("data", "rows", "skipped", "scores", "each", "recall", "precision", "f1", "confusion")
 METHODS: dict[str, Any] = {"sgd": lambda lr: methods.SGD(lr, momentum=0.9), "adam": methods.Adam}
 
 
@@ -43,7 +48,7 @@ def demo(
         print(solver.net.summary(), flush=True)
     text, facts = _trained(solver, max_iter, None)
     if path:
-        solver.net.save(path)
+        solver.net.save(path, force=force)
     show(text, facts, json)
 
 
@@ -93,7 +98,8 @@ def train(
 @app.command()
 def test(
     model: Model,
-    data: Annotated[str | None, argument(f"{SOURCE} A Caffe net may name its own.")] = None,
+    data: Annotated[str | None, argument(f"{ROWS} A Caffe net may name its own.")] = None,
+    label: Annotated[list[str] | None, option("For a table: the labels' column.", metavar="COLUMN")] = None,
     weights: Weights = None,
     classes: Classes = None,
     plot: Annotated[Path | None, option("Draw the confusion matrix: .png, .svg or .pdf.", metavar="FILE")] = None,
@@ -104,22 +110,24 @@ def test(
     json: Json = False,
 ) -> None:
     """Score a net on labelled rows."""
-    path = plot and free_path(plot, PICTURES, force)
+    path = plot and free_path(plot, PICTURES, force, [*nets.model_files(model, weights), data or model])
     rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
     net = nets.open_net(model, rows, weights, backend)
     if data is None and core_of(net).test.data is None:
         raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
-    with bar("Testing", measured=False):
-        report = net.evaluate(data and nets.data_layer(net, data, rows.datasets, matlab))
+    source = packed_for(net, rows.layer(net), labelled=True, progress=True, label=label) if data else nullcontext()
+    with source as layer, bar("Testing", measured=False):
+        report = net.evaluate(layer)
+    report = replace(report, data=shown(data)) if data else report  # and not a temporary file
     if path:
-        save_figure(report.plot(), path)
+        save_figure(report.plot(), path, reads=core_of(net).files)
     show(report, _report_facts(report), json)
 
 
 @app.command()
 def predict(
     model: Model,
-    data: Annotated[str, argument(SOURCE)],
+    data: Annotated[str, argument(ROWS)],
     output: Annotated[Path, argument("A .csv, .npy or .h5 file, with one row for each row of the data.")],
     top: Annotated[str | None, option("Write this blob, or what this loss predicts.", metavar="NAME")] = None,
     weights: Weights = None,
@@ -131,11 +139,11 @@ def predict(
     json: Json = False,
 ) -> None:
     """Write a net's predictions to a file."""
-    free_path(output, predicting.FORMATS, force, [model, weights or model])
+    free_path(output, predicting.FORMATS, force, [*nets.model_files(model, weights), data])
     rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
     net = nets.open_net(model, rows, weights, backend)
-    layer = nets.data_layer(net, data, rows.datasets, matlab)
-    count = files.write_predictions(net, layer, output, top, force=force)
+    with packed_for(net, rows.layer(net), labelled=False, progress=True) as layer:
+        count = files.write_predictions(net, layer, output, top, force=force)
     show(f"Wrote {count:,} rows to {shown(output)}.", {"output": str(output), "rows": count}, json)
 
 
@@ -169,12 +177,15 @@ def draw(
     json: Json = False,
 ) -> None:
     """Draw a net with its shapes, its filters, or a run's history."""
-    path = free_path(output, PICTURES, force)
+    path = free_path(output, PICTURES, force, nets.model_files(model, weights))
     if what == "history":
         save_figure(nets.open_history(model).plot(), path)
     else:
         net = nets.open_net(model, nets.Rows(data), weights, "reference", trained=what == "filters")
-        save_figure(net.plot_filters(), path) if what == "filters" else net.diagram(phase).save(path)
+        if what == "filters":
+            save_figure(net.plot_filters(), path, reads=core_of(net).files)
+        else:
+            net.diagram(phase).save(path)
     show(f"Wrote {shown(output)}.", {"output": str(output)}, json)
 
 
@@ -189,9 +200,9 @@ def convert(
     json: Json = False,
 ) -> None:
     """Write a net in another format."""
-    path = free_path(output, [*HDF5_SUFFIXES, *FORMATS], force, [model, weights or model, data or model])
+    path = free_path(output, [*HDF5_SUFFIXES, *FORMATS], force, [*nets.model_files(model, weights), data or model])
     net = nets.open_net(model, nets.Rows(None, data, classes=_labels(classes)), weights, "cpu")
-    net.save(path) if path.suffix.lower() in HDF5_SUFFIXES else net.export(path)
+    net.save(path, force=force) if path.suffix.lower() in HDF5_SUFFIXES else net.export(path)
     show(f"Wrote {shown(output)}.", {"output": str(output)}, json)
 
 
@@ -213,5 +224,5 @@ def _trained(solver: Solver, max_iter: int | None, epochs: float | None) -> tupl
 
 
 def _report_facts(report: Report) -> dict[str, Any]:
-    facts = {name: getattr(report, name) for name in ("data", "rows", "skipped", "scores", "recall", "confusion")}
+    facts = {name: getattr(report, name) for name in REPORTED}
     return facts | {"classes": next(iter(report.classes.values()), None) if len(report.classes) < 2 else report.classes}

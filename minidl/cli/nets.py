@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import h5py
-
-from minidl.data.files import what_it_is
+from minidl.data.kinds import kind_of
 from minidl.errors import ConfigError
+from minidl.files.feeding import data_layer
+from minidl.files.output import HDF5_SUFFIXES
 from minidl.interop import caffe
 from minidl.layers import HDF5Data
-from minidl.layers.data import DataLayer
 from minidl.net import Net, load
 from minidl.snapshots import file
 from minidl.snapshots.folder import Folder, read_snapshot
@@ -35,30 +34,17 @@ class Rows:
     def sources(self) -> dict[Any, str]:
         return {phase: source for phase, source in (("train", self.train), ("test", self.test)) if source}
 
+    def layer(self, net: Net, phase: Any = "test", **options: Any) -> HDF5Data:
+        """A layer that reads the phase's source as the net reads its own data."""
+        options |= {"matlab": True} if self.matlab else {}
+        return data_layer(net, self.sources[phase], self.datasets, phase, **options)
+
     def in_place_of(self, tops: list[str], batch_size: int) -> list[HDF5Data] | None:
         """Layers to replace a Caffe net's own data."""
         size = batch_size if self.batch_size is None else self.batch_size
         options: dict[str, Any] = {"tops": tops, "batch_size": size, "datasets": self.datasets, "matlab": self.matlab}
         given = self.sources.items()
         return [HDF5Data(name=f"{phase} rows", source=each, phase=phase, **options) for phase, each in given] or None
-
-
-def data_layer(
-    net: Net,
-    source: Any,
-    datasets: Mapping[str, str] | None = None,
-    matlab: bool = False,
-    phase: Any = "test",
-    **options: Any,
-) -> HDF5Data:
-    """A layer that reads `source` as the net reads its own data, but for what `datasets` and `matlab` say."""
-    layers = [layer for layer in net.layers if isinstance(layer, DataLayer)]
-    own = [layer for layer in layers if layer.phase in (phase, None)] or layers
-    tops = [top for layer in own for top in layer.tops]
-    paths = {top: path for layer in own for top, path in (getattr(layer, "datasets", None) or {}).items()}
-    matlab = matlab or getattr(own[0], "matlab", False)
-    options = {"batch_size": 100, "datasets": paths | dict(datasets or {}), "matlab": matlab, **options}
-    return HDF5Data(name=f"{phase} rows", source=source, tops=tops, phase=phase, **options)
 
 
 def open_net(path: Path, rows: Rows, weights: Path | None, backend: str | None, trained: bool = True) -> Net:
@@ -78,11 +64,17 @@ def open_history(path: Path) -> History:
         return History(contents.under("history"))
 
 
+def model_files(path: Path, weights: Path | None) -> list[Path]:
+    """Those that a net may be read from, which no output may replace."""
+    run = [Folder(path).best, *(each for _, each in Folder(path).snapshots())] if path.is_dir() else []
+    return [path, weights or path, *run]
+
+
 def is_caffe(path: Path, has_options: object) -> bool:
     if ".caffemodel" in path.suffixes:
         raise ConfigError(f"{shown(path)} holds Caffe's weights alone. Give the .prototxt, and this file as --weights.")
     found = path.suffix.lower() in (".prototxt", ".pbtxt") or (
-        path.is_file() and path.suffix.lower() != ".onnx" and not h5py.is_hdf5(path) and not what_it_is(path)
+        path.is_file() and path.suffix.lower() not in HDF5_SUFFIXES and not kind_of(path)
     )
     if has_options and not found:
         raise ConfigError(f"--weights, --skip and --class are for Caffe's files, and {shown(path)} is not one.")

@@ -15,7 +15,8 @@ import numpy as np
 import typer
 
 from minidl.errors import ConfigError, MinidlError
-from minidl.text import say, shown
+from minidl.layers.counting import SparseMatrix
+from minidl.text import brief, say, shown
 
 app = typer.Typer(
     help="Pack data, and train, test, draw and convert nets.",
@@ -77,7 +78,7 @@ def before_the_command(
 def pairs(given: list[str] | None) -> dict[str, str]:
     for each in given or ():
         if "=" not in each:
-            raise ConfigError(f"--dataset {each!r} must have the form NAME=KEY, such as data=train_images.")
+            raise ConfigError(f"--dataset {brief(each)} must have the form NAME=KEY, such as data=train_images.")
     return dict(each.split("=", 1) for each in given or ())
 
 
@@ -85,7 +86,7 @@ def sizes(given: str | None) -> tuple[int, ...] | None:
     try:
         return None if given is None else tuple(map(int, given.replace("x", ",").split(",")))
     except ValueError:
-        raise ConfigError(f"--shape {given!r} must list the sizes of one row, such as 1,28,28.") from None
+        raise ConfigError(f"--shape {brief(given)} must list the sizes of one row, such as 1,28,28.") from None
 
 
 def show(text: object, facts: Mapping[str, Any], as_json: bool) -> None:
@@ -94,6 +95,8 @@ def show(text: object, facts: Mapping[str, Any], as_json: bool) -> None:
 
 def _plain(value: Any) -> Any:
     """JSON has no arrays of NumPy's, and no NaN."""
+    if isinstance(value, SparseMatrix):
+        return {"cells": _plain(value.cells)}
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist())
     if isinstance(value, Mapping):

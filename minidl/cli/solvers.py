@@ -6,7 +6,7 @@ from typing import Any
 
 from minidl import datasets, layers
 from minidl.arguments import as_path
-from minidl.cli.nets import Rows, data_layer, is_caffe
+from minidl.cli.nets import Rows, is_caffe
 from minidl.errors import ConfigError
 from minidl.interop import caffe
 from minidl.layers.data import DataLayer
@@ -90,7 +90,6 @@ def _saved_start(
             options["snapshots"] = path
         else:
             options["resume_from"] = path
-        # `load` prefers best.h5, so it must not fall behind.
         best = [KeepBest(key.partition(" ")[2]) for key in keys if key.startswith("KeepBest ")]
         if best and not rows.test:
             raise ConfigError(f"{shown(path)} keeps its best weights, which takes test data. Give --test-data.")
@@ -102,12 +101,10 @@ def _saved_start(
         )
 
     size = settings["batch_size"] if rows.batch_size is None else rows.batch_size
-    data = [
-        data_layer(saved, source, rows.datasets, rows.matlab, phase, batch_size=size, shuffle=settings["shuffle"])
-        for phase, source in rows.sources.items()
-    ]
+    data = [rows.layer(saved, phase, batch_size=size, shuffle=settings["shuffle"]) for phase in rows.sources]
     rest = [layer for layer in saved.layers if not isinstance(layer, DataLayer)]
     net = Net([*data, *rest], saved.backend, saved.seed, saved.classes)
+    core_of(net).read_as(core_of(saved).readings)
     stale = () if "solver" in header else core_of(net).class_shares  # "balanced" weights follow the new labels
     net.parameters.update({name: value for name, value in saved.parameters.items() if name not in stale})
     return net, method

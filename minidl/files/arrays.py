@@ -16,6 +16,7 @@ import numpy as np
 
 from minidl.data.column import READ_VALUES, Column
 from minidl.data.parts import rows_within
+from minidl.data.selection import pieces
 from minidl.errors import DataError
 from minidl.text import brief, shown
 
@@ -76,8 +77,7 @@ def column_blocks(column: Column) -> Iterator[np.ndarray]:
     """The rows of a dataset in HDF5 files, cut where its compressed chunks end unless those are very tall."""
     height, chunk = rows_within(READ_VALUES, column.shape), column.chunk_rows
     height = height if chunk > 16 * height else math.ceil(height / chunk) * chunk
-    for start in range(0, len(column), height):
-        yield column.take(np.arange(start, min(start + height, len(column))))
+    return map(column.take, pieces(range(len(column)), height))
 
 
 def _npy(stream: IO[bytes], origin: str, scratch: Callable[[], AbstractContextManager]) -> Array:

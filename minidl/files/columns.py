@@ -11,7 +11,7 @@ from minidl.files.table import LABEL_NAMES, Inputs, Options, Table
 from minidl.text import brief
 
 _ID_NAME = re.compile(r"(.*[\W\d_])?(?i:id)|.*[^\W\d_A-Z]I[dD]|.*[A-Z]Id")  # id, patient_id, PassengerId; not lipid
-_WHOLE = re.compile(r"[-+]?\d+([.,]0*)?(e\+0+)?|[-+]?\d\.\d0*e\+01")
+_WHOLE = re.compile(r"[-+−]?\d+([.,]0*)?(e\+0+)?|[-+−]?\d\.\d0*e\+01")
 
 
 class UnknownLabel(DataError):
@@ -54,7 +54,7 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
     notes += [
         f"The data include {table.title(k)}. If it only tells the rows apart, give --drop {k + 1}."
         for k in data
-        if table.names[k].lower() in ("index", "unnamed: 0") and k not in kept
+        if k not in ids + kept and re.fullmatch("index|unnamed: 0|.*id", table.names[k].lower()) and _is_id(table, k)
     ]
     labels = [] if inputs and not inputs.labelled else labels
     return _readable(table, Roles(data, labels, [] if named else ids, empty, notes))
@@ -101,7 +101,7 @@ def _label_columns(table: Table, columns: list[int], inputs: Inputs | None, only
     found = found or [k for k in columns if is_classes(k, whole=False)]
     if not found and table.usual_label == 0 and [k for k in columns if is_classes(k, whole=True)] == [0]:
         return [0]
-    if len(found) == 1:
+    if len(found) == 1 or (inputs and not inputs.labelled):
         return found
     titles = ", ".join(table.title(k) for k in found[:5] or [columns[0], columns[-1]])
     raise UnknownLabel(

@@ -26,7 +26,8 @@ Lines = Iterator[tuple[int, str]]  # each with its number
 
 
 def read_text(stream: Any, origin: str, options: Options, inputs: Inputs | None) -> Table:
-    lines, start = itertools.islice(_lines(stream, origin, options.encoding), options.skip, None), []
+    lines: Lines = itertools.islice(_lines(stream, origin, options.encoding), options.skip, None)
+    start = []
     for number, line in itertools.islice(lines, MOST_COMMENTS):
         start.append((number, line))
         if not tagged.is_comment(line):
@@ -121,7 +122,7 @@ def _lines(stream: Any, origin: str, encoding: str | None) -> Lines:
             for number, line in enumerate(iter(functools.partial(text.readline, LONGEST_LINE), ""), start=1):
                 if len(line) == LONGEST_LINE:
                     raise DataError(f"{origin} has a line of over {LONGEST_LINE:,} characters. Save such rows as .npy.")
-                if "\0" in line and "\0" in (line := line.rstrip("\0\n") + "\n"):
+                if "\0" in line and (number == 1 or "\0" in (line := line.rstrip("\0\n"))):  # or it is padding
                     raise DataError(
                         f"{origin} is not text, since line {number} has a zero byte. pack reads tables, .npy, .npz and "
                         "IDX. For UTF-16 without a byte-order mark, give --encoding utf-16-le."

@@ -1,39 +1,47 @@
 """Tables in HDF5 files: compound datasets, and what `DataFrame.to_hdf` writes. Nothing is unpickled."""
 
-import functools
 import itertools
 import math
 import pickletools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
 
-from minidl.data.opening import reading
+from minidl.data.hdf5 import DatasetPart
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.files import table
 from minidl.files.cells import Numbers, tidy
 from minidl.files.table import Block, Table
-from minidl.text import brief
+from minidl.text import brief, shown
 
 HEAD_ROWS = 200
-PICKLED = (
+_PICKLED = (
     "pickled Python objects, which minidl does not unpickle, since that can run code. "
     'Save the frame with to_hdf(…, format="table") or to_csv'
 )
-_TIMES = "dates or times. Save them as numbers"
+_PICK = "name datasets and fields, as in --dataset data=X --dataset label=obs/kind"
+_OTHER = "neither real numbers nor text. Save it as one of those"
 
 
 @dataclass(frozen=True)
 class _Group:
-    """Columns that are stored together. `read` takes the first row and the end."""
+    """Columns that are stored together, in a dataset or a field of one."""
 
     names: list[str]
-    read: Callable[[int, int], np.ndarray]
-    unreadable: str | None = None
+    part: DatasetPart | str  # or what they hold, if it cannot be read
+    absent: str = ""  # the text that stands for a missing value
+    categories: list[str] | None = None  # if it holds their codes
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        assert isinstance(self.part, DatasetPart)
+        values = _read(self.part, start, stop).reshape(stop - start, -1)
+        if self.categories is not None:
+            return np.array([*self.categories, ""], object)[values]  # -1 is a missing value
+        return np.where(values == self.absent, "", values) if values.dtype == object else values
 
 
 def contents(file: h5py.File) -> tuple[list[str], list[str]]:
@@ -70,12 +78,9 @@ def _fields(item: Any) -> tuple[str, ...] | None:
 def read_table(file: h5py.File, origin: str, key: str | None) -> Table:
     _, keys = contents(file)
     if not keys:
-        raise DataError(f"{origin} is not a table but HDF5, which needs no packing.")
+        raise DataError(f"{origin} holds no table. HDF5Data reads its datasets with no packing. To copy some, {_PICK}.")
     if key is None and len(keys) > 1:
-        raise DataError(
-            f"{origin} holds {len(keys)} tables: {brief(keys)}. Pick one with --key, or pick datasets and fields, as "
-            "in --dataset data=X --dataset label=obs/kind."
-        )
+        raise DataError(f"{origin} holds {len(keys)} tables: {brief(keys)}. Pick one with --key, or {_PICK}.")
     if (key := (key or keys[0]).strip("/")) not in keys:
         raise ConfigError(f"{origin} has no table {brief(key)}. {did_you_mean(key, keys)}")
     origin, item = f"{origin}, table {brief(key)}", file[key]
@@ -89,11 +94,11 @@ def read_table(file: h5py.File, origin: str, key: str | None) -> Table:
 
     def cells(start: int, stop: int, columns: list[int], dtype: type) -> np.ndarray:
         """As floats if that is asked and they are all numbers, and else as text."""
-        out, wanted = np.full((stop - start, len(columns)), "" if dtype is object else 0, dtype), np.array(columns, int)
+        out: np.ndarray = np.full((stop - start, len(columns)), "" if dtype is object else 0, dtype)
+        wanted = np.array(columns, int)
         for index in np.unique(group_of[wanted]):
-            if not groups[index].unreadable:
-                with reading(origin):
-                    values = groups[index].read(start, stop).reshape(stop - start, -1)
+            if not isinstance(groups[index].part, str):
+                values = groups[index].read(start, stop)
                 if values.dtype == object and dtype is float:
                     return cells(start, stop, columns, object)
                 values = values.view(np.uint8) if values.dtype == bool else values
@@ -108,85 +113,71 @@ def read_table(file: h5py.File, origin: str, key: str | None) -> Table:
 
     height = max(1, table.BLOCK_CELLS // len(names))
     head = cells(0, min(count, height, HEAD_ROWS), list(range(len(names))), object).tolist()
-    unreadable = {k: problem for k, index in enumerate(group_of) if (problem := groups[index].unreadable)}
+    unreadable = {k: part for k, index in enumerate(group_of) if isinstance(part := groups[index].part, str)}
     return Table(origin, list(map(tidy, names)), head, blocks, Numbers("."), "row", unreadable=unreadable)
+
+
+def categories(file: h5py.File, key: str) -> list[str] | None:
+    """Those of the item, if it is a categorical column of AnnData."""
+    return _strings(file[key]["categories"]) if f"{key}/codes" in file and f"{key}/categories" in file else None
 
 
 def _compound(dataset: h5py.Dataset, origin: str) -> tuple[list[str], int, list[_Group]]:
     if dataset.ndim != 1:
         raise DataError(f"{origin} has the shape {dataset.shape}, so it is no table. Pick its fields with --dataset.")
-    records, groups = _reader(dataset), []
+    groups = []
     for field in dataset.dtype.names:
         dtype = dataset.dtype[field]
         names = [f"{field} {k}" for k in range(math.prod(dtype.shape))] if dtype.shape else [field]
         is_plain = dtype.base.kind in "biuf" or h5py.check_string_dtype(dtype.base)
-        problem = None if is_plain else "neither real numbers nor text. Save it as such"
-        groups.append(_Group(names, functools.partial(_field, records, field, "utf-8", None), problem))
+        groups.append(_Group(names, DatasetPart(origin, dataset, [field]) if is_plain else _OTHER))
     return [name for group in groups for name in group.names], len(dataset), groups
 
 
 def _frame(group: h5py.Group, origin: str) -> tuple[list[str], int, list[_Group]]:
-    kind, encoding = _text(group, "pandas_type"), _text(group, "encoding") or "utf-8"
+    kind, groups = _text(group, "pandas_type"), []
     if kind == "frame" and "axis0" in group:
-        groups, count = [], 0
+        count = 0
         for k in range(int(group.attrs["nblocks"])):
-            values, names = group[f"block{k}_values"], _decoded(group[f"block{k}_items"][()], encoding)
-            is_time = _text(values, "value_type").startswith(("datetime", "timedelta"))
-            problem = PICKLED if values.dtype == object else _TIMES if is_time else None
-            groups.append(_Group(list(map(str, names)), _reader(values), problem))
+            values = group[f"block{k}_values"]
+            problem = _PICKLED if values.dtype == object else _times(values, "value_type")
+            groups.append(_Group(_strings(group[f"block{k}_items"]), problem or DatasetPart(origin, values)))
             count = max(count, 0 if "shape" in values.attrs else len(values))  # an empty one is stored as one value
-        return list(map(str, _decoded(group["axis0"][()], encoding))), count, groups
+        return _strings(group["axis0"]), count, groups
     if kind != "frame_table":
         raise DataError(f"{origin} is a Series, or has several levels of columns. Save a plain DataFrame.")
 
-    dataset, groups = group["table"], []
-    records = _reader(dataset)
-    for field in _pickled_names(group, "values_cols"):
+    dataset, levels = group["table"], _pickled_names(group, "levels")  # those of an index are stored as columns
+    for field in (each for each in _pickled_names(group, "values_cols") if each not in levels):
         absent = _text(dataset, f"{field}_nan_rep") or _text(group, "nan_rep") or "nan"
-        read: Any = functools.partial(_field, records, field, encoding, absent)
-        if _text(dataset, f"{field}_meta") == "category":
-            stored = group.get(f"meta/{field}/meta/table")
-            classes = [] if stored is None else _decoded(_reader(stored)(0, len(stored))["values"], encoding).tolist()
-            read = functools.partial(
-                _categories, read, np.array([*map(str, classes), ""], object)
-            )  # -1 is a missing value
-        is_time = _text(dataset, f"{field}_dtype").startswith(("datetime", "timedelta"))
-        groups.append(_Group(_pickled_names(dataset, f"{field}_kind"), read, _TIMES if is_time else None))
-    levels = _pickled_names(group, "levels")  # those of an index are stored as columns
-    names = [name for name in _pickled_names(group, "non_index_axes")[1:] if name not in levels]
-    return names, len(dataset), [each for each in groups if not {*each.names} <= {*levels}]
+        stored = group.get(f"meta/{field}/meta/table")
+        part = _times(dataset, f"{field}_dtype") or DatasetPart(origin, dataset, [field])
+        classes = (
+            ([] if stored is None else _strings(stored, "values"))
+            if _text(dataset, f"{field}_meta") == "category"
+            else None
+        )
+        groups.append(_Group(_pickled_names(dataset, f"{field}_kind"), part, absent, classes))
+    return [name for name in _pickled_names(group, "non_index_axes")[1:] if name not in levels], len(dataset), groups
 
 
-def _reader(dataset: h5py.Dataset) -> Callable[[int, int], np.ndarray]:
-    """Keeps the last rows, for the other fields."""
-
-    @functools.lru_cache(1)
-    def read(start: int, stop: int) -> np.ndarray:
-        stored = dataset.id.get_type()
-        if "CLASS" not in dataset.attrs or dataset.dtype.hasobject or stored.get_size() != dataset.dtype.itemsize:
-            return dataset[start:stop]
-        # HDF5 cannot convert the bit fields in which PyTables keeps booleans, so the bytes are taken as they are.
-        out, space = np.empty((stop - start, *dataset.shape[1:]), dataset.dtype), dataset.id.get_space()
-        space.select_hyperslab((start,) + (0,) * (dataset.ndim - 1), out.shape)
-        dataset.id.read(h5py.h5s.create_simple(out.shape), space, out, stored)
-        return out
-
-    return read
+def _read(part: DatasetPart, start: int, stop: int) -> np.ndarray:
+    with part.reader() as read:
+        read(
+            start, out := np.empty((stop - start, *part.shape[1:]), part.dtype if part.dtype.kind in "biuf" else object)
+        )
+    return out
 
 
-def _field(records: Any, field: str, encoding: str, absent: str | None, start: int, stop: int) -> np.ndarray:
-    values = _decoded(records(start, stop)[field], encoding)
-    return np.where(values == absent, "", values) if values.dtype == object else values
+def _strings(dataset: h5py.Dataset, *fields: str) -> list[str]:
+    part = DatasetPart(f"{shown(dataset.file.filename)}, dataset {brief(dataset.name)}", dataset, fields)
+    return list(map(str, _read(part, 0, len(dataset))))
 
 
-def _categories(codes: Any, classes: np.ndarray, start: int, stop: int) -> np.ndarray:
-    return classes[codes(start, stop)]
-
-
-def _decoded(values: np.ndarray, encoding: str) -> np.ndarray:
-    if values.dtype.kind not in "SO":
-        return values
-    return np.strings.decode(values.astype(bytes), encoding, "backslashreplace").astype(object)
+def _times(item: Any, attribute: str) -> str | None:
+    return (
+        "dates or times. Save them as numbers" if _text(item, attribute).startswith(("datetime", "timedelta")) else None
+    )
 
 
 def _text(item: Any, name: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from minidl.arguments import PathLike, as_path, checked
 from minidl.data import from_hdf5, kinds
+from minidl.data.checks import missing
 from minidl.data.column import Column
 from minidl.data.files import find_files
 from minidl.data.labels import count_values
@@ -91,7 +92,7 @@ def describe_data(source: Path, notes: list[str], progress: bool, name: Path | N
     datasets, problems = {}, []
     for each in names:
         try:
-            column = from_hdf5(files, [each]).columns[each]
+            column = from_hdf5(files, [each]).columns[each].widened()
             with bar(f"Reading {printable(each)}", progress) as advance:
                 datasets[each] = _measured(column, advance)
         except DataError as error:
@@ -116,7 +117,7 @@ def _measured(column: Column, advance: Advance) -> dict[str, Any]:
     bad_rows: list[int] = []
     classes: Counter[Any] | None = Counter() if column.size == 1 else None
     for block in column_blocks(column):
-        absent = np.equal(block, None) if block.dtype == TEXT else ~np.isfinite(block)
+        absent = missing(block) | (block == "") if block.dtype == TEXT else missing(block)
         bad = start + np.flatnonzero(absent.reshape(len(block), -1).any(axis=1))
         bad_count, bad_rows = bad_count + len(bad), [*bad_rows, *bad[:BAD_ROWS_NAMED]][:BAD_ROWS_NAMED]
         values = block[~absent] if len(bad) else block.ravel()
@@ -195,9 +196,13 @@ def _run(path: Path) -> Facts:
     snapshots, has_best = [each.name for _, each in folder.snapshots()], folder.best.exists()
     if not snapshots and not has_best:
         find_files(path)  # says how to read a folder of data
-    newest = folder.newest(warnings.warn)
-    inner = _model(newest[0] if newest else folder.best)
+    newest, (model, _) = folder.newest(warnings.warn), folder.model(lambda message: None)
+    inner = _model(newest[0] if newest else model)
     facts = {"kind": "run", "path": str(path), "snapshots": snapshots, "best": has_best}
     held = ", ".join(["best.h5"] * has_best + snapshots[:MOST_SHOWN] + ["…"] * (len(snapshots) > MOST_SHOWN))
-    used = ["md.load, test, predict and convert use best.h5, and not this snapshot."] if has_best and newest else []
+    used = (
+        ["md.load, test, predict and convert use best.h5, and not this snapshot."]
+        if newest and model == folder.best
+        else []
+    )
     return Facts(inner | facts, [f"{shown(path)}: a run, with {held}", str(inner), *used])

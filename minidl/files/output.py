@@ -3,11 +3,12 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from minidl.arguments import PathLike, as_path
+from minidl.atomic import refuse_input
 from minidl.errors import ConfigError
 from minidl.text import shown
 
@@ -17,7 +18,7 @@ _LINE_SECONDS = 10.0
 Advance = Callable[[float], None]  # takes the share that is done
 
 
-def free_path(given: PathLike, suffixes: Collection[str], force: bool, inputs: Collection[PathLike] = ()) -> Path:
+def free_path(given: PathLike, suffixes: Collection[str], force: bool, reads: Iterable[PathLike] = ()) -> Path:
     """The path of a result, checked before any work is done for it."""
     path = as_path(given, "output")
     if path.suffix.lower() not in suffixes:
@@ -25,8 +26,7 @@ def free_path(given: PathLike, suffixes: Collection[str], force: bool, inputs: C
     if os.path.lexists(path):
         if not path.is_file():
             raise ConfigError(f"The output, {shown(path)}, exists and is not a plain file. Choose another name.")
-        if any(each.exists() and each.samefile(path) for each in map(as_path, inputs)):
-            raise ConfigError(f"The output, {shown(path)}, is also an input. Choose another name.")
+        refuse_input(path, map(as_path, reads), ConfigError)
         if not force:
             raise ConfigError(f"{shown(path)} exists. Choose another name, or give --force to replace it.")
     return path

@@ -15,8 +15,9 @@ import h5py
 import numpy as np
 
 from minidl.arguments import PathLike, as_path, checked, listed
-from minidl.atomic import replacing
+from minidl.atomic import refuse_input, replacing
 from minidl.data import from_hdf5, kinds
+from minidl.data.checks import missing
 from minidl.data.opening import opened as opened_hdf5, reading
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.files import frames
@@ -73,7 +74,7 @@ def write_packed(
 ) -> list[str]:
     """As `pack`, for checked arguments. With `inputs`, only what a net takes from the table is read."""
     with replacing(path, DataError) as partial, ExitStack() as stack:
-        reader, arrays = _Reader(partial.parent, stack, datasets, inputs), dict[str, Array]()
+        reader, arrays = _Reader(path, stack, datasets, inputs), dict[str, Array]()
         for source, role in zip(sources, [None] if len(sources) == 1 else ["data", "label"], strict=True):
             with bar(f"Reading {shown(source)}", progress) as advance:
                 arrays |= reader.read(source, role, options, advance)
@@ -95,10 +96,10 @@ def is_table(path: Path) -> bool:
 
 
 class _Reader:
-    """Opens sources as arrays. Their files, and scratch files in `folder`, stay open until `stack` closes."""
+    """Opens sources as arrays. Their files, and scratch files beside `output`, stay open until `stack` closes."""
 
-    def __init__(self, folder: Path, stack: ExitStack, datasets: Mapping[str, str] | None, inputs: Inputs | None):
-        self._folder, self._stack, self._keys, self._inputs = folder, stack, [*(datasets or {}).values()], inputs
+    def __init__(self, output: Path, stack: ExitStack, datasets: Mapping[str, str] | None, inputs: Inputs | None):
+        self._output, self._stack, self._keys, self._inputs = output, stack, [*(datasets or {}).values()], inputs
         self.notes: list[str] = []
 
     def read(self, path: Path, role: str | None, options: Options, advance: Advance) -> dict[str, Array]:
@@ -106,7 +107,7 @@ class _Reader:
         origin, (stream, done) = shown(path), opened(path, self._stack)
         kind = kinds.kind_of(path) if path.is_file() else None  # a pipe can be read only once
         if kind == kinds.HDF5 and {*self._keys} - {"data", "label"}:
-            arrays: dict[str, Array] | None = {key: _dataset(path, key) for key in self._keys}
+            arrays: dict[str, Array] | None = {key: _dataset(path, key, self._output) for key in self._keys}
         else:
             arrays = arrays_in(stream, origin, self._scratch)
         if arrays is None:
@@ -135,24 +136,31 @@ class _Reader:
         return {role or name or "data": array for name, array in arrays.items()}
 
     def _scratch(self) -> IO[bytes]:
-        return self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))
+        return self._stack.enter_context(tempfile.TemporaryFile(dir=self._output.resolve().parent))
 
 
 def _refuse_other(kind: str | None, stream: Any, origin: str) -> None:
     """A table may begin as another kind of file does, with a column named PAR1, say. But it is text."""
-    is_binary = kind == kinds.ZIP or re.search(rb"[\0-\x08\x80-\xff]", stream.peek(2**12))
+    is_binary = kind == kinds.ZIP or re.search(rb"[\0-\x08\x0e-\x1a]", stream.peek(2**12))
     if kind == kinds.GIT_LFS or (is_binary and kind not in (None, kinds.TABLE, kinds.GZIP)):
         fix = "Fetch the data with `git lfs pull`" if kind == kinds.GIT_LFS else "Save its values in one of those forms"
         kind = "a zip archive with no NumPy arrays" if kind == kinds.ZIP else kind
         raise DataError(f"{origin} is {kind}. pack reads CSV, TSV, .arff, .ts, .npy, .npz and IDX. {fix}.")
 
 
-def _dataset(path: Path, key: str) -> Array:
+def _dataset(path: Path, key: str, output: Path) -> Array:
     """A dataset of an HDF5 file, or a field of one."""
-    column = from_hdf5(path, [key]).columns[key]
-    dtype = np.dtype("T") if column.dtype == object else column.dtype
-    blocks = (np.where(np.equal(each, None), "", each) if dtype.kind == "T" else each for each in column_blocks(column))
-    return Array(column.parts[0].name, (len(column), *column.shape), dtype, blocks)
+    with opened_hdf5(path) as file:
+        categories = frames.categories(file, key)
+    dataset = from_hdf5(path, [key], {key: key if categories is None else f"{key}/codes"})
+    refuse_input(output, dataset.files, ConfigError)
+    column = dataset.columns[key].widened()
+    blocks, is_text = column_blocks(column), categories is not None or column.dtype == object
+    if categories is not None:
+        blocks = (np.array([*categories, ""])[each] for each in blocks)  # -1 is a missing value
+    elif is_text:
+        blocks = (np.where(missing(each), "", each) for each in blocks)
+    return Array(column.parts[0].name, (len(column), *column.shape), np.dtype("T" if is_text else column.dtype), blocks)
 
 
 def _chosen(

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +11,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.arguments import PathLike
+from minidl.arguments import PathLike, checked
 from minidl.atomic import replacing
-from minidl.data.files import find_files
-from minidl.data.sources import is_source
 from minidl.errors import ConfigError, DataError
+from minidl.files.feeding import data_layer, needs_packing, packed_for
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
-from minidl.layers import HDF5Data
 from minidl.net import Net, core_of
 
 FORMATS = (".csv", ".npy", *HDF5_SUFFIXES)
@@ -25,16 +24,23 @@ MOST_COLUMNS = 2**14  # as many as spreadsheets show
 Block = dict[str, np.ndarray]
 
 
+@checked
 def write_predictions(
     net: Net, data: Any, output: PathLike, top: str | None = None, *, force: bool = False, progress: bool = True
 ) -> int:
     """Write `net.predict(data, top)` as .csv, .npy or .h5, in constant memory, and give the number of rows.
 
+    `data` may also be the path of a table, whose columns are matched by name.
     For a classifier, .csv and .h5 also get `class`, as `net.classify` gives it.
     """
-    source = data.source if isinstance(data, HDF5Data) else data
-    path = free_path(output, FORMATS, force, find_files(source) if is_source(source) else ())
-    suffix, (rows, chunks) = path.suffix.lower(), core_of(net).predictor.in_chunks(data, top)
+    core = core_of(net)
+    is_path = isinstance(data, str | os.PathLike)
+    path = free_path(output, FORMATS, force, [*core.files, *[data] * is_path])
+    if is_path and needs_packing(layer := data_layer(net, data)):
+        with packed_for(net, layer, labelled=False, progress=progress) as packed:
+            return write_predictions(net, packed, path, top, force=force, progress=progress)
+    reads = core.predictor.files_of(data, top) if path.exists() else []
+    suffix, (rows, chunks) = path.suffix.lower(), core.predictor.in_chunks(data, top)
 
     def blocks(advance: Advance) -> Iterator[Block]:
         done = 0
@@ -43,7 +49,7 @@ def write_predictions(
             done += len(next(iter(predictions.values())))
             advance(done / rows)
 
-    with replacing(path, DataError) as partial, bar("Predicting", progress) as advance:
+    with replacing(path, DataError, reads) as partial, bar("Predicting", progress) as advance:
         if suffix == ".csv":
             _write_csv(partial, blocks(advance), net.classes)
         else:

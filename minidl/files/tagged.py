@@ -65,7 +65,7 @@ def _read_arff(lines: Lines, origin: str) -> Contents:
 
     data = ((number, line) for number, line in lines if line and not line.startswith("%"))
     if series is None:
-        rows = ((n, joined(cells(n, line)) if re.search("['\"{%]", line) else line) for n, line in data)
+        rows: Lines = ((n, joined(cells(n, line)) if re.search("['\"{%]", line) else line) for n, line in data)
         return names, rows, {"usual_label": len(names) - 1}
     if series or len(names) > 1:
         raise DataError(f"{origin} has other attributes beside its series and their class. Save it as .ts.")

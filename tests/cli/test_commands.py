@@ -189,6 +189,24 @@ def test_test_and_predict(minidl):
     np.testing.assert_allclose(np.load("out.npy"), scores(), rtol=1e-5)
 
 
+def test_test_predict_and_train_match_columns_by_name(minidl):
+    lines = "".join(f"{k},{c},{n},{a},{b}\n" for n, ((a, b, c), k) in enumerate(zip(X, NAMES, strict=True)))
+    Path("mixed.csv").write_text("truth,c,Id,a,b\n" + lines)
+    facts = minidl("test model.h5 mixed.csv --json")
+    assert (facts["data"], facts["scores"]) == ("mixed.csv", minidl("test model.h5 rows.h5 --json")["scores"])
+    minidl("predict model.h5 mixed.csv out.npy --top ip")
+    np.testing.assert_allclose(np.load("out.npy"), scores(), rtol=1e-5)
+    minidl("pack mixed.csv mixed.h5")
+    line = "train model.h5 --method sgd --lr 0.1 --max-iter 3 --json"
+    assert (
+        minidl(f"{line} --data mixed.h5 --snapshots m")["loss"]
+        == minidl(f"{line} --data rows.h5 --snapshots r")["loss"]
+    )
+    assert minidl("test m rows.csv --json")["scores"] == minidl("test r mixed.csv --json")["scores"]
+    Path("odd.csv").write_text("a,b,c,label\n1,2,3,unheard\n")
+    assert "Error: odd.csv" in minidl("test model.h5 odd.csv", code=1)
+
+
 def test_time(minidl):
     facts = minidl("time model.h5 --rows 5 --backend cpu --json")
     assert facts["rows"] == 5
@@ -253,7 +271,15 @@ def test_caffes_lenet_from_the_files_that_it_was_published_in(minidl, public_dat
 
 
 @pytest.mark.parametrize(
-    "line", ["pack rows.csv old.h5", "predict run rows.h5 old.csv", "draw run old.svg", "convert run old.npz"]
+    "line",
+    [
+        "pack rows.csv old.h5",
+        "predict run rows.h5 old.csv",
+        "draw run old.svg",
+        "convert run old.npz",
+        "convert run old.h5",
+        "demo --max-iter 1 --backend cpu --save old.h5",
+    ],
 )
 def test_nothing_is_overwritten_without_force(minidl, line):
     output = Path(line.split()[-1])
@@ -267,8 +293,11 @@ def test_nothing_is_overwritten_without_force(minidl, line):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("predict run rows.h5 rows.h5 --force", "also an input"),
-        ("convert model.h5 model.h5 --force", "also an input"),
+        ("predict run rows.h5 rows.h5 --force", "is read from that file"),
+        ("convert model.h5 model.h5 --force", "is read from that file"),
+        ("predict run rows.csv rows.csv --force", "is read from that file"),
+        ("predict run rows.h5 run/iter_000010.h5 --force", "is read from that file"),
+        ("convert run run/iter_000010.h5 --force", "is read from that file"),
         ("pack rows.csv rows.csv --force", "must end in .h5"),
         ("pack rows.csv model.h5/x.h5", "cannot write"),
         ("pack rows.csv x.h5 --shape big", "such as 1,28,28"),
@@ -304,7 +333,17 @@ def test_help_loads_no_compiler_and_no_extra():
     commands = ["demo", "inspect", "pack", "train", "test", "predict", "time", "draw", "convert", "devices"]
     assert all(f"\n  {name} " in done.stdout for name in commands)
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert not loaded & {"numba", "llvmlite", "matplotlib", "onnx", "google.protobuf", "scipy", "tensorboardX", "rich"}
+    assert not loaded & {
+        "numba",
+        "llvmlite",
+        "matplotlib",
+        "onnx",
+        "google.protobuf",
+        "scipy",
+        "tensorboardX",
+        "rich",
+        "pandas",
+    }
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

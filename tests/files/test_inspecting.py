@@ -45,6 +45,13 @@ def test_a_table_is_described_as_it_would_be_packed(tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["t.csv"]
 
 
+def test_large_numbers_and_missing_labels_are_described_as_stored(tmp_path):
+    (tmp_path / "t.csv").write_text("time,label\n1700000001,a\n1700000003,\n")
+    found = md.inspect(tmp_path / "t.csv")["datasets"]
+    assert (found["data"]["min"], found["data"]["deviation"]) == (1700000001, 1)
+    assert (found["label"]["bad_rows"], found["label"]["classes"]) == (1, {"a": 1})
+
+
 def test_files_of_caffe_and_matlab(public_data):
     found = md.inspect(public_data / "hdf5" / "sample_data.h5")["datasets"]["data"]
     assert (found["shape"], found["min"], found["max"], found["mean"]) == ([10, 8, 6, 5], 0, 2399, 1199.5)

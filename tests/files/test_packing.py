@@ -1,4 +1,5 @@
 import gzip
+import pickle
 import struct
 import subprocess
 import sys
@@ -105,6 +106,28 @@ def test_a_failure_leaves_the_old_output_and_nothing_else(tmp_path, source, opti
         packed(source, **options)
     assert set(tmp_path.iterdir()) == before
     assert (tmp_path / "out.h5").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is a PNG image"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF", "is a JPEG image"),
+        (b"PAR1\x15\x04\x15\0", "is a Parquet table"),
+        (pickle.dumps(X), "is a Python pickle"),
+        (b"PK\x05\x06" + bytes(18), "is not text"),
+        (b"\x93NUMPY\x01\x00\x04\x00{}  ", "cannot be read"),
+        (np.random.default_rng(0).bytes(10**5), "is not text"),
+        (b"a,label\n" + b"x" * 10**5 + b",1\n", "not a number"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_kind_of_file_is_named_briefly_and_not_called_damaged(tmp_path, content, message):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(md.DataError, match=message) as caught:
+        packed("file")
+    assert len(str(caught.value)) < 400
+    assert "damaged" not in str(caught.value)
 
 
 def test_a_full_disk_is_one_message_and_leaves_no_file(tmp_path):

@@ -2,6 +2,7 @@ import csv
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 
 import minidl as md
@@ -81,6 +82,69 @@ def test_each_row_is_read_and_computed_once():
     once, seen[:] = len(seen), []
     md.write_predictions(net, rows, "out.csv")
     assert len(seen) == once
+
+
+def named_net(shape=None):
+    """Its scores are the columns a, b and c."""
+    frame = pd.DataFrame(X, columns=[*"abc"]).assign(kind=np.array([*"xyz"])[X.argmax(1)])
+    frame.insert(0, "Id", range(len(X)))
+    frame.to_csv("train.csv", index=False)
+    md.pack("train.csv", "train.h5", shape=shape)
+    layers = [
+        md.HDF5Data(source="train.h5", batch_size=3),
+        md.InnerProduct(name="ip", output_dim=3, weight_init=np.eye(3)),
+        md.SoftmaxLoss(name="loss", bottoms=["ip", "label"]),
+    ]
+    return md.Net(layers, "reference", classes=[*"xyz"]), frame
+
+
+@pytest.mark.parametrize("shape", [None, (1, 3)])
+def test_a_table_is_matched_by_name(shape):
+    net, frame = named_net(shape)
+    net.save("model.h5")
+    frame.assign(remark="n/a, or so", kind=None)[["remark", "c", "kind", "a", "b"]].to_csv("mixed.csv")
+    frame[["c", "a", "b"]].to_csv("german.csv", sep=";", decimal=",", index=False)
+    frame[["a", "b", "c"]].to_csv("bare.csv", header=False, index=False)
+    for each in (net, md.load("model.h5", "reference")):
+        for name in ("train.csv", "mixed.csv", "german.csv", "bare.csv"):
+            md.write_predictions(each, name, "out.npy", top="ip", force=True)
+            assert np.array_equal(np.load("out.npy"), X)
+    frame.rename(columns={"b": "B"}).to_csv("other.csv")
+    with pytest.raises(md.DataError, match=r"other.csv has no column 'b'.*Did you mean 'B'"):
+        md.write_predictions(net, "other.csv", "other.npy")
+
+
+def test_a_frame_in_hdf5_is_matched_by_name():
+    pytest.importorskip("tables")
+    net, frame = named_net()
+    frame[["c", "kind", "a", "b"]].to_hdf("frame.h5", key="rows")  # its words are pickled, but not needed
+    md.write_predictions(net, "frame.h5", "out.npy", top="ip")
+    assert np.array_equal(np.load("out.npy"), X)
+
+
+def test_a_net_without_names_takes_a_table_by_position():
+    _, frame = named_net()
+    frame.drop(columns="kind").to_csv("new.csv", index=False)
+    for name in ("train.csv", "new.csv"):
+        md.write_predictions(classifier([0, 1, 2]), name, "out.npy", top="ip", force=True)
+        assert np.array_equal(np.load("out.npy"), X)
+
+
+def test_no_file_that_is_read_is_replaced(tmp_path):
+    net, _ = named_net()
+    np.save("x.npy", X)
+    with h5py.File("view.h5", "w") as file:
+        layout = h5py.VirtualLayout(X.shape, X.dtype)
+        layout[:] = h5py.VirtualSource("x.h5", "data", X.shape)
+        file.create_virtual_dataset("data", layout)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    pairs = [(X, "train.h5"), ("train.csv", "train.csv"), ("view.h5", "x.h5"), (np.load("x.npy", "r"), "x.npy")]
+    for data, output in pairs:
+        with pytest.raises(md.MinidlError, match="is read from that file"):
+            md.write_predictions(net, data, output, force=True)
+    with pytest.raises(md.MinidlError, match="is read from that file"):
+        md.pack("view.h5", "x.h5", datasets={"data": "/data"}, force=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_net_that_ends_in_softmax_gives_classes_for_arrays_too():

@@ -4,6 +4,7 @@ import io
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings, strategies as st
 
@@ -29,6 +30,10 @@ def packed(folder, content, **options):
 SAME = {
     "clean": CLEAN,
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "a delimiter beyond ASCII": "sep=§\n" + CLEAN.replace(",", "§"),
+    "all quoted, with spaces": "\n".join('"' + line.replace(",", '", "') + '"' for line in CLEAN.splitlines()),
+    "named like Parquet's mark": CLEAN.replace("length", "PAR1"),
+    "an ID of text": "".join(f"{'p' * k or 'Patient ID'},{line}\n" for k, line in enumerate(CLEAN.splitlines())),
     "old mac": CLEAN.replace("\n", "\r"),
     "no final newline": CLEAN.rstrip(),
     "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
@@ -126,7 +131,11 @@ def test_what_is_unclear_is_named_and_the_offered_option_settles_it(tmp_path, co
         (GERMAN + "1.5;2;x\n", "line 5.*decimal mark is ','"),
         (CLEAN + "5%,2,x\n", "not a number"),
         (CLEAN + '1,2,"x\n3,4,y\n', "Close the quote"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "in.csv"),
+        (CLEAN + "TRUE,2,x\n", "line 5.*not a number"),
+        ("a,label\nTRUE,0\nFALSE,1\n", "not a number"),
+        (CLEAN + "1\x002,2,x\n", "line 5 has a zero byte"),
+        (CLEAN + '1,2,"x\n3,4,y"\n', "line 5.*Close the quote"),
+        ("a,,label\n" + "1,,0\n" * 250 + "1,2,0\n", "line 252, column 2 holds '2'.*--drop 2"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
     ],
 )
@@ -155,6 +164,105 @@ def test_later_blocks_can_settle_the_mark_and_the_type_of_the_labels(tmp_path, m
     assert (data[-1, 0], label[-2:]) == (1.5, [1, 2.5])
     with pytest.raises(md.DataError, match="line 302"):
         packed(tmp_path, start + "1,500;2\n")
+
+
+def test_lines_are_counted_through_cells_of_several_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "BLOCK_CELLS", 6)
+    rows = "a,remark,label\n" + '1,"one, two,\n\nthree ""4""",0\n2,5" disk,1\n' * 3
+    assert packed(tmp_path, rows, drop="remark")[0].ravel().tolist() == [1, 2] * 3
+    with pytest.raises(md.DataError, match="line 14, column 'a' holds 'x'"):
+        packed(tmp_path, rows + "x,,1\n", drop="remark")
+
+
+def names_in(folder, dataset="data"):
+    with h5py.File(folder / "out.h5") as file:
+        return list(file[dataset].attrs.get("columns", ()))
+
+
+def test_the_columns_are_named_as_pandas_names_them(tmp_path):
+    content = "é,a,,a,y,z\n1,2,3,4,5,6\n"
+    packed(tmp_path, content, label=["y", "z"], header=True)
+    assert names_in(tmp_path) + names_in(tmp_path, "label") == list(pd.read_csv(io.StringIO(content)))
+    packed(tmp_path, ROWS)
+    assert names_in(tmp_path) == []
+    wide = [f"gene{k}" for k in range(5000)]
+    packed(tmp_path, ",".join(wide) + "\n" + ",".join(["1"] * 5000), label=())
+    assert names_in(tmp_path) == wide
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([2**53, 2**53 + 1, -1], [2**53, 2**53 + 1, -1]),
+        ([2**64 - 1, 2**64 - 2], [2**64 - 1, 2**64 - 2]),
+        ([10**30, 10**30 + 1], [str(10**30), str(10**30 + 1)]),
+        ([2**60 + k for k in range(40)], [2**60 + k for k in range(40)]),
+        (["1.1", "1.10", "1.2"], ["1.1", "1.10", "1.2"]),
+        (["1.1"] * 300 + ["1.10"], ["1.1"] * 300 + ["1.10"]),
+        (["7", "007"], ["7", "007"]),
+        (["0.1", "0.10000000000000000001"], ["0.1", "0.10000000000000000001"]),
+        (["0.123456788", "0.123456789", "5"], [0.123456788, 0.123456789, 5]),
+        (["1", "1.0", "+1", "1e0", "2"], [1, 1, 1, 1, 2]),
+        (["0.5", ".5", "5e-1"], [0.5] * 3),
+        ([k + 0.5 for k in range(30)] + ["0.50"], [k + 0.5 for k in range(30)] + [0.5]),  # a quantity
+        (["1700000001.5", "1700000002.5"], [1700000001.5, 1700000002.5]),
+    ],
+)
+def test_labels_that_differ_stay_different_and_no_others(tmp_path, monkeypatch, cells, expected):
+    monkeypatch.setattr(table, "BLOCK_CELLS", 64)
+    assert packed(tmp_path, "a,label\n" + "".join(f"1,{cell}\n" for cell in cells))[1] == expected
+
+
+def test_labels_kept_as_text_can_be_made_numbers(tmp_path):
+    assert "--no-text-labels" in packed(tmp_path, "a,label\n1,1.5\n1,1.50\n")[2]
+    assert packed(tmp_path, "a,label\n1,1.5\n1,1.50\n", text_labels=False)[1] == [1.5, 1.5]
+
+
+@pytest.mark.parametrize("absent", ["", "nan", "NaN", "<NA>", "NA"])
+def test_a_missing_label_is_no_class(tmp_path, absent):
+    content = f"a,label\n1,x\n2,{absent}\n3,y\n"
+    with pytest.raises(md.DataError, match=r"line 3.*label is missing"):
+        packed(tmp_path, content)
+    assert packed(tmp_path, content, on_bad_row="skip")[1] == ["x", "y"]
+    assert packed(tmp_path, content, on_bad_row="keep")[1] == ["x", "", "y"]
+
+
+@pytest.mark.parametrize(
+    ("column", "dtype"),
+    [
+        (1_700_000_000 + np.arange(300) % 60, "f8"),
+        (1_700_000_001 + np.arange(300) * 10**5, "f8"),
+        (np.round(48.123456 + np.arange(300) // 299 * 1e-6, 6), "f8"),  # constant until the last block
+        (np.round(np.linspace(273.15, 300, 300), 4), "f4"),
+        (np.full(300, 0.1), "f4"),
+    ],
+)
+def test_a_large_offset_costs_no_precision(tmp_path, monkeypatch, column, dtype):
+    monkeypatch.setattr(table, "BLOCK_CELLS", 64)
+    data = packed(tmp_path, "t,label\n" + "".join(f"{value},0\n" for value in column))[0]
+    assert data.dtype == dtype
+    assert np.array_equal(data.ravel(), column.astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "is_id"),
+    [
+        *((name, range(300), True) for name in ("Id", "id", "PassengerId", "patient_id", "Sample ID", "userID")),
+        *((name, range(300), False) for name in ("lipid", "GRID", "id_count", "Acid")),
+        ("id", range(2**60, 2**60 + 300), True),
+        ("id", [*range(299), ""], True),
+        ("store_id", [*range(299), 0], False),
+        ("id", [*range(299), 0.5], False),
+        ("id", [k % 5 for k in range(300)], False),
+    ],
+)
+def test_an_id_is_left_out_unless_it_is_kept(tmp_path, monkeypatch, name, cells, is_id):
+    monkeypatch.setattr(table, "BLOCK_CELLS", 64)
+    content = f"a,{name},label\n" + "".join(f"7,{cell},0\n" for cell in cells)
+    data, _, notes = packed(tmp_path, content)
+    assert data.tolist() == [[7] if is_id else [7, cell] for cell in cells]
+    assert ("--keep 2" in notes, names_in(tmp_path)) == (is_id, ["a"] if is_id else ["a", name])
+    assert packed(tmp_path, content, keep=name, on_bad_row="keep")[0][:3, 1].tolist() == np.float64(cells[:3]).tolist()
 
 
 def test_a_mistyped_column_or_option_gets_the_nearest_name(tmp_path):

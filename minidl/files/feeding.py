@@ -1,0 +1,75 @@
+"""Files as a trained net's input, read as it read its own data."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from minidl.arguments import as_path
+from minidl.data.opening import opened
+from minidl.errors import MinidlError
+from minidl.files import frames
+from minidl.files.packing import is_table, write_packed
+from minidl.files.table import Columns, Inputs, Options
+from minidl.layers import HDF5Data
+from minidl.layers.data import DataLayer
+from minidl.net import Net, core_of
+from minidl.text import shown
+
+
+def data_layer(
+    net: Net, source: Any, datasets: Mapping[str, str] | None = None, phase: Any = "test", **options: Any
+) -> HDF5Data:
+    """A layer that reads HDF5 files as the net reads its own, but for what `datasets` and `options` say."""
+    layers = [layer for layer in net.layers if isinstance(layer, DataLayer)]
+    own = [layer for layer in layers if layer.phase in (phase, None)] or layers
+    tops = [top for layer in own for top in layer.tops]
+    paths = {top: path for layer in own for top, path in (getattr(layer, "datasets", None) or {}).items()}
+    matlab, decode = getattr(own[0], "matlab", False), getattr(own[0], "decode", True) is True
+    usual: dict[str, Any] = {"batch_size": 100, "matlab": matlab, "decode": decode}
+    datasets = paths | dict(datasets or {})
+    return HDF5Data(name=f"{phase} rows", source=source, tops=tops, datasets=datasets, phase=phase, **usual | options)
+
+
+def needs_packing(layer: HDF5Data) -> bool:
+    """Whether its source is a table: of text, or in an HDF5 file that lacks what the layer reads."""
+    if isinstance(layer.source, tuple) or not (path := as_path(layer.source)).is_file():  # type: ignore[arg-type]
+        return False
+    if not h5py.is_hdf5(path):
+        return is_table(path)
+    with opened(path) as file:
+        inner = (layer.datasets or {}).get(layer.tops[0], layer.tops[0]).strip("/")
+        values, tables = frames.contents(file)
+        return len(tables) == 1 and inner not in values
+
+
+@contextmanager
+def packed_for(
+    net: Net, layer: HDF5Data, labelled: bool, progress: bool, label: Columns | None = None
+) -> Iterator[HDF5Data]:
+    """The layer itself, or for a table one that reads a temporary file with the columns that the net takes."""
+    if not needs_packing(layer):
+        yield layer
+        return
+    core, path = core_of(net), as_path(layer.source)  # type: ignore[arg-type]
+    tops = sorted(layer.tops, key=lambda top: (top != "data", top == "label"))
+    names = [core.columns.get(top, ()) for top in tops]
+    inputs = Inputs(tuple(core.test.shapes[tops[0]]), names[0], labelled and len(tops) > 1)
+    classes = net.classes.get(tops[-1]) if isinstance(net.classes, dict) else net.classes
+    options = Options(
+        label=label or (names[1] if inputs.labelled else None) or None,
+        text_labels=bool(inputs.labelled and classes and isinstance(classes[0], str)),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        packed = Path(folder, "packed.h5")
+        try:
+            write_packed([path], packed, options, progress, inputs=inputs)
+            yield replace(layer, source=packed, datasets=dict(zip(tops, ("data", "label"), strict=False)), matlab=False)
+        except MinidlError as error:
+            hint = " The options for tables are those of `minidl pack`: pack the file first." * (" --" in str(error))
+            error.args = (str(error).replace(shown(packed), shown(path)) + hint * (not packed.exists()),)
+            raise
