@@ -249,14 +249,9 @@ class Solver(Checked):
             state.figures_given = not parameters.assigned.isdisjoint(self._experiment.figures)
         if assigned and self._ranks.count > 1:  # all start from rank 0's weights
             parameters.update(self._ranks.broadcast({} if self.rank else dict(parameters.items())))
-        if (
-            self._saver
-            and self._saver.folder.best.exists()
-            and not any(isinstance(each, KeepBest) for each in self.callbacks)
-        ):
-            self.say(
-                f"Without KeepBest, {self._saver.folder.best} stays as it is, and md.load of its folder passes it over."
-            )
+        keeps_best = any(isinstance(each, KeepBest) for each in self.callbacks)
+        if self._saver and (best := self._saver.folder.best).exists() and not (keeps_best or self._trainer):
+            self.say(f"Without KeepBest, {best} stays as it is. md.load of its folder will prefer later snapshots.")
         with ExitStack() as stack:
             stack.callback(self._leave_weights)
             for callback in self.callbacks:
@@ -276,9 +271,8 @@ class Solver(Checked):
         """Those that the user has set meanwhile stay."""
         if self._set_aside:
             (last, left), now, self._set_aside = self._set_aside, self.net.parameters, None
-            now.restore(
-                last, [name for name in left if now[name] is left[name] or np.array_equal(now[name], left[name])]
-            )
+            same = [name for name in left if now[name] is left[name] or np.array_equal(now[name], left[name])]
+            now.restore(last, same)
 
     def _resume(self) -> None:
         """Load the snapshot to go on from: at first, and whenever another run has written to the folder."""

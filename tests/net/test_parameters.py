@@ -1,3 +1,5 @@
+import copy
+import pickle
 import weakref
 
 import h5py
@@ -47,6 +49,26 @@ def test_values_are_read_only_copies_and_assignment_is_checked():
         parameters["ip/weight"] = np.zeros((28, 3))
     with pytest.raises(KeyError, match="Did you mean 'ip/weight'"):
         parameters["ip/weights"] = np.zeros((3, 28))
+
+
+@pytest.mark.parametrize("bad", [[0, np.nan, 0], [np.inf, 0, 0], [0, 0, -1e39], np.ma.masked_equal([1, 2, 3], 2)])
+def test_a_weight_that_is_not_finite_is_refused_and_nothing_is_assigned(bad):
+    parameters = model().parameters
+    with pytest.raises(md.ConfigError, match="'ip/bias' was given NaN"):
+        parameters.update({"conv/bias": np.ones(4), "ip/bias": bad})
+    assert not parameters["conv/bias"].any() and not parameters["ip/bias"].any()
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_the_parameters_stays_as_it_was(copier):
+    built = model(backend="cpu")
+    solver = md.Solver(built, md.SGD(0.1), progress=False)
+    solver.solve(max_iter=2)
+    kept, expected = copier(built.parameters), built.predict(X)
+    solver.solve(max_iter=4)
+    assert not np.array_equal(built.predict(X), expected)
+    built.parameters.update(kept)
+    assert np.array_equal(built.predict(X), expected)
 
 
 def test_starting_weights_depend_on_the_seed_and_the_name_alone():

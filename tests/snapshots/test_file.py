@@ -1,6 +1,7 @@
 import json
 import random
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import h5py
@@ -109,17 +110,115 @@ def test_a_description_nested_too_deeply(path, depth):
         load(path)
 
 
-def test_files_of_other_kinds(tmp_path):
+def test_files_of_other_kinds_are_named_and_not_called_damaged(tmp_path):
+    onnx, safetensors = pytest.importorskip("onnx"), pytest.importorskip("safetensors.numpy")
     (tmp_path / "text.h5").write_text("weights")
+    (tmp_path / "empty.h5").touch()
+    (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
     h5py.File(tmp_path / "data.h5", "w").close()
+    np.savez(tmp_path / "weights.npz", w=np.ones(3))
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "net", [], [])), tmp_path / "net.onnx")
+    safetensors.save_file({"w": np.ones(3)}, tmp_path / "weights.safetensors")
     for name, message in [
-        ("text.h5", "not a minidl"),
+        ("text.h5", "not an HDF5 file"),
+        ("empty.h5", "it is empty"),
         ("data.h5", "other HDF5 file"),
+        ("rows.csv", "CSV.*minidl pack"),
+        ("weights.npz", r"\.npz.*parameters.update"),
+        ("net.onnx", "an ONNX model"),
+        ("weights.safetensors", "a safetensors file"),
         ("none.h5", "no file"),
         ("", "no best"),
     ]:
-        with pytest.raises(md.SnapshotError, match=message):
-            load(tmp_path / name)
+        for use in (load, classifier().load_weights):
+            with pytest.raises(md.SnapshotError, match=message) as caught:
+                use(tmp_path / name)
+            assert "damaged" not in f"{caught.type.__name__} {caught.value}".replace(str(tmp_path), "").lower()
+
+
+def test_arrays_in_place_of_a_path_get_a_short_message():
+    arrays = {f"w{number}": np.ones(999) for number in range(100)}
+    for given, message in [(arrays, "parameters.update"), (list(arrays.values()), "path")]:
+        with pytest.raises(md.ConfigError, match=message) as caught:
+            classifier().load_weights(given)
+        assert len(str(caught.value)) < 400
+
+
+def test_nan_in_a_file_is_not_loaded(tmp_path):
+    classifier(seed=1).save(path := tmp_path / "model.h5")
+    contents, net = file.read(path), classifier()
+    file.write(path, file.Contents(contents.header, {**contents.arrays, "parameters/ip1/bias": np.array([0, np.nan])}))
+    for use in (load, net.load_weights):
+        with pytest.raises(md.SnapshotError, match="'ip1/bias' holds NaN"):
+            use(path)
+    assert_same_bits(net, classifier())
+    net.load_weights(path, skip=["ip1"])
+    assert np.array_equal(net.parameters["conv1/weight"], contents.arrays["parameters/conv1/weight"])
+
+
+def test_save_replaces_only_a_model_unless_forced(path, tmp_path):
+    net = classifier()
+    with h5py.File(tmp_path / "data.h5", "w") as opened:
+        opened["data"] = np.ones(3)
+    (tmp_path / "notes.h5").write_text("mine")
+    for taken in (tmp_path / "data.h5", tmp_path / "notes.h5", path):
+        before = taken.read_bytes()
+        with pytest.raises(md.SnapshotError, match="force=True"):
+            net.save(taken)
+        assert taken.read_bytes() == before
+        classifier(seed=1).save(taken, force=True)
+        net.save(taken)
+        assert_same_bits(load(taken), net)
+    (tmp_path / "empty").touch()
+    net.save(tmp_path / "empty")
+
+
+@pytest.mark.parametrize("name", ["rows.h5", "best.h5", "iter_000004.h5"])
+def test_no_writer_replaces_a_file_that_the_net_reads(tmp_path, name):
+    with h5py.File(source := tmp_path / name, "w") as opened:
+        opened["data"], opened["label"] = signals()
+    before = source.read_bytes()
+    net = md.Net([md.HDF5Data(source=source, batch_size=6), *classifier().layers[1:]], "reference")
+    (tmp_path / "link").symlink_to(source)
+    for path in (source, tmp_path / "link"):
+        with pytest.raises(md.SnapshotError, match="data is read from that file"):
+            net.save(path, force=True)
+    with suppress(md.SnapshotError):
+        solver(net, snapshots=tmp_path, validate_every=2, callbacks=[md.KeepBest("loss")]).solve(max_iter=4)
+    assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("first", "same", "other"),
+    [
+        (lambda x: x * 0.3, lambda x: 3 * x / 10, lambda x: x * 0.301),
+        (lambda x: md.ops.minimum(x, 100), lambda x: -md.ops.maximum(-x, -100), lambda x: md.ops.minimum(x, 90)),
+        (lambda x: md.ops.sum(md.ops.log(x), [1], keepdims=True) + x, None, lambda x: md.ops.log(x) + x),
+        (lambda x: md.ops.equal(x, 1), None, lambda x: md.ops.equal(x, 2)),
+    ],
+)
+@pytest.mark.parametrize("as_neuron", [False, True])
+def test_load_notices_that_the_users_code_has_changed(tmp_path, first, same, other, as_neuron):
+    @dataclass(frozen=True, kw_only=True)
+    class Edited(md.Neuron if as_neuron else md.Layer):
+        def forward(self, scope, x):
+            return function(x)
+
+    @dataclass(frozen=True, kw_only=True)
+    class Unchanged(md.Layer):
+        def forward(self, scope, x):
+            return x * scope.parameter("gain", [x.shape[1]], 0.0)
+
+    function, path = first, tmp_path / "own.h5"
+    edited = md.Activation(name="edited", neuron=Edited()) if as_neuron else Edited(name="edited")
+    md.Net([md.Input(name="x", shape=(30,)), edited, Unchanged(name="after")], "reference").save(path)
+    function = same or first
+    load(path)
+    function = other
+    with pytest.raises(md.SnapshotError, match=r"the code of layer 'edited' computes.*check_code=False"):
+        load(path)
+    md.load(path, "reference", check_code=False).save(path)
+    load(path)
 
 
 def test_a_class_is_found_among_those_defined_and_never_imported(tmp_path):

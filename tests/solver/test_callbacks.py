@@ -122,3 +122,47 @@ def test_a_callback_can_stop(tmp_path):
     training = solver(regression(), callbacks=md.Every(7, md.Solver.stop), snapshots=tmp_path, validate_every=5)
     assert training.solve(max_iter=100).validation_iterations.tolist() == [0, 5, 7]
     assert saved_iterations(tmp_path) == [7]
+
+
+@pytest.mark.parametrize("validate_every", [None, 4])
+def test_best_h5_wins_only_while_keep_best_has_watched_the_whole_run(tmp_path, validate_every):
+    def training(*callbacks, validate_every=4):
+        return solver(regression(), snapshots=tmp_path, validate_every=validate_every, callbacks=callbacks)
+
+    training(md.KeepBest("loss")).solve(max_iter=1)
+    best = (tmp_path / "best.h5").read_bytes()
+    (plain := training(validate_every=validate_every)).solve(max_iter=40)
+    assert_same_bits(md.load(tmp_path, "reference"), plain.net)
+    (tuned := regression()).load_weights(tmp_path)
+    assert_same_bits(tuned, plain.net)
+    assert (tmp_path / "best.h5").read_bytes() == best
+
+    (again := training(md.KeepBest("loss"))).solve(max_iter=40)  # it finds the weights that it had missed
+    assert_same_bits(again.net, plain.net)
+    again.solve(max_iter=50)
+    assert_same_bits(md.load(tmp_path, "reference"), again.net)
+
+
+def test_a_best_h5_from_elsewhere_neither_wins_nor_is_replaced(tmp_path):
+    (plain := solver(regression(), NOISY, snapshots=tmp_path)).solve(max_iter=4)
+    classifier().save(tmp_path / "best.h5")
+    assert_same_bits(md.load(tmp_path, "reference"), plain.net)
+    with pytest.raises(md.SnapshotError, match="KeepBest would replace it"):
+        keeping_best(snapshots=tmp_path).solve(max_iter=8)
+
+
+def test_keep_best_and_plateau_count_patience_alike():
+    method = md.SGD(md.schedules.Plateau(0.002, "loss", gamma=0.5, patience=3, min_delta=0.01))
+    training = solver(regression(), method, validate_every=1, callbacks=[md.KeepBest("loss", 3, min_delta=0.01)])
+    gains = -np.diff(np.minimum.accumulate(training.solve(max_iter=200).validation["loss"]))
+    assert training.iteration == next(n for n in range(3, 200) if (gains[n - 3 : n] <= 0.01).all())
+    assert training.schedule([training.iteration - 1, training.iteration]).tolist() == [0.002, 0.001]
+
+
+@pytest.mark.parametrize(
+    "watching", [{"callbacks": [md.KeepBest("matrix")]}, {"method": md.SGD(md.schedules.Plateau(0.1, "matrix"))}]
+)
+def test_a_matrix_has_no_best(watching):
+    net = md.Net([*classifier().layers, md.Confusion(name="matrix", bottoms=["ip1", "label"])], "reference")
+    with pytest.raises(md.ConfigError, match="'matrix'"):
+        solver(net, validate_every=2, **watching).solve(max_iter=4)

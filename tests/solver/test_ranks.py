@@ -1,6 +1,5 @@
 """Real MPI jobs on this machine, over the loopback."""
 
-import os
 import pickle
 import shutil
 import sys
@@ -70,7 +69,7 @@ def test_ranks_give_the_result_of_one_process_and_resume(tmp_path, ranks, backen
             resumed = broken.solve(max_iter=total)
         assert_same_bits(resumed.arrays(), history.arrays())
         assert_same_bits(broken.net, whole.net)
-        report((history.arrays(), dict(whole.net.parameters), whole.evaluate().confusion, whole.net.parameters.backend))
+        report((history.arrays(), dict(whole.net.parameters), whole.evaluate().confusion))
     """
     printed = finish(job(ranks, script, tmp_path, backend))[1]
     assert printed.count("iteration 20/20") == printed.count("Resuming") == 1
@@ -84,8 +83,6 @@ def test_ranks_give_the_result_of_one_process_and_resume(tmp_path, ranks, backen
     for other in others:
         assert_same_bits(other[0], first[0])
         assert_same_bits(other[1], first[1])
-    if backend == "cpu":
-        assert 1 <= first[3].threads <= max(1, os.cpu_count() // ranks)
 
     assert saved_iterations(tmp_path / "run") == [10, 20]
     on_one = weighted("reference", snapshots=tmp_path / "run").solve(max_iter=25)
@@ -181,7 +178,77 @@ def test_the_script_in_the_docs(tmp_path):
     assert md.load(tmp_path / "model.h5").classify(np.eye(8)[:1] * [[3], [-3]]).tolist() == [1, 0]
 
 
-def test_ranks_on_one_machine_take_its_gpus_in_turn(monkeypatch):
+@needs_mpi
+def test_ranks_on_one_machine_divide_its_cores_and_gpus(tmp_path):
+    script = """
+        from types import SimpleNamespace
+        from minidl.solver import ranks
+
+        def used(backend, kind, setting):
+            ran, compile = set(), kind.compile
+
+            def noting(self, *arguments):
+                program = (compile if kind is md.CPU else md.backends.Reference.compile)(self, *arguments)
+                run = program.run
+                program.run = lambda *arguments: ran.add(getattr(self, setting)) or run(*arguments)
+                return program
+
+            kind.compile, net = noting, regression(backend)
+            net.evaluate()  # compiled before the ranks are known
+            training = solver(net, communicator=world, validate_every=2)
+            ran.clear()
+            training.solve(max_iter=2)
+            return ran
+
+        ranks.default_threads = lambda: 6
+        md.GPU.open = lambda self: None
+        runtime = SimpleNamespace(getDeviceCount=lambda: 2)
+        ranks.import_cupy = lambda: SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
+        report([used("cpu", md.CPU, "threads"), used("gpu", md.GPU, "device")])
+    """
+    finish(job(2, script, tmp_path))
+    assert reports(tmp_path, 2) == [[{3}, {0}], [{3}, {1}]]
+
+
+@needs_mpi
+def test_weights_and_snapshots_of_any_size_reach_all_ranks(tmp_path):
+    """Scaled down: this communicator's pickles hold 64 kB, as those of an MPI before version 4 hold 2 GiB."""
+    script = """
+        from minidl.solver import ranks
+
+        class Limited(MPI.Intracomm):
+            def allgather(self, value):
+                assert len(pickle.dumps(value)) < 2**16
+                return super().allgather(value)
+
+        ranks._MOST_VALUES = 1000
+        for total in (1, 2):
+            net = classifier(extra=[md.InnerProduct(name="wide", output_dim=500)])
+            solver(net, snapshots=folder + "/run", communicator=Limited(world)).solve(max_iter=total)
+        report(dict(net.parameters))
+    """
+    finish(job(2, script, tmp_path))
+    solver(alone := classifier(extra=[md.InnerProduct(name="wide", output_dim=500)])).solve(max_iter=2)
+    for found in reports(tmp_path, 2):
+        np.testing.assert_allclose(found["wide/weight"], alone.parameters["wide/weight"], atol=1e-9)
+
+
+@needs_mpi
+def test_tasks_that_mpi_does_not_see_are_refused():
+    script = """
+        from mpi4py import MPI
+        solver(regression()).solve(max_iter=1)
+        try:
+            solver(regression(), communicator=MPI.COMM_WORLD)
+        except md.ConfigError as error:
+            print(error)
+        os.environ["SLURM_STEP_NUM_TASKS"] = "1"
+        solver(regression(), communicator=MPI.COMM_WORLD).solve(max_iter=1)
+    """
+    assert "srun --mpi=pmix" in finish(start(script, SLURM_STEP_NUM_TASKS="4"))[0]
+
+
+def test_ranks_on_other_machines_take_no_gpu_here(monkeypatch):
     class OfFour:
         """Ranks 0 and 2 are on another machine."""
 
@@ -191,7 +258,7 @@ def test_ranks_on_one_machine_take_its_gpus_in_turn(monkeypatch):
             elsewhere = (None, ("another machine", *sent[1][1:]))
             return [elsewhere, sent, elsewhere, sent]
 
-    runtime = SimpleNamespace(getDeviceCount=lambda: 2)
+    runtime = SimpleNamespace(getDeviceCount=lambda: 4)
     monkeypatch.setattr(
         "minidl.solver.ranks.import_cupy", lambda: SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
     )

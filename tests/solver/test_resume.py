@@ -88,7 +88,7 @@ def changed(row=None, label=None):
         ({"batch_size": 5}, {}, "batch_size"),
         ({"shuffle": False}, {}, "shuffle"),
         ({"rows": slice(0, 30)}, {}, "row count"),
-        ({"data": changed(row=39)}, {}, "sample of data"),
+        ({"data": changed(row=39)}, {}, "training data .*data"),
         ({"data": changed(label=17)}, {}, "label"),
         ({"transform": jitter}, {}, "transform"),
         ({}, {"method": momentum(0.01)}, "lr.lr 0.05 there, 0.01 here"),
@@ -106,6 +106,43 @@ def test_another_experiment_is_refused_and_left_untouched(folder, net, settings,
             attempt()
     assert listing(folder) == before
     assert_same_bits(weights, training.net)
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_a_change_to_any_row_is_another_experiment(tmp_path, in_a_file):
+    def training(data):
+        net = classifier(data=data)
+        if in_a_file:
+            with h5py.File(tmp_path / "rows.h5", "w") as file:
+                file["data"], file["label"] = data
+            net = md.Net([md.HDF5Data(source=tmp_path / "rows.h5", batch_size=6), *net.layers[1:]], "reference")
+        return solver(net, snapshots=tmp_path / "run")
+
+    data = signals(1000)
+    training(data).solve(max_iter=2)
+    assert training(data).iteration == 2
+    data[0][501, 0, 7] += 0.001
+    with pytest.raises(md.SnapshotError, match="training data"):
+        training(data).solve(max_iter=2)
+
+
+def test_repairing_a_skipped_row_is_the_same_experiment(tmp_path):
+    def training(data):
+        rows = md.MemoryData(data=data, batch_size=6, on_bad_row="skip", transform=jitter)
+        layers = [rows, md.Standardize(name="in"), md.InnerProduct(name="ip", output_dim=2)]
+        loss = md.SoftmaxLoss(name="loss", bottoms=["ip", "label"], class_weights="balanced")
+        return solver(md.Net([*layers, loss], "reference"), snapshots=tmp_path)
+
+    data = signals()
+    data[0][[0, 17]] = np.nan
+    (first := training(data)).solve(max_iter=10)
+    data = signals()
+    data[0][17] = np.nan
+    for total, rows in [(12, data), (14, signals())]:
+        assert len((again := training(rows)).solve(max_iter=total).loss) == total
+    assert np.array_equal(again.net.parameters["in/mean"], first.net.parameters["in/mean"])
+    with pytest.raises(md.SnapshotError, match="training data"):  # by now that row has touched the weights
+        training(changed(row=0)).solve(max_iter=16)
 
 
 def test_folds_of_equal_size_are_told_apart(tmp_path):
@@ -167,6 +204,10 @@ def own_layer(function):
     return [classifier(extra=[Own(name="own")])]
 
 
+def own_gradient(rule):
+    return own_layer(lambda x, w: md.ops.with_gradient(x * w, [x, w], lambda g: rule(g, x, w)))
+
+
 def own_loss(function):
     @dataclass(frozen=True, kw_only=True)
     class Own(md.Loss):
@@ -193,6 +234,12 @@ def own_transform(function):
     ("make", "first", "same", "other"),
     [
         (own_layer, lambda x, w: x * 0.3 + w, lambda x, w: w + x * 3 / 10, lambda x, w: x * 0.3 - w),
+        (
+            own_gradient,
+            lambda g, x, w: [g * w, g * x],
+            lambda g, x, w: [w * g * 2 / 2, x * g],
+            lambda g, x, w: [g * w, g * abs(x)],
+        ),
         (own_loss, lambda error: error**2, lambda error: abs(error) * abs(error), abs),
         (own_transform, lambda x: x * 0.1, lambda x: x / 10, lambda x: x[..., ::-1] / 10),
         (own_method, 1, 1 + 1e-9, 1.01),
@@ -202,8 +249,9 @@ def test_a_users_code_is_compared_by_what_it_computes(tmp_path, make, first, sam
     solver(*make(first), snapshots=tmp_path).solve(max_iter=2)
     solver(*make(same), snapshots=tmp_path).solve(max_iter=4)
     assert saved_iterations(tmp_path) == [2, 4]
-    with pytest.raises(md.SnapshotError, match="computes something else"):
+    with pytest.raises(md.SnapshotError, match="(layer 'own'|transform|method).* computes something else"):
         solver(*make(other), snapshots=tmp_path).solve(max_iter=6)
+    assert len(solver(*make(other), snapshots=tmp_path, resume_from=tmp_path).solve(max_iter=6).loss) == 6
 
 
 def test_resume_from_keeps_the_state_and_can_be_run_again(folder, tmp_path):

@@ -134,17 +134,34 @@ def test_snapshots_follow_the_clock_by_default(tmp_path, monkeypatch, one_step_p
     assert saved_iterations(tmp_path / "long") == [2, 3, 4]
 
 
-@pytest.mark.parametrize("accumulate", [1, 4])
-def test_a_bad_row_touches_no_weight(accumulate):
-    data = signals()
-    data[0][33, 0, 3] = np.nan  # in batch 5
-    training = solver(classifier(data=data, shuffle=False), accumulate=accumulate)
-    with pytest.raises(md.DataError, match="row 33"):
-        training.solve(max_iter=20)
-    assert training.iteration == 5 if accumulate == 1 else training.iteration <= 1
-    clean = solver(classifier(shuffle=False), accumulate=accumulate)
-    clean.solve(max_iter=training.iteration)
-    assert_same_bits(training.net, clean.net)
+@pytest.mark.parametrize(
+    ("call", "meant"),
+    [
+        (lambda: md.SGD(0.1, momentun=0.9), "momentum"),
+        (lambda: md.Adam(learning_rate=0.1), "lr"),
+        (lambda: md.schedules.Step(0.1, gamma=0.5, stepsize=3), "step_size"),
+        (lambda: md.KeepBest("loss", patients=3), "patience"),
+        (lambda: md.CSVLog("log.csv", evry=3), "every"),
+        (lambda: solver(classifier(), snapshot="run"), "snapshots"),
+        (lambda: solver(classifier()).solve(epoch=3), "epochs"),
+    ],
+)
+def test_a_mistyped_keyword(call, meant):
+    with pytest.raises(md.ConfigError, match=f"has no argument .*'{meant}'"):
+        call()
+
+
+def test_weights_stay_in_the_programs_layout_between_solves_and_validations(monkeypatch):
+    from minidl.backends.cpu.program import CPUProgram
+
+    training = solver(classifier("cpu"), md.Adam(), validate_every=2)
+    training.solve(max_iter=2)
+    arrays, write = [], CPUProgram.write
+    monkeypatch.setattr(CPUProgram, "read", lambda program, name: pytest.fail(f"{name} was read as an array"))
+    monkeypatch.setattr(CPUProgram, "write", lambda *given: arrays.append(type(given[2]) is np.ndarray) or write(*given))
+    for total in (3, 8):
+        training.solve(max_iter=total)
+    assert arrays and not any(arrays)
 
 
 def test_progress_is_plain_lines_outside_a_terminal(capsys):

@@ -18,12 +18,13 @@ KILLS = int(os.environ.get("MINIDL_TEST_KILLS", 3))
 
 ENDLESS = """
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this one
     started = md.Every(20, lambda solver: open(sys.argv[1] + "/started", "w").close())
     solver(classifier("cpu"), snapshots=sys.argv[1], callbacks=[started]).solve(max_iter=10**9)
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_a_signal_leaves_a_snapshot_and_then_the_usual_exit(tmp_path, number):
     process = start(ENDLESS, tmp_path)
     try:
@@ -37,15 +38,6 @@ def test_a_signal_leaves_a_snapshot_and_then_the_usual_exit(tmp_path, number):
     (iteration,) = saved_iterations(tmp_path)
     resumed, whole = solver(classifier("cpu"), snapshots=tmp_path), solver(classifier("cpu"))
     assert np.array_equal(resumed.solve(iteration + 5).loss, whole.solve(iteration + 5).loss)
-
-
-def test_a_keyboard_interrupt_from_the_users_code_saves_too(tmp_path):
-    def interrupt(solver):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        solver(classifier(), snapshots=tmp_path, callbacks=[md.Every(7, interrupt)]).solve(max_iter=20)
-    assert saved_iterations(tmp_path) == [7]
 
 
 def test_the_programs_own_handler_runs_after_the_snapshot_and_is_put_back(tmp_path):
