@@ -82,7 +82,7 @@ class Solver(Checked):
             self._experiment = Experiment(self._core, recipe, recorded=bool(snapshots or resume_from))
             self._saver: Saver | None = None
             if self.snapshots and self.rank == 0:
-                self._saver = Saver(Folder(self.snapshots, getattr(self._core, "files", ())), self._experiment)
+                self._saver = Saver(Folder(self.snapshots, self._core.files), self._experiment)
             self._state = State()
             self._trainer: Trainer | None = None  # compiled for that state
             self._has_looked = False  # for a snapshot to resume
@@ -186,7 +186,7 @@ class Solver(Checked):
 
     def evaluate(self) -> Mapping[str, Any]:
         """The report of the test phase. The ranks split its rows, so all must call this."""
-        report = self._core.evaluate(None, self.rank, self._ranks.count, self._ranks.all_gather_large)
+        report = self._core.evaluate(None, self.rank, self._ranks.count, self._ranks.all_gather_large, nan_scores=True)
         for metric in sorted(self._watched):
             if np.ndim(report[metric]):
                 raise ConfigError(

@@ -53,7 +53,7 @@ def own_code(folder, keep_best=True, layer=Swing, **options):
         md.InnerProduct(name="ip", output_dim=2),
         md.SoftmaxLoss(name="loss", bottoms=["ip", "label"], class_weights="balanced"),
     ]
-    method = md.SGD(md.schedules.Plateau(0.02, "loss", gamma=0.8, patience=2, min_delta=0.005), momentum=0.5)
+    method = md.SGD(md.schedules.Plateau(0.02, "loss", gamma=0.8, patience=2, min_delta=0.011), momentum=0.5)
     options |= {"validate_every": 2, "accumulate": 2, "clip_norm": 1, "keep": 1, "progress": False}
     net = md.Net(layers, "reference", classes=["low", "high"])
     return md.Solver(net, method, folder, callbacks=[md.KeepBest("loss", patience=50)] * keep_best, **options)

@@ -205,7 +205,10 @@ def own_layer(function):
 
 
 def own_gradient(rule):
-    return own_layer(lambda x, w: md.ops.with_gradient(x * w, [x, w], lambda g: rule(g, x, w)))
+    def function(x, w):
+        return md.ops.with_gradient(x * w, [x, w], lambda g: [g * w, md.ops.sum(rule(g, x))])
+
+    return own_layer(function)
 
 
 def own_loss(function):
@@ -234,12 +237,7 @@ def own_transform(function):
     ("make", "first", "same", "other"),
     [
         (own_layer, lambda x, w: x * 0.3 + w, lambda x, w: w + x * 3 / 10, lambda x, w: x * 0.3 - w),
-        (
-            own_gradient,
-            lambda g, x, w: [g * w, g * x],
-            lambda g, x, w: [w * g * 2 / 2, x * g],
-            lambda g, x, w: [g * w, g * abs(x)],
-        ),
+        (own_gradient, lambda g, x: g * x, lambda g, x: x * g * 2 / 2, lambda g, x: g * abs(x)),
         (own_loss, lambda error: error**2, lambda error: abs(error) * abs(error), abs),
         (own_transform, lambda x: x * 0.1, lambda x: x / 10, lambda x: x[..., ::-1] / 10),
         (own_method, 1, 1 + 1e-9, 1.01),
@@ -249,7 +247,7 @@ def test_a_users_code_is_compared_by_what_it_computes(tmp_path, make, first, sam
     solver(*make(first), snapshots=tmp_path).solve(max_iter=2)
     solver(*make(same), snapshots=tmp_path).solve(max_iter=4)
     assert saved_iterations(tmp_path) == [2, 4]
-    with pytest.raises(md.SnapshotError, match="(layer 'own'|transform|method).* computes something else"):
+    with pytest.raises(md.SnapshotError, match=r"(layer 'own'|transform|method).* computes something else"):
         solver(*make(other), snapshots=tmp_path).solve(max_iter=6)
     assert len(solver(*make(other), snapshots=tmp_path, resume_from=tmp_path).solve(max_iter=6).loss) == 6
 

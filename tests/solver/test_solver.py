@@ -158,7 +158,9 @@ def test_weights_stay_in_the_programs_layout_between_solves_and_validations(monk
     training.solve(max_iter=2)
     arrays, write = [], CPUProgram.write
     monkeypatch.setattr(CPUProgram, "read", lambda program, name: pytest.fail(f"{name} was read as an array"))
-    monkeypatch.setattr(CPUProgram, "write", lambda *given: arrays.append(type(given[2]) is np.ndarray) or write(*given))
+    monkeypatch.setattr(
+        CPUProgram, "write", lambda *given: arrays.append(type(given[2]) is np.ndarray) or write(*given)
+    )
     for total in (3, 8):
         training.solve(max_iter=total)
     assert arrays and not any(arrays)
