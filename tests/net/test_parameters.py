@@ -62,12 +62,13 @@ def test_a_weight_that_is_not_finite_is_refused_and_nothing_is_assigned(bad):
 @pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
 def test_a_copy_of_the_parameters_stays_as_it_was(copier):
     built = model(backend="cpu")
-    solver = md.Solver(built, md.SGD(0.1), progress=False)
-    solver.solve(max_iter=2)
-    kept, expected = copier(built.parameters), built.predict(X)
-    solver.solve(max_iter=4)
+    kept, other = [], model(backend="cpu")
+    keep = md.Every(3, lambda solver: kept.append(copier(solver.net.parameters)))
+    md.Solver(built, md.SGD(0.1), callbacks=[keep], progress=False).solve(max_iter=5)
+    md.Solver(other, md.SGD(0.1), progress=False).solve(max_iter=3)
+    expected = other.predict(X)
     assert not np.array_equal(built.predict(X), expected)
-    built.parameters.update(kept)
+    built.parameters.update(kept[0])
     assert np.array_equal(built.predict(X), expected)
 
 

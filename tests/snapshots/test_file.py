@@ -111,14 +111,15 @@ def test_a_description_nested_too_deeply(path, depth):
 
 
 def test_files_of_other_kinds_are_named_and_not_called_damaged(tmp_path):
-    onnx, safetensors = pytest.importorskip("onnx"), pytest.importorskip("safetensors.numpy")
+    onnx = pytest.importorskip("onnx")
     (tmp_path / "text.h5").write_text("weights")
     (tmp_path / "empty.h5").touch()
     (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
     h5py.File(tmp_path / "data.h5", "w").close()
     np.savez(tmp_path / "weights.npz", w=np.ones(3))
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "net", [], [])), tmp_path / "net.onnx")
-    safetensors.save_file({"w": np.ones(3)}, tmp_path / "weights.safetensors")
+    header = b'{"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
+    (tmp_path / "weights.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
     for name, message in [
         ("text.h5", "not an HDF5 file"),
         ("empty.h5", "it is empty"),

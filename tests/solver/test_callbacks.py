@@ -152,11 +152,14 @@ def test_a_best_h5_from_elsewhere_neither_wins_nor_is_replaced(tmp_path):
 
 
 def test_keep_best_and_plateau_count_patience_alike():
-    method = md.SGD(md.schedules.Plateau(0.002, "loss", gamma=0.5, patience=3, min_delta=0.01))
-    training = solver(regression(), method, validate_every=1, callbacks=[md.KeepBest("loss", 3, min_delta=0.01)])
-    gains = -np.diff(np.minimum.accumulate(training.solve(max_iter=200).validation["loss"]))
-    assert training.iteration == next(n for n in range(3, 200) if (gains[n - 3 : n] <= 0.01).all())
-    assert training.schedule([training.iteration - 1, training.iteration]).tolist() == [0.002, 0.001]
+    """Each gain is below `min_delta`, though any two together are above it."""
+    gains = -np.diff(solver(regression(), md.SGD(0.002), validate_every=3).solve(max_iter=9).validation["loss"])
+    min_delta = 1.5 * gains.min()
+    assert gains.max() < min_delta
+    method = md.SGD(md.schedules.Plateau(0.002, "loss", gamma=0.5, patience=3, min_delta=min_delta))
+    training = solver(regression(), method, validate_every=3, callbacks=[md.KeepBest("loss", 3, min_delta)])
+    assert len(training.solve(max_iter=30).loss) == 9
+    assert training.schedule([8, 9]).tolist() == [0.002, 0.001]
 
 
 @pytest.mark.parametrize(

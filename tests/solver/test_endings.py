@@ -41,6 +41,7 @@ def test_the_other_callbacks_of_that_iteration_are_not_lost(tmp_path):
 
     with pytest.raises(ValueError):
         training(Fails(), snapshots=tmp_path).solve(max_iter=8)
+    assert saved_iterations(tmp_path) == [4]
     resumed, whole = training(snapshots=tmp_path), training()
     resumed.solve(max_iter=4), whole.solve(max_iter=4)
     assert resumed.memory(resumed.callbacks[1])["calls"] == 2
