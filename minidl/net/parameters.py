@@ -209,7 +209,7 @@ class Parameters(MutableMapping[str, np.ndarray]):
                 self._newer = None
 
     def _make_start(self, name: str, values: Mapping[str, _Value]) -> None:
-        """Measuring one statistic gives others too. Two threads that both come here make the same."""
+        """Measuring one statistic gives others too. Of two threads that both come here, the first to finish counts."""
         unmade = {each: value for each, value in values.items() if value.array is None and value.copy is None}
         if (drawing := STARTING_BYTES * prod(self.known[name].shape)) >= 2**26:
             sizes = {self.known[each].blob: prod(self.known[each].shape) * self._dtype().itemsize for each in unmade}
@@ -217,7 +217,7 @@ class Parameters(MutableMapping[str, np.ndarray]):
                 raise too_large(needed, available, sizes, "memory")
         start = self.known[name].start
         made = {name: start()} if start else self._measure(name, self)
-        for each in made.keys() & unmade.keys():
+        for each in [each for each in made if each in unmade and unmade[each].array is None]:
             if each in self.centres and (offset := self._as_offset(each, made)) is not None:
                 unmade[each].is_offset, unmade[each].array = True, offset
             else:

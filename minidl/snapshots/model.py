@@ -11,6 +11,7 @@ import numpy as np
 
 from minidl.arguments import PathLike, as_path
 from minidl.atomic import refuse_input
+from minidl.data import Reading
 from minidl.errors import ConfigError, MinidlError, SnapshotError
 from minidl.layers.base import Layer
 from minidl.layers.initializers import Initializer
@@ -69,6 +70,19 @@ def load(path: PathLike) -> Model:
 def load_values(path: PathLike, needed: Collection[str] | None = None) -> dict[str, np.ndarray]:
     """The parameters alone, for which no layer's class is needed. Those not in `needed` may hold anything."""
     return _values(*_read(path), needed)
+
+
+def load_weights(path: PathLike, needed: Collection[str]) -> tuple[dict[str, np.ndarray], list[Reading]]:
+    """The parameters and the `readings`, which need no class of the user's. Those not `needed` may hold anything."""
+    path, contents = _read(path)
+    return _values(path, contents, needed), readings(path, contents)
+
+
+def readings(path: Path, contents: Contents) -> list[Reading]:
+    """How the net read its data, the training data first."""
+    with file.understood(path):
+        saved = [each for each in contents.header["net"]["layers"] if each["class"] == "SavedData"]
+        return [layer.reading for layer in sorted(rebuild(saved, {}, [Layer]), key=lambda each: each.phase == "test")]
 
 
 def _values(path: Path, contents: Contents, needed: Collection[str] | None = None) -> dict[str, np.ndarray]:

@@ -1,7 +1,5 @@
 """Why training produced NaN or infinity: the bad iteration is run again on `reference`, rounded to float32."""
 
-from collections import ChainMap
-
 import numpy as np
 
 from minidl.backends.reference import ReferenceProgram
@@ -44,13 +42,13 @@ def explain(experiment: Experiment, step: TrainingStep, schedule: Schedule, stat
 
 def _replay(experiment: Experiment, step: TrainingStep, schedule: Schedule, state: State) -> tuple[Blob, Values]:
     program, rows = ReferenceProgram(step.step), experiment.dataset.batch_size
-    variables = ChainMap(state.method, experiment.core.parameters)
-    for name in step.step.variables().keys() & variables.keys():
-        program.write(name, np.asarray(variables[name]))
+    weights = experiment.core.parameters.snapshot()
+    for name in step.step.variables():
+        if name in weights or name in state.method:
+            program.write(name, weights.compiled(name) if name in weights else np.asarray(state.method[name]))
     first = state.iteration * step.accumulate
     with experiment.stream(first) as stream, np.errstate(all="ignore"):
         for number in range(first, first + step.accumulate):
-            stream.ready()
             feeds = stream.take(1) | step.tables(schedule, number, 1)
             values: Values = {}
             for blob, value in program.trace({name: feed[0] for name, feed in feeds.items()}, rows, number):

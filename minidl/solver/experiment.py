@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from minidl.backends.reference import ReferenceProgram
-from minidl.data import Dataset, Stream
-from minidl.errors import ConfigError
+from minidl.data import Dataset, Stream, TrainingData, began_in_format_1
+from minidl.errors import ConfigError, SnapshotError
 from minidl.graph import Blob, Step, ops
 from minidl.graph.hashing import key_of
 from minidl.graph.primitives import Variable
@@ -31,7 +31,10 @@ Difference = tuple[str, str]  # where, and what
 
 
 class Experiment:
-    """A net, its training data and a recipe. Throughout, `there` is a record that `stored` once gave."""
+    """A net, its training data and a recipe. Throughout, `there` is a record that `stored` once gave.
+
+    `recorded` says that it will be saved, so that rows are worth digesting as training reads them.
+    """
 
     def __init__(self, core: NetCore, recipe: Recipe, recorded: bool) -> None:
         if core.train.data is None:
@@ -41,8 +44,9 @@ class Experiment:
             )
         if recipe.graph.loss is None:
             raise ConfigError("This net has no loss in its training phase. Add one, such as md.SoftmaxLoss.")
-        self.core, self.recipe = core, recipe
-        self.data = _Shim(self.dataset)
+        self.core, self.recipe, self._recorded = core, recipe, recorded
+        self.data = TrainingData(self.dataset, recorded)
+        self._fingerprint: Json = None  # of the data that the run has trained on
         self._layers = [layer for layer in core.training_layers if not isinstance(layer, DataLayer)]
         names = {layer.name for layer in self._layers}
         parameters = [each for each in recipe.graph.parameters.values() if not names.isdisjoint(each.layers)]
@@ -58,6 +62,30 @@ class Experiment:
     def stream(self, step: int, part: slice | None = None) -> Stream:
         return self.data.stream(self.core.seed, step, part, self.core.parameters.backend.values_per_call)
 
+    def begin(self, has_trained: bool) -> None:
+        """Before each `solve`, since the data may have changed."""
+        graph = self.recipe.graph
+        assert graph.loss is not None
+        offsets = self.core.parameters.snapshot().offsets_among(graph.parameters)
+        self.data.refresh(offsets, Step({"loss": graph.loss}, graph.updates).feeds())
+        if self._recorded and has_trained and self._fingerprint and (found := self.data.differences(self._fingerprint)):
+            raise SnapshotError(
+                f"The training data has changed since this run was saved: {'; '.join(found)}. To start afresh, choose "
+                "another snapshots folder. To continue on it, make a Solver whose resume_from is the present folder."
+            )
+        if self._recorded:  # now, since whatever ends the run may keep the data from being read
+            self.stored(hurry=True)
+
+    def read_data_as(self, snapshot: Snapshot) -> None:
+        """As that run did: in its order of columns, and undecoded if it began in format 1."""
+        with file.understood(snapshot.path):
+            is_old = began_in_format_1(snapshot.experiment["data"])
+        if not is_old:
+            self.core.read_as(snapshot.readings)
+        elif not self.dataset.format_1:
+            self.core.read_as_format_1()
+        self.data, self._fingerprint, self._behaviour = TrainingData(self.dataset, self._recorded), None, None
+
     def digest(self, values: Mapping[str, np.ndarray]) -> int:
         """The same for the same weights on any backend. Figures measured on the data are left out: they round."""
         names = (name for name in self._shapes if name in values and name not in self.figures)
@@ -71,7 +99,9 @@ class Experiment:
         """The record, and what users' code computes."""
         if self._behaviour is None:
             self._behaviour = self._behave(self.core.parameters.snapshot())
-        return self.record(hurry) | {"behaviour": self._behaviour, "probes": self._probes}
+        record = self.record(hurry)
+        self._fingerprint = record["data"]
+        return record | {"behaviour": self._behaviour, "probes": self._probes}
 
     def layer_differences(self, there: Json) -> list[Difference]:
         old, new = (
@@ -103,10 +133,15 @@ class Experiment:
         """In all but the weights. Users' code is run only if nothing else differs."""
         there = snapshot.experiment
         with file.understood(snapshot.path):
+            is_same_net = not self.layer_differences(there)
+        if is_same_net:
+            self.read_data_as(snapshot)
+        with file.understood(snapshot.path):
             if found := self.recorded_differences(there):
                 return found
             if misfits := self.misfits(snapshot):
                 raise ValueError(f"it lacks {misfits[0]!r}, or has it in another shape")
+        self._fingerprint = there["data"]
         # Layers by themselves come first, since on the sample a change shows in all the layers after it too.
         alone, self._behaviour = self._probes, self._behave(snapshot.values)
         with file.understood(snapshot.path):
@@ -206,32 +241,3 @@ def _method_behaviour(recipe: Recipe) -> Probes:
     program.run(step.tables(schedule, 0, 4), 4, 1)
     rates = schedule(np.append(0, np.geomspace(1, 10**6, 60).round()))
     return {"the method": sketch(program.read("w") - start), "the schedule": sketch(rates)}
-
-
-class _Shim:
-    def __init__(self, d):
-        self.d, self.sample, self._f = d, d.sample, None
-
-    def fingerprint(self, hurry=False):
-        self._f = self._f or self.d.fingerprint()
-        return self._f
-
-    def differences(self, there):
-        here = self.fingerprint()
-        return [each for name in there | here for each in differences(there.get(name), here.get(name), name)]
-
-    def stream(self, *a):
-        s = self.d.stream(*a)
-        take, held = s.take, []
-
-        def ready():
-            held[:] = held if held and held[0] else take(256)
-            return held[0]
-
-        def taken(n):
-            count, arrays = held
-            held[:] = count - n, {top: each[n:] for top, each in arrays.items()}
-            return {top: each[:n] for top, each in arrays.items()}
-
-        s.ready, s.take = ready, taken
-        return s

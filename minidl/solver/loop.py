@@ -121,7 +121,7 @@ class Loop:
                     self._saver.write(self._state, options, hurry)
             self._snapshot_at, self._unpruned = time.monotonic() + SNAPSHOT_SECONDS, True
 
-    def _save_last(self, soaring: float, hurry: bool = True) -> None:
+    def _save_last(self, soaring: float, hurry: bool) -> None:
         self._snapshot(hurry)
         with self._ranks.together():
             if self._saver:
@@ -133,7 +133,7 @@ class Loop:
         try:
             self._trainer.recover()
             if is_sound(state.history) if diverged else state.iteration:
-                self._save_last(SOARING)
+                self._save_last(SOARING, hurry=False)
                 if self._saver:
                     error.add_note(f"Iteration {state.iteration} is saved in {self._solver.snapshots}.")
         except Exception as second:

@@ -79,7 +79,7 @@ class Solver(Checked):
             recipe = Recipe(
                 self._core.training_graph(self.freeze), method, self.clip_norm, self.accumulate, self.freeze
             )
-            self._experiment = Experiment(self._core, recipe, recorded=bool(snapshots or resume_from))
+            self._experiment = Experiment(self._core, recipe, recorded=bool(snapshots) and self.rank == 0)
             self._saver: Saver | None = None
             if self.snapshots and self.rank == 0:
                 self._saver = Saver(Folder(self.snapshots, self._core.files), self._experiment)
@@ -249,6 +249,8 @@ class Solver(Checked):
             state.figures_given = not parameters.assigned.isdisjoint(self._experiment.figures)
         if assigned and self._ranks.count > 1:  # all start from rank 0's weights
             parameters.update(self._ranks.broadcast({} if self.rank else dict(parameters.items())))
+        with self._ranks.together():
+            self._experiment.begin(has_trained=state.iteration > 0)
         keeps_best = any(isinstance(each, KeepBest) for each in self.callbacks)
         if self._saver and (best := self._saver.folder.best).exists() and not (keeps_best or self._trainer):
             self.say(f"Without KeepBest, {best} stays as it is. md.load of its folder will prefer later snapshots.")
@@ -291,6 +293,8 @@ class Solver(Checked):
         self._has_looked = True
         if snapshot is not None:
             self._state = state = snapshot.state
+            if self.rank:  # rank 0 has done so, to compare the data
+                self._experiment.read_data_as(snapshot)
             stale = self._core.class_shares if state.changed_at == state.iteration else ()
             self.net.parameters.update({k: v for k, v in self.trained(snapshot.values).items() if k not in stale})
             self._trainer = None

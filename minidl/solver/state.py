@@ -9,6 +9,7 @@ import numpy as np
 from minidl.errors import ConfigError
 from minidl.snapshots import file
 from minidl.snapshots.file import Contents, grouped, is_finite
+from minidl.snapshots.model import readings
 from minidl.solver.history import History
 
 
@@ -55,7 +56,7 @@ class Snapshot:
     """A file that has been read."""
 
     def __init__(self, path: Path, contents: Contents) -> None:
-        self.path, self.values = path, contents.under("parameters")
+        self.path, self.values, self.readings = path, contents.under("parameters"), readings(path, contents)
         with file.understood(path):
             self.experiment, solver = contents.header["experiment"], contents.header["solver"]
             self.state = state = State(

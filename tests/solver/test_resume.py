@@ -126,6 +126,17 @@ def test_a_change_to_any_row_is_another_experiment(tmp_path, in_a_file):
         training(data).solve(max_iter=2)
 
 
+def test_a_change_between_two_solves_is_noticed_only_where_the_run_is_saved(tmp_path):
+    data = signals()
+    saved, unsaved = (solver(classifier(data=data), snapshots=each) for each in (tmp_path, None))
+    saved.solve(max_iter=2), unsaved.solve(max_iter=2)
+    data[0][20] += 1
+    with pytest.raises(md.SnapshotError, match=r"training data has changed.*resume_from"):
+        saved.solve(max_iter=4)
+    continued = solver(classifier(data=data), snapshots=tmp_path, resume_from=tmp_path)
+    assert np.array_equal(continued.solve(max_iter=9).loss, unsaved.solve(max_iter=9).loss)
+
+
 def test_repairing_a_skipped_row_is_the_same_experiment(tmp_path):
     def training(data):
         rows = md.MemoryData(data=data, batch_size=6, on_bad_row="skip", transform=jitter)
