@@ -32,7 +32,8 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
     labels, dropped, kept = (list(map(table.column, listed(each))) for each in (label, options.drop, options.keep))
     named = _named(table, inputs) if inputs and inputs.names and any(table.names) else None
     if named and inputs and not inputs.labelled:
-        return _readable(table, Roles(named, [], [], [], []))
+        _check_readable(table, named)
+        return Roles(named, [], [], [], [])
 
     taken = {*labels, *dropped, *(named or ())}
     rest = [k for k in range(len(table.names)) if k not in taken]
@@ -42,8 +43,7 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
         notes.append("Left out column 1, which has no name and only tells the rows apart. To keep it, give --keep 1.")
         rest.remove(0)
     ids = [k for k in rest if k not in kept and _ID_NAME.fullmatch(table.names[k]) and _is_id(table, k)]
-    if not named:
-        _readable(table, Roles(rest, labels, [], [], []))  # before a column that cannot be read is missed as the label
+    _check_readable(table, labels + (named or rest))  # first, since one that cannot be read may hold the labels
     if label is None:
         labels = _label_columns(table, [k for k in rest if k not in ids], inputs, only_labels=bool(named))
         if labels and table.names[labels[0]] != "label":
@@ -57,7 +57,8 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
         if k not in ids + kept and re.fullmatch("index|unnamed: 0|.*id", table.names[k].lower()) and _is_id(table, k)
     ]
     labels = [] if inputs and not inputs.labelled else labels
-    return _readable(table, Roles(data, labels, [] if named else ids, empty, notes))
+    _check_readable(table, labels)
+    return Roles(data, labels, [] if named else ids, empty, notes)
 
 
 def _named(table: Table, inputs: Inputs) -> list[int]:
@@ -69,10 +70,9 @@ def _named(table: Table, inputs: Inputs) -> list[int]:
     return [places[tidy(name)] for name in inputs.names]
 
 
-def _readable(table: Table, roles: Roles) -> Roles:
-    for k in sorted(table.unreadable.keys() & {*roles.data, *roles.labels}):
+def _check_readable(table: Table, columns: list[int]) -> None:
+    for k in sorted(table.unreadable.keys() & {*columns}):
         raise DataError(f"{table.origin}, {table.title(k)} holds {table.unreadable[k]}, or give --drop {k + 1}.")
-    return roles
 
 
 def _is_id(table: Table, column: int) -> bool:

@@ -1,7 +1,8 @@
-"""A table's rows as arrays of data and labels. Their number and types show only at the end, so they wait on disk."""
+"""A table's rows as arrays of data and labels."""
 
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+import math
+from collections.abc import Callable
+from typing import IO
 
 import numpy as np
 
@@ -9,12 +10,11 @@ from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
 from minidl.files.arrays import Array
 from minidl.files.cells import is_missing, is_number
-from minidl.files.columns import choose_columns
+from minidl.files.columns import Roles, choose_columns
 from minidl.files.labels import Labels
-from minidl.files.table import Inputs, Options, Table
+from minidl.files.spill import Spill
+from minidl.files.table import Block, Inputs, Options, Table
 from minidl.text import brief
-
-TOLERANCE = 1e-4  # the part of a column's range by which float32 may move a value
 
 
 def table_arrays(
@@ -27,27 +27,13 @@ def table_arrays(
 ) -> dict[str, Array]:
     """Adds to `notes` what was inferred or left out."""
     roles = choose_columns(table, options, inputs)
-    labels, ids = Labels(table, roles.labels, options), _Ids(roles.ids)
+    data, labels, ids = Spill(scratch()), Labels(table, roles.labels, options, scratch), _Ids(roles.ids)
     notes += [*table.notes, *roles.notes]
-    data, targets, codes = _Spill(scratch()), _Spill(scratch()), _Spill(scratch())
-    columns, whole, largest, bad_count, first_bad = roles.data + roles.labels, True, 0.0, 0, None
-    is_numeric = ~np.isin(columns, roles.ids + roles.labels * labels.is_text)
-    as_numbers, as_text = np.compress(is_numeric, columns).tolist(), roles.labels + roles.ids + roles.empty
-    for places, numbers, text in table.blocks(as_numbers, as_text):
-        values = np.zeros((len(places), len(columns)))  # a word counts as 0, and what is missing as NaN
-        values[:, is_numeric] = _parsed(table, places, numbers, as_numbers, roles.labels)
-        names, id_cells, empty_cells = np.split(text, np.cumsum([len(roles.labels), len(roles.ids)]), axis=1)
-        for row, k in np.argwhere(empty_cells != ""):
-            if empty_cells[row, k].strip():
-                at = f"{table.at(places[row], roles.empty[k])} holds {brief(empty_cells[row, k])}"
-                raise DataError(f"{at}, but is empty in the first rows. Give --drop {roles.empty[k] + 1}.")
-        for k, cells in zip(roles.ids, id_cells.T, strict=True):
-            values[:, columns.index(k)] = ids.add(k, cells)
-        values[~(np.abs(values) <= np.finfo(np.float32).max)] = np.nan
-        if not labels.are_too_many:
-            names = np.where(np.isnan(values[:, len(roles.data) :]), "", labels.names(names))
-            values[:, len(roles.data) :][names == ""] = np.nan
-        missing = np.isnan(values) & ~np.isin(columns, ids.left_out())
+    columns, bad_count, first_bad = roles.data + roles.labels, 0, None
+    as_numbers = [k for k in columns if k not in roles.ids and not (labels.is_text and k in roles.labels)]
+    for block in table.blocks(as_numbers, roles.labels + roles.ids + roles.empty):
+        values, names = _values(table, block, roles, as_numbers, labels, ids)
+        places, missing = block.places, np.isnan(values) & ~np.isin(columns, ids.left_out())
         if (bad := missing.any(axis=1)).any():
             row, k = np.argwhere(missing)[0]
             if options.on_bad_row == "raise":
@@ -55,40 +41,54 @@ def table_arrays(
             bad_count, first_bad = bad_count + bad.sum(), places[row] if first_bad is None else first_bad
             if options.on_bad_row == "skip":
                 values, names, places = values[~bad], names[~bad], places[~bad]
-        x, y = np.split(values, [len(roles.data)], axis=1)
-        data.add_numbers(x)
-        targets.add_numbers(y)
-        whole, largest = whole and bool((y == y.round()).all()), np.fmax.reduce(np.abs(y), None, initial=largest)
-        if not labels.are_too_many:
-            codes.add(labels.encode(names, places))
+        data.add_numbers(values[:, : len(roles.data)])
+        labels.add(values[:, len(roles.data) :], names, places)
         advance()
     if bad_count:
         verb = "Left out" if options.on_bad_row == "skip" else "Kept"
         notes.append(f"{verb} the rows with missing values: {bad_count:,}, from {table.unit} {first_bad} on.")
     notes += [f"Left out {table.title(k)}, an ID. To keep it, give --keep {k + 1}." for k in ids.left_out()]
 
-    def array(chosen: list[int], shape: tuple[int, ...], dtype: Any, blocks: Iterator[np.ndarray]) -> Array:
-        names = table.unique_names() if any(table.names) and shape else None
-        return Array(table.origin, (data.rows, *shape), np.dtype(dtype), blocks, names and [names[k] for k in chosen])
+    def titles(chosen: list[int]) -> list[str] | None:
+        """A net's inputs are in its own order already."""
+        return np.array(table.unique_names(), object)[chosen].tolist() if any(table.names) and not inputs else None
 
     arrays = {}
-    if kept := [index for index, k in enumerate(roles.data) if k not in ids.left_out()]:
-        shape = table.shape if table.shape and np.prod(table.shape) == len(kept) else (len(kept),)
-        blocks = data.blocks() if len(kept) == len(roles.data) else (x[:, kept] for x in data.blocks())
-        arrays["data"] = array([roles.data[index] for index in kept], shape, data.dtype(kept), blocks)
-        if arrays["data"].dtype != np.float32:
-            coarse = roles.data[next(index for index in kept if data.dtype([index]) != np.float32)]
-            notes.append(f"The data are float64, since float32 would blur {table.title(coarse)}. Use md.Standardize.")
+    if (kept := ~np.isin(roles.data, ids.left_out())).any():
+        chosen = np.compress(kept, roles.data).tolist()
+        shape = table.shape if table.shape and math.prod(table.shape) == len(chosen) else (len(chosen),)
+        blurred = np.compress(kept & data.needs_float64(), roles.data)
+        blocks = data.blocks() if kept.all() else (x[:, kept] for x in data.blocks())
+        dtype = np.dtype(np.float64 if blurred.size else np.float32)
+        arrays["data"] = Array(table.origin, (data.rows, *shape), dtype, blocks, titles(chosen))
+        if blurred.size and not inputs:
+            notes.append(f"The data are float64, as float32 would blur {table.title(blurred[0])}. Use md.Standardize.")
     if roles.labels:
-        shape, fractions = (len(roles.labels),) * (len(roles.labels) > 1), targets.dtype(slice(None))
-        if labels.are_quantities(largest):
-            arrays["label"] = array(
-                roles.labels, shape, np.int64 if whole and largest < 2**53 else fractions, targets.blocks()
-            )
-        else:
-            by_code = labels.values(fractions, notes)
-            arrays["label"] = array(roles.labels, shape, by_code.dtype, (by_code[each] for each in codes.blocks()))
+        several = roles.labels if len(roles.labels) > 1 else []
+        shape = (data.rows, len(several)) if several else (data.rows,)
+        arrays["label"] = Array(table.origin, shape, *labels.stored(notes), titles(several))
     return arrays
+
+
+def _values(
+    table: Table, block: Block, roles: Roles, as_numbers: list[int], labels: Labels, ids: "_Ids"
+) -> tuple[np.ndarray, np.ndarray]:
+    """The data and labels side by side, with 0 for a word and NaN for what is missing; and the labels as text."""
+    columns = np.array(roles.data + roles.labels)
+    names, id_cells, empty_cells = np.split(block.text, np.cumsum([len(roles.labels), len(roles.ids)]), axis=1)
+    for row, k in np.argwhere(empty_cells != ""):
+        if empty_cells[row, k].strip():
+            at = f"{table.at(block.places[row], roles.empty[k])} holds {brief(empty_cells[row, k])}"
+            raise DataError(f"{at}, but is empty in the first rows. Give --drop {roles.empty[k] + 1}.")
+    values = np.zeros((len(block.places), len(columns)))
+    values[:, np.isin(columns, as_numbers)] = _parsed(table, block.places, block.numbers, as_numbers, roles.labels)
+    for k, cells in zip(roles.ids, id_cells.T, strict=True):
+        values[:, roles.data.index(k)] = ids.add(k, cells)
+    values[~(np.abs(values) <= np.finfo(np.float32).max)] = np.nan
+    targets = values[:, len(roles.data) :]
+    names = np.where(np.isnan(targets), "", labels.tidied(names))
+    targets[names == ""] = np.nan
+    return values, names
 
 
 def _parsed(table: Table, places: np.ndarray, values: np.ndarray, columns: list[int], labels: list[int]) -> np.ndarray:
@@ -138,35 +138,3 @@ class _Ids:
 
     def left_out(self) -> list[int]:
         return sorted(self.distinct.keys() | self._words)
-
-
-class _Spill:
-    """Blocks of rows in a scratch file."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._count, self.rows = file, 0, 0
-        self._least = self._most = self._error = np.array(np.nan)  # of each column
-
-    def add(self, block: np.ndarray) -> None:
-        np.lib.format.write_array(self._file, block)
-        self._count, self.rows = self._count + 1, self.rows + len(block)
-
-    def add_numbers(self, block: np.ndarray) -> None:
-        """As float32, unless the rows so far suggest that a column needs more."""
-        rounded = block.astype(np.float32)
-        self._least = np.fmin(self._least, np.fmin.reduce(block, initial=np.nan))
-        self._most = np.fmax(self._most, np.fmax.reduce(block, initial=np.nan))
-        self._error = np.fmax(self._error, np.fmax.reduce(np.abs(block - rounded), initial=0))
-        self.add(block if self._is_blurred().any() else rounded)
-
-    def _is_blurred(self) -> np.ndarray:
-        return (self._error >= 1) | (self._error > TOLERANCE * (self._most - self._least))
-
-    def dtype(self, columns: Any) -> np.dtype:
-        """The type that these columns need. A constant one has nothing to lose."""
-        return np.dtype(np.float64 if (self._is_blurred() & (self._most > self._least))[columns].any() else np.float32)
-
-    def blocks(self) -> Iterator[np.ndarray]:
-        self._file.seek(0)
-        for _ in range(self._count):
-            yield np.load(self._file)

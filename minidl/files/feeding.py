@@ -18,7 +18,7 @@ from minidl.files.table import Columns, Inputs, Options
 from minidl.layers import HDF5Data
 from minidl.layers.data import DataLayer
 from minidl.net import Net, core_of
-from minidl.text import shown
+from minidl.text import say, shown
 
 
 def data_layer(
@@ -43,6 +43,8 @@ def needs_packing(layer: HDF5Data) -> bool:
         return is_table(path)
     with opened(path) as file:
         inner = (layer.datasets or {}).get(layer.tops[0], layer.tops[0]).strip("/")
+        if isinstance(item := file.get(inner), h5py.Dataset):
+            return bool(frames.fields_of(item))
         values, tables = frames.contents(file)
         return len(tables) == 1 and inner not in values
 
@@ -67,7 +69,9 @@ def packed_for(
     with tempfile.TemporaryDirectory() as folder:
         packed = Path(folder, "packed.h5")
         try:
-            write_packed([path], packed, options, progress, inputs=inputs)
+            notes = write_packed([path], packed, options, progress, inputs=inputs)
+            if notes and progress:
+                say("\n".join(notes))
             yield replace(layer, source=packed, datasets=dict(zip(tops, ("data", "label"), strict=False)), matlab=False)
         except MinidlError as error:
             hint = " The options for tables are those of `minidl pack`: pack the file first." * (" --" in str(error))

@@ -24,6 +24,7 @@ _PICKLED = (
     'Save the frame with to_hdf(…, format="table") or to_csv'
 )
 _PICK = "name datasets and fields, as in --dataset data=X --dataset label=obs/kind"
+_NO_VARIABLE = "netCDF dimension but not a netCDF variable"
 _OTHER = "neither real numbers nor text. Save it as one of those"
 
 
@@ -47,7 +48,7 @@ class _Group:
 def contents(file: h5py.File) -> tuple[list[str], list[str]]:
     """The paths of the datasets and fields that hold values, and those of the tables.
 
-    What MATLAB, PyTables, pandas and AnnData keep for themselves is left out.
+    What MATLAB, netCDF, PyTables, pandas and AnnData keep for themselves is left out, and so are pickled columns.
     """
     links, values, tables = list[str](), list[str](), list[str]()
     file.visit_links(links.append)
@@ -61,15 +62,15 @@ def contents(file: h5py.File) -> tuple[list[str], list[str]]:
                 tables.append(name)
         elif in_frame and not re.fullmatch(r"table|(block\d+_)?values", name.removeprefix(frame)):
             continue
-        elif fields := _fields(item):
+        elif fields := fields_of(item):
             values += [f"{name}/{field}" for field in fields if not (in_frame and field == "index")]
             tables += [] if in_frame else [name]
-        elif not (in_frame and "PSEUDOATOM" in item.attrs):  # pickled
+        elif item is None or not ((in_frame and "PSEUDOATOM" in item.attrs) or _NO_VARIABLE in _text(item, "NAME")):
             values.append(name)
     return values, tables
 
 
-def _fields(item: Any) -> tuple[str, ...] | None:
+def fields_of(item: Any) -> tuple[str, ...] | None:
     """Only a compound type is asked for its dtype, since h5py has none for some others."""
     is_compound = isinstance(item, h5py.Dataset) and item.id.get_type().get_class() == h5py.h5t.COMPOUND
     return item.dtype.names if is_compound else None
@@ -103,7 +104,7 @@ def read_table(file: h5py.File, origin: str, key: str | None) -> Table:
                     return cells(start, stop, columns, object)
                 values = values.view(np.uint8) if values.dtype == bool else values
                 chosen = values[:, place_of[wanted[its := group_of[wanted] == index]]]
-                out[:, its] = chosen.astype(str) if dtype is object and chosen.dtype != object else chosen
+                out[:, its] = np.where(chosen == chosen, chosen.astype(str), "") if dtype is object else chosen
         return out
 
     def blocks(as_numbers: list[int], as_text: list[int]) -> Iterator[Block]:

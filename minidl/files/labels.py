@@ -3,15 +3,17 @@
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from typing import IO
 
 import numpy as np
 
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
 from minidl.files.cells import folded, is_missing, is_number, tidy
+from minidl.files.spill import Spill
 from minidl.files.table import Options, Table
 from minidl.text import brief
 
@@ -22,34 +24,50 @@ _UNDECODED = re.compile(r"\\x([89a-f][0-9a-f])")
 class Labels:
     """Gives each spelling a code. Whether they are whole numbers, fractions or text is known only at the end."""
 
-    def __init__(self, table: Table, columns: list[int], options: Options) -> None:
+    def __init__(self, table: Table, columns: list[int], options: Options, scratch: Callable[[], IO[bytes]]) -> None:
         self._table, self._columns, self._options = table, columns, options
         self._verbatim = options.text_labels or table.text_labels
         # Where numbers are the majority, a word among them is a mistake to report, not a class.
         cells = table.cells(columns[0]) if len(columns) == 1 else []
         self.is_text = len(columns) == 1 and (self._verbatim or 2 * sum(map(is_number, cells)) < len(cells))
-        self.are_too_many = False  # numbers, for codes
+        self._numbers, self._coded = Spill(scratch()), Spill(scratch())
+        self._are_whole, self._largest = True, 0.0
         self._codes: dict[str, int] = {}
         self._counts = Counter[int]()
         self._ends: list[tuple[int, int]] = []  # the places and codes of the first and last rows
 
-    def names(self, cells: np.ndarray) -> np.ndarray:
+    def tidied(self, cells: np.ndarray) -> np.ndarray:
         """Text as it is stored, which is empty for a missing label."""
+        if len(self._codes) > MOST_VALUES:  # these are quantities, and their text is not needed
+            return cells
         names = {cell: "" if is_missing(cell) and not self._verbatim else tidy(cell) for cell in set(cells.flat)}
         return np.array([*map(names.get, cells.flat)], object).reshape(cells.shape)
 
-    def encode(self, names: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def add(self, numbers: np.ndarray, names: np.ndarray, places: np.ndarray) -> None:
+        self._numbers.add_numbers(numbers)
+        self._are_whole = self._are_whole and bool((numbers == numbers.round()).all())
+        self._largest = np.fmax.reduce(np.abs(numbers), None, initial=self._largest)
+        if len(self._codes) > MOST_VALUES:
+            return
         spellings = names.ravel().tolist()
         for name in (each for each in dict.fromkeys(spellings) if each not in self._codes):
             if self.is_text and (problem := self._problem(name)):
                 raise DataError(f"{self._table.at(places[spellings.index(name)], self._columns[0])} {problem}")
             self._codes[name] = len(self._codes)
-        self.are_too_many = len(self._codes) > MOST_VALUES
         codes = [*map(self._codes.__getitem__, spellings)]
         self._counts.update(codes)
         if codes:
             self._ends = [*(self._ends[:1] or [(places[0], codes[0])]), (places[-1], codes[-1])]
-        return np.array(codes, np.int32).reshape(names.shape)
+        self._coded.add(np.array(codes, np.int32))
+
+    def stored(self, notes: list[str]) -> tuple[np.dtype, Iterator[np.ndarray]]:
+        """The type of the dataset, and its rows."""
+        fractions = np.dtype(np.float64 if self._numbers.needs_float64().any() else np.float32)
+        is_exact = self._largest < 2**53
+        if len(self._codes) > MOST_VALUES or (is_exact and not self.is_text and not self._repeat()):
+            return np.dtype(np.int64) if self._are_whole and is_exact else fractions, self._numbers.blocks()
+        by_code = self._by_code(fractions, notes)
+        return by_code.dtype, (by_code[codes] for codes in self._coded.blocks())
 
     def _problem(self, name: str) -> str | None:
         if self._options.encoding is None and _UNDECODED.search(name):
@@ -64,7 +82,7 @@ class Labels:
             return f"has a new label after {MOST_VALUES:,} others. Those are no classes: give another --label."
         return None
 
-    def values(self, fractions: np.dtype, notes: list[str]) -> np.ndarray:
+    def _by_code(self, fractions: np.dtype, notes: list[str]) -> np.ndarray:
         """The label of each code. `fractions` is the type for numbers that are not all whole."""
         text = np.array([*self._codes], "T")
         if self.is_text:
@@ -94,10 +112,6 @@ class Labels:
                 )
                 return text
         return values
-
-    def are_quantities(self, largest: float) -> bool:
-        """Whether their values as floats will do, given the `largest` magnitude."""
-        return self.are_too_many or not (self.is_text or self._repeat() or largest >= 2**53)
 
     def _repeat(self) -> bool:
         return len(self._codes) <= max(FEW_CLASSES, self._counts.total() / 2)

@@ -210,7 +210,8 @@ def _write(path: Path, arrays: Mapping[str, Array], advance: Advance) -> None:
             dataset, start = file.create_dataset(name, array.shape, dtype), 0
             if array.columns:
                 dataset.attrs.create("columns", array.columns, dtype=h5py.string_dtype())
-            for block in array.blocks:
-                dataset[start : start + len(block)] = np.asarray(block, dtype).reshape(-1, *array.shape[1:])
+            for values in array.blocks:
+                block = np.asarray(values, dtype).reshape(-1, *array.shape[1:])
+                dataset[start : start + len(block)] = block
                 start, done = start + len(block), done + block.size
                 advance(done / total)

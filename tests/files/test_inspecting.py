@@ -52,6 +52,13 @@ def test_large_numbers_and_missing_labels_are_described_as_stored(tmp_path):
     assert (found["label"]["bad_rows"], found["label"]["classes"]) == (1, {"a": 1})
 
 
+def test_the_dimensions_of_netcdf_are_no_problems(tmp_path):
+    pytest.importorskip("netCDF4")
+    pytest.importorskip("xarray").Dataset({"data": (("row", "sensor"), np.ones((5, 2)))}).to_netcdf(tmp_path / "x.nc")
+    facts = md.inspect(tmp_path / "x.nc")
+    assert (list(facts["datasets"]), facts["problems"]) == (["data"], [])
+
+
 def test_files_of_caffe_and_matlab(public_data):
     found = md.inspect(public_data / "hdf5" / "sample_data.h5")["datasets"]["data"]
     assert (found["shape"], found["min"], found["max"], found["mean"]) == ([10, 8, 6, 5], 0, 2399, 1199.5)
