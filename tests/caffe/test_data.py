@@ -111,6 +111,9 @@ def test_the_files_own_hdf5_layers_are_read_from_any_working_folder():
         text += layer("HDF5Data", "data", "", "data label", options)
     Path("project/models/net.prototxt").write_text(text + HEAD)
     net = md.from_caffe("project/models/net.prototxt", backend="reference")
-    assert (len(core_of(net).train.data), core_of(net).train.data.shuffle, net.evaluate().rows) == (6, False, 5)
+    assert net.evaluate().rows == 5
+    net.parameters["fc/weight"] = noise(2, X[0].size) / 1000
+    in_order = [net.evaluate((X[first : first + 2], Y[first : first + 2]))["loss"] for first in (0, 2, 4, 0)]
+    np.testing.assert_allclose(md.Solver(net, md.SGD(0), progress=False).solve(4).loss, in_order, rtol=1e-5)
     with pytest.raises(md.DataError, match=r"(?s)TRAIN\.txt.*data=\["):
         load(text + HEAD)

@@ -28,8 +28,6 @@ OLD_WEIGHTS = {"conv": [noise(3, 2, 3, 3), noise(3)], "fc": [noise(5, 12), noise
 def test_an_old_file_agrees_with_opencv():
     net, x = load(OLD, OLD_WEIGHTS, old=True), noise(3, 2, 6, 6)
     np.testing.assert_allclose(net.predict(x), opencv("net.prototxt", "net.caffemodel", x), atol=1e-5)
-    conv = net.layers[1]
-    assert (conv.weight_lr, conv.bias_lr, conv.weight_decay_mult, conv.bias_decay_mult) == (1, 2, 1, 0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])

@@ -45,6 +45,18 @@ def test_a_weight_can_be_shared_without_its_bias(transposed):
     np.testing.assert_allclose(net.predict(X), (X @ w.T + b) @ (w if transposed else w.T) + c, atol=1e-5)
 
 
+def test_an_old_file_has_its_multipliers_in_lists():
+    text = """layers { name: "rows" type: DATA top: "data" top: "label" }
+        layers { name: "fc" type: INNER_PRODUCT bottom: "data" top: "fc" inner_product_param { num_output: 2 }
+                 blobs_lr: 3 blobs_lr: 2 weight_decay: 2 weight_decay: 0 }
+        layers { name: "loss" type: EUCLIDEAN_LOSS bottom: "fc" bottom: "label" }"""
+    w, b = noise(2, 3), noise(2)
+    _, fall = one_step(load(text, {"fc": [w, b]}, data=[memory(X, TARGET)]), md.SGD(0.1, weight_decay=0.5))
+    error = (X @ w.T + b - TARGET) / 4
+    np.testing.assert_allclose(fall["fc/weight"], 0.3 * (error.T @ X + w), atol=1e-6)
+    np.testing.assert_allclose(fall["fc/bias"], 0.2 * error.sum(0), atol=1e-6)
+
+
 def twins(first, second):
     specs = [f'param {{ name: "w" {each} }} param {{ name: "b" {each} }}' for each in (first, second)]
     return database() + dense("first", "data", 3, extra=specs[0]) + dense("fc", "first", 3, extra=specs[1]) + SQUARE
@@ -235,9 +247,11 @@ def test_separate_nets_stages_and_weights_of_a_solver_file():
     )
     net = plan.net(data=[memory(X, TARGET), memory(X + 1, TARGET, phase="test")], backend="reference")
     assert dict(net.evaluate()) == {"score": pytest.approx((((X + 1) @ noise(2, 3).T - TARGET) ** 2).sum() / 8)}
-    solver = plan.solver(net, snapshots="run")
+    solver = plan.solver(net, snapshots="run", progress=False)
     assert plan.own_data() == own_data("test.prototxt") == (["data", "label"], 4)
-    assert (net.seed, solver.validate_every, solver.snapshot_every) == (7, 2, 4)
+    assert net.seed == 7
+    assert list(solver.solve(max_iter=8).validation_iterations)[-4:] == [2, 4, 6, 8]
+    assert sorted(path.name for path in Path("run").glob("iter_*"))[-2:] == ["iter_000004.h5", "iter_000008.h5"]
 
 
 @pytest.mark.parametrize(
