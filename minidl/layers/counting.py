@@ -29,11 +29,10 @@ class ClassPairs:
 
 @dataclass(frozen=True, eq=False)
 class SparseMatrix:
-    """A confusion matrix that is too large to hold whole. `cells` has a row `[true, predicted, count]` for each
-    count that is not 0, and `np.asarray` gives the whole."""
+    """A confusion matrix that is too large to hold whole, unless `np.asarray` asks for that."""
 
     n_classes: int
-    cells: np.ndarray
+    cells: np.ndarray  # a row [true, predicted, count] for each count that is not 0
     ndim = 2
 
     @property
@@ -41,7 +40,8 @@ class SparseMatrix:
         return self.n_classes, self.n_classes
 
     def __getitem__(self, pair: tuple[int, int]) -> int:
-        return int(self.cells[(self.cells[:, :2] == np.mod(pair, self.n_classes)).all(1), 2].sum())
+        true, predicted = (range(self.n_classes)[index] for index in pair)
+        return int(self.cells[(self.cells[:, :2] == (true, predicted)).all(1), 2].sum())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         matrix = np.zeros(self.shape, dtype or np.int64)

@@ -134,19 +134,16 @@ class Net(Checked):
         skipped = self._core.named_layers(skip, "skip")
         known = {name: each for name, each in self.parameters.known.items() if skipped.isdisjoint(each.layers)}
         known = {name: each for name, each in known.items() if name not in self._core.class_shares}
-        values = snapshots.load_values(path, needed=known)
+        values, readings = snapshots.load_weights(path, needed=known)
         if misfits := _misfits({name: each.shape for name, each in known.items()}, values):
             layers = list(dict.fromkeys([*sorted(skipped), *(known[name].layers[0] for name in misfits)]))
             unused = sorted({name.rpartition("/")[0] for name in values.keys() - self.parameters.keys()})
-            raise SnapshotError(
-                "\n".join([f"{path} does not fit this net, so nothing was loaded.", *misfits.values()])
-                + (
-                    f"\nIt has weights for {', '.join(map(repr, unused))}, which this net does not use."
-                    if unused
-                    else ""
-                )
-                + f"\nTo load the rest, give skip={layers}."
-            )
+            lines = [f"{path} does not fit this net, so nothing was loaded.", *misfits.values()]
+            if unused:
+                lines.append(f"It has weights for {', '.join(map(brief, unused))}, which this net does not use.")
+            raise SnapshotError("\n".join([*lines, f"To load the rest, give skip={layers}."]))
+        if next(iter(self.parameters), None) in known:  # the first parameters are the ones that meet the columns
+            self._core.read_as(readings)
         self.parameters.update({name: values[name] for name in known})
 
     def __repr__(self) -> str:

@@ -61,7 +61,7 @@ class Phase:
         return reduce(Dataset.joined, datasets)
 
     def wire(self, **options: Any) -> Graph:
-        usual = {"layers": self.layers, "shapes": self.shapes, "training": self.name == "train"}
+        usual: dict[str, Any] = {"layers": self.layers, "shapes": self.shapes, "training": self.name == "train"}
         return wire(seed=self.seed, classes=self.classes, **usual | options)
 
     def check_labels(self) -> None:

@@ -1,5 +1,6 @@
 """What `Net` shows, and what it refuses to do in silence."""
 
+import copy
 from dataclasses import dataclass
 
 import h5py
@@ -76,3 +77,33 @@ def test_a_mistyped_keyword_gets_the_right_one():
         block().predict(X, tops="ip")
     with pytest.raises(md.ConfigError, match="Did you mean 'classes'"):
         md.Net([], clases=[1, 2])
+
+
+def test_weights_bring_their_order_of_columns_with_them(tmp_path):
+    table = pytest.importorskip("pandas").DataFrame(X, columns=list("abcd"))
+    other = table[list("dcab")]
+    (first := net(rows(table, Y), *head())).save(tmp_path / "first.h5")
+    for data in (rows(other, Y, phase="test"), md.Input(name="data", shape=4)):
+        built = net(data, *head()[: 3 if data.phase else 1], seed=1)
+        built.load_weights(tmp_path / "first.h5")
+        built.save(tmp_path / "second.h5")
+        for each in (built, copy.deepcopy(built), md.load(tmp_path / "second.h5", "reference")):
+            np.testing.assert_allclose(each.predict(other, "ip"), first.predict(X, "ip"), atol=1e-6)
+        assert not data.phase or built.evaluate()["loss"] == pytest.approx(first.evaluate((X, Y))["loss"])
+
+
+def test_a_large_offset_changes_no_result_on_any_path():
+    seconds = np.arange(24).reshape(12, 2) ** 2 % 60
+    near, far = (net(rows(seconds + start, Y), md.Standardize(name="scaled"), *head()) for start in (0, 1_700_000_000))
+    times = seconds + 1_700_000_000
+    for _ in range(2):  # the second time, a plain array may take the fast path
+        np.testing.assert_allclose(far.predict(times[:1]), near.predict(seconds[:1]), atol=1e-6)
+    assert dict(far.evaluate((times, Y))) == pytest.approx(dict(near.evaluate((seconds, Y))))
+    for name, gradient in far.gradients((times, Y)).items():
+        np.testing.assert_allclose(gradient, near.gradients((seconds, Y))[name], atol=1e-6)
+
+
+def test_the_report_names_labels_by_their_columns():
+    labels = pytest.importorskip("pandas").DataFrame(X > 0, columns=["fever", "cough", "rash", "pain"])
+    report = net(rows(X, labels, phase="test"), md.BinaryAccuracy(name="a", bottoms=["data", "label"])).evaluate()
+    assert ["rash", str(labels.rash.sum()), *["100.0%"] * 3] in [line.split() for line in str(report).splitlines()]
