@@ -41,8 +41,8 @@ def build(kind, data, backend):
     return md.Net([*data, *body, *head], backend=backend)
 
 
-def solver_for(net):
-    return md.Solver(net, md.SGD(0.001, momentum=0.9, weight_decay=5e-4), progress=False)
+def solver_for(net, **options):
+    return md.Solver(net, md.SGD(0.001, momentum=0.9, weight_decay=5e-4), progress=False, **options)
 
 
 def write(path, data, label, **storage):
@@ -61,14 +61,16 @@ def write_sources(folder, rows):
         write(folder / f"shard{index:04}.h5", *shard)
 
 
+def data_layer(folder, source, batch_size):
+    if source is not None:
+        return md.HDF5Data(name="train", source=folder / source, batch_size=batch_size)
+    with h5py.File(folder / "plain.h5") as file:
+        return md.MemoryData(name="train", data=[file["data"][()], file["label"][()]], batch_size=batch_size)
+
+
 def time_training(kind, folder, source, seconds, backend):
     """The seconds that building the net takes, and those of one iteration."""
-    options = {"name": "train", "batch_size": 128 if kind == "mlp" else 64}
-    if source is None:
-        with h5py.File(folder / "plain.h5") as file:
-            layer = md.MemoryData(data=[file["data"][()], file["label"][()]], **options)
-    else:
-        layer = md.HDF5Data(source=folder / source, **options)
+    layer = data_layer(folder, source, 128 if kind == "mlp" else 64)
     start = time.perf_counter()
     solver = solver_for(build(kind, [layer], backend))
     building = time.perf_counter() - start
@@ -80,6 +82,20 @@ def time_training(kind, folder, source, seconds, backend):
 
     seconds_each(10)  # compiles
     return building, seconds_each(max(10, round(seconds / seconds_each(500))))
+
+
+def time_checking(folder, source, backend):
+    """The seconds of one epoch without snapshots and with them, which digest all rows, and those of a resume."""
+
+    def seconds(**options):
+        net, start = build("mlp", [layer], backend), time.perf_counter()
+        solver_for(net, **options).solve(epochs=1)
+        return time.perf_counter() - start
+
+    layer = data_layer(folder, source, 128)
+    solver_for(build("mlp", [layer], backend)).solve(max_iter=1)  # compiles
+    with tempfile.TemporaryDirectory() as run:
+        return seconds(), seconds(snapshots=run), seconds(snapshots=run)
 
 
 def write_large(path):
@@ -129,6 +145,11 @@ def main():
             medians = {name: list(map(statistics.median, zip(*each, strict=True))) for name, each in runs.items()}
             for name, (building, step) in medians.items():
                 print(f"| {kind} | {name} | {building:.2f} | {step * 1e3:.3f} | {medians['memory'][1] / step:.0%} |")
+        if args.nets:
+            print("\n| storage | one epoch, s | with snapshots, s | resuming, s |\n|---|---|---|---|")
+            for name, source in SOURCES.items():
+                runs = [in_new_process(time_checking, folder, source, args.backend) for _ in range(args.rounds)]
+                print(f"| {name} |", *(f"{statistics.median(each):.2f} |" for each in zip(*runs, strict=True)))
         if not args.no_large:
             write_large(folder / "large.h5")
             accuracy, peak = in_new_process(use_large, folder / "large.h5", args.backend)

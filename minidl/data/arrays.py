@@ -20,6 +20,8 @@ def as_part(name: str, array: Any, wanted: Names | None) -> Part:
         return DatasetPart(f"{shown(still_open(name, array).file.filename)}, dataset {array.name!r}", array)
     if hasattr(array, "toarray"):
         raise DataError(f"{name} is a sparse matrix. Give a dense array: matrix.toarray().")
+    if (is_netcdf := hasattr(array, "set_auto_scale")) and array.ndim == 1:
+        array = array[:]  # to see whether labels are whole
     names = None
     if hasattr(array, "columns") and hasattr(array, "shape"):  # pandas, Polars or Arrow
         labels = array.column_names if hasattr(array, "num_columns") else array.columns
@@ -33,6 +35,8 @@ def as_part(name: str, array: Any, wanted: Names | None) -> Part:
         cause = shortened(str(error), 300)
         raise DataError(f"{name} is not an array of numbers with rows of one shape: {cause}") from None
     part.names = names
+    if is_netcdf and array.ndim > 1:  # netCDF4's slices are scaled and masked
+        part.dtype = np.result_type(array[:1].dtype, np.float32)
     return part
 
 
@@ -47,10 +51,9 @@ def refuse_generator(x: Any) -> None:
 def _sliceable(given: Any) -> Any:
     """With NaN for each missing number, whatever stood for it."""
     has_slices = isinstance(getattr(given, "dtype", None), np.dtype) and hasattr(given, "shape")
-    # pandas may slice by its index, not by position; netCDF4's slices are scaled, so not of the type that it states.
-    if has_slices and not (hasattr(given, "to_numpy") or hasattr(given, "set_auto_scale") or given.dtype == TEXT):
+    if has_slices and not hasattr(given, "to_numpy") and given.dtype != TEXT:  # pandas may slice by its index
         return unmasked(given) if np.ma.is_masked(given) else given
-    array = unmasked(given[...] if hasattr(given, "set_auto_scale") else given)
+    array = unmasked(given)
     if isinstance(given, list | tuple) and (array.dtype.kind in "SU" or _may_be_rounded(array)):
         array = np.array(given, TEXT)  # NumPy would turn NaN among text into "nan"
     if array.dtype != TEXT or any(isinstance(each, str | bytes) for each in array.flat):

@@ -101,7 +101,8 @@ class Batches:
             these = slice(done, int(np.searchsorted(positions, window.stop)))
             places[these] = positions[these] - window.start
             numbers[these] = self._read(window, places[these], {top: values[these] for top, values in raw.items()})
-            spans, done = [*spans, (window, these)], these.stop
+            spans.append((window, these))
+            done = these.stop
         replaced = np.zeros(len(positions), bool)
         for attempt in itertools.count():
             arrays, bad = self.dataset.prepare(raw, numbers, self.sampler.seed, iteration)

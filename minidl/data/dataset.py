@@ -215,9 +215,8 @@ class Dataset:
         if mask is None or self.transform is None:
             return mask
         for rows in selection.pieces(np.flatnonzero(mask), self.batch_size):
-            batch = np.resize(rows, self.batch_size)
-            bad = self.prepare({top: values[batch] for top, values in raw.items()}, numbers[batch], 0, 0)[1]
-            mask[rows] = bad is not None and bad.mask[: len(rows)]
+            bad = self._prepare_full({top: values[rows] for top, values in raw.items()}, numbers[rows], 0, 0)[1]
+            mask[rows] = bad is not None and bad.mask
         return mask if mask.any() else None
 
     def encoded(self, arrays: Arrays, numbers: np.ndarray) -> Arrays:
@@ -235,16 +234,19 @@ class Dataset:
             result[top] = np.ascontiguousarray(values, np.float32)
         return result
 
-    def in_order(self, seed: int = 0) -> Iterator[tuple[Arrays, np.ndarray, int]]:
-        """The prepared, good rows and their numbers, some at a time, with the count of the bad ones left out."""
-        iteration = 0
+    def in_order(self, seed: int = 0, full: bool = True) -> Iterator[tuple[Arrays, np.ndarray, int]]:
+        """The prepared, good rows and their numbers, some at a time, with the count of the bad ones left out.
+
+        With `full`, a transform gets only full batches, as in training.
+        """
+        iteration, prepare = 0, self._prepare_full if full and self.transform else self.prepare
         for slab in selection.pieces(self.selected, self._rows_per_read()):
             stored, height = self.read(slab), self.batch_size if self.transform else len(slab)
             for start in range(0, len(slab), height):
                 numbers = asked = slab[start : start + height]
                 raw = {top: values[start : start + height] for top, values in stored.items()}
                 while len(numbers):
-                    arrays, bad = self.prepare(raw, numbers, seed, iteration)
+                    arrays, bad = prepare(raw, numbers, seed, iteration)
                     if bad is None:
                         break
                     if not self.skip_bad_rows:
@@ -258,7 +260,7 @@ class Dataset:
         dataset = self.current()
         column = dataset.columns[next(iter(self.shapes))]
         skipped, held = 0, None  # a chunk is held back so that the last one can count the bad rows after it
-        for arrays, numbers, bad_rows in dataset.in_order(seed):
+        for arrays, numbers, bad_rows in dataset.in_order(seed, full=False):
             skipped += bad_rows
             arrays = dataset.encoded(arrays, numbers) if len(numbers) else {}
             for start in range(0, len(numbers), rows):
@@ -291,22 +293,13 @@ class Dataset:
                 break
         return dict(sorted(counts.items()))
 
-    def stream(self, seed: int, iteration: int = 0, part: Any = None, values: int = 2**19) -> Any:  # TEMPORARY
-        from minidl.data.stream import OldStream
-        from minidl.data.training import TrainingData
-
-        return OldStream(TrainingData(self, False).stream(seed, iteration, part, values))
-
-    def sample(self, seed: int = 0) -> Arrays:  # TEMPORARY
-        from minidl.data.training import TrainingData
-
-        return TrainingData(self, False).sample(seed)
-
-    def fingerprint(self) -> Any:  # TEMPORARY
-        from minidl.data.training import TrainingData
-
-        whole = [t for i, (t, c) in enumerate(self.columns.items()) if t in self.labels or (i and c.size == 1)]
-        return TrainingData(self, False)._format_1_fingerprint({f"values of {t}": 0 for t in whole})
+    def _prepare_full(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> tuple[Arrays, Bad | None]:
+        """As `prepare`, with the rows repeated to fill a batch."""
+        count = len(numbers)
+        batch = np.arange(self.batch_size) % count
+        arrays, bad = self.prepare({top: values[batch] for top, values in raw.items()}, numbers[batch], seed, iteration)
+        bad = replace(bad, mask=bad.mask[:count]) if bad and bad.mask[:count].any() else None
+        return {top: values[:count] for top, values in arrays.items()}, bad
 
     def _undecoded(self) -> "Dataset":
         columns = {top: column.converted(decode=False) for top, column in self.columns.items()}

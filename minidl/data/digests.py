@@ -10,14 +10,15 @@ import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from minidl.data import selection
-from minidl.data.column import Arrays
+from minidl.data.column import READ_VALUES, Arrays
 from minidl.data.dataset import Dataset
-from minidl.data.parts import TEXT, assign
+from minidl.data.parts import TEXT, assign, rows_within
 from minidl.data.sampler import STRATA, Sampler
 from minidl.errors import DataError
 
@@ -38,7 +39,7 @@ class Digests:
 
     def add(self, blocks: Sequence[int], held: Arrays, stop: threading.Event | None = None) -> None:
         """Digest those of the blocks that are new. `held` has all their rows, of the tops that were read already."""
-        for block, numbers, raw in self._read(blocks, ~self.values[blocks].all(axis=1), held, stop):
+        for block, numbers, raw in self._read(blocks, self.values[blocks].min(axis=1) == 0, held, stop):
             self._add(block, numbers, raw)
 
     def record(self, hurry: bool) -> dict[str, Any]:
@@ -46,19 +47,19 @@ class Digests:
         columns = self.dataset.columns.values()
         size = len(self.dataset) * sum(column.size * column.compact_dtype.itemsize for column in columns)
         if self.in_memory or (size <= WHOLE_BYTES and not hurry):
-            for blocks in self._groups(~self.values.all(axis=1)):
+            for blocks in self._groups(self.values.min(axis=1) == 0):
                 with contextlib.suppress(DataError):  # what cannot be read has touched no weight
                     self.add(blocks, self._inflated(blocks))
         values = self.values.copy()  # first, since another thread adds to both
         bad = {str(block): mask for block, mask in self.bad.copy().items()}
-        return {"digests": _packed(values), "bad rows": bad, "files": self._identity()}
+        return {"digests": _packed(values), "bad rows": bad, "files": None if self.in_memory else self._identity}
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """Compare the blocks that a `record` of as many rows and tops knows. Unchanged files are not read."""
         theirs = _unpacked(stored["digests"], "<u8").reshape(self.values.shape)
         their_bad = {int(block): mask for block, mask in stored["bad rows"].items()}
-        known = theirs.all(axis=1)
-        if not self.in_memory and stored["files"] is not None and stored["files"] == self._identity():
+        known = theirs.min(axis=1) > 0
+        if not self.in_memory and stored["files"] is not None and stored["files"] == self._identity:
             self.bad |= their_bad
             self.values[known] = theirs[known]
             return []
@@ -110,13 +111,20 @@ class Digests:
         chunked = {top: column for top, column in self.dataset.columns.items() if column.chunk_rows > 1}
         return {top: column.take(numbers, column.empty(len(numbers), compact=True)) for top, column in chunked.items()}
 
+    @cached_property
     def _identity(self) -> str | None:
-        """Equal only if the same unchanged files are read in the same way."""
-        columns = self.dataset.columns.values()
-        if not all(part.identity for column in columns for part in column.stored):
-            return None
-        ways = [(each.conversion, each.names, [(p.identity, p.reverse) for p in each.stored]) for each in columns]
-        return f"{_hash(repr([ways, self.dataset.transform is None]).encode()):016x}"
+        """Equal only for the same unchanged files, read in the same way, beside the same arrays."""
+        found: list[object] = [self.dataset.transform is None]
+        for column in self.dataset.columns.values():
+            found += [column.conversion, column.names]
+            if all(part.identity for part in column.stored):
+                found += [(part.identity, part.reverse) for part in column.stored]
+            elif column.in_memory() is not None:  # such as the labels of a memory map
+                pieces = selection.pieces(self.rows, rows_within(READ_VALUES, column.shape))
+                found += [_digest(column.take(numbers)) for numbers in pieces]
+            else:
+                return None
+        return f"{_hash(repr(found).encode()):016x}"
 
 
 def _digests(raw: Arrays, bad: np.ndarray | None) -> list[int]:

@@ -48,10 +48,6 @@ def source_name(source: Any) -> str:
     return shown(source[0]) + (f" and {len(source) - 1:,} more" if len(source) > 1 else "")
 
 
-def what_it_is(path: Path) -> str | None:
-    return kinds.kind_of(path)
-
-
 def _is_file(path: str | Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
 

@@ -1,4 +1,6 @@
-"""What other programs keep in HDF5 files that is no array of rows, and what to do about it."""
+"""What other programs keep in HDF5 files beside plain arrays of rows, and what to do about it."""
+
+from typing import Any
 
 import h5py
 
@@ -36,6 +38,14 @@ def objection(item: h5py.HLObject) -> str | None:
             'is a categorical column of AnnData. Its class numbers are in its dataset "codes": name that in datasets='
         )
     return None
+
+
+def column_names(dataset: h5py.Dataset) -> Any:
+    """Where `minidl pack` writes them, or else beside a block of `DataFrame.to_hdf`."""
+    if "transposed" in dataset.attrs and dataset.name.endswith("_values"):
+        items = dataset.file.get(dataset.name.removesuffix("values") + "items")
+        return items[()] if isinstance(items, h5py.Dataset) and items.dtype.kind in "Si" else None
+    return dataset.attrs.get("columns")
 
 
 def advice(file: h5py.File) -> str:

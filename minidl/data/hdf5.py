@@ -49,7 +49,7 @@ class DatasetPart(Part):
         if dataset.chunks is not None:  # they count only if it is costly to read less than a chunk
             split_rows = any(chunk < size for chunk, size in zip(dataset.chunks[1:], dataset.shape[1:], strict=True))
             self.chunks = dataset.chunks + item.shape if _load_filters(name, dataset) or split_rows else None
-        names = dataset.attrs.get("columns")
+        names = foreign.column_names(dataset)
         if (
             not fields
             and np.ndim(names) == 1

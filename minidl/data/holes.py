@@ -82,7 +82,8 @@ def source_files(name: str, dataset: h5py.Dataset, depth: int = 0) -> list[Path]
 
 def _external_files(name: str, dataset: h5py.Dataset) -> list[Path]:
     """External storage is raw bytes in other files, one after the other."""
-    files, left = [], (dataset.size or 0) * dataset.id.get_type().get_size()
+    files: list[Path] = []
+    left = (dataset.size or 0) * dataset.id.get_type().get_size()
     for file_name, offset, room in dataset.external or ():
         if needed := min(room, left):
             path = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()), file_name).absolute()

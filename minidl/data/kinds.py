@@ -25,7 +25,7 @@ _BY_START = {
     rb"\x93NUMPY": NPY,
     rb"\x1f\x8b": GZIP,
     rb"version https://git-lfs": GIT_LFS,
-    rb"PAR1": PARQUET,
+    rb"PAR1[\0\x15]": PARQUET,
     rb"CDF[\x01\x02\x05]": NETCDF_3,
     rb"\x0e\x03\x13\x01": "an HDF4 file",
     rb"\x89PNG": "a PNG image",
@@ -36,7 +36,7 @@ _BY_START = {
     rb"%PDF-": "a PDF document",
     rb"\xd0\xcf\x11\xe0": "an old Excel or other Office file",
     rb"SQLite format 3": "an SQLite database",
-    rb"ARROW1": "an Arrow (Feather) table",
+    rb"ARROW1\0": "an Arrow (Feather) table",
     rb'.{4}\0{4}\{"': SAFETENSORS,
     rb"\x80[\x02-\x05]": "a Python pickle",
     rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]": ONNX,  # protobuf: the IR version, then the model's next field

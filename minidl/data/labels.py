@@ -97,7 +97,7 @@ class Labels:
             if self.ignore is None and _all_below(values, self.n_classes):
                 return values.astype(np.float32, copy=False)
             whole = (values >= 0) & (values < self.n_classes) & (np.floor(values) == values)
-            indices = np.where(whole, values, UNKNOWN).astype(np.float32, copy=False)
+            indices = np.where(whole, values.astype(np.float32, copy=False), np.float32(UNKNOWN))
         else:
             if values.dtype == np.float64 and not self.need_precision:
                 values = values.astype(np.float32)  # 0.1 + 0.2 is the class 0.3

@@ -32,7 +32,8 @@ def rounding(values: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.
     # A curve that flattens out, such as a sigmoid, has positions at the same level that do vary. Nothing is lost there.
     levels = np.sort(mean[has_offset & (share <= COARSE)])
     above, below = (np.searchsorted(levels, mean + side * 1e-3 * abs(mean)) for side in (1, -1))
-    return np.where(above > below, 0, share), mean, deviation
+    is_curve = (above > below) & (len(mean) >= 16) & (abs(mean) < 2**20)  # times lie higher, in any unit
+    return np.where(is_curve, 0, share), mean, deviation
 
 
 def worst_column(values: np.ndarray) -> tuple[float, int, float, float]:

@@ -17,9 +17,6 @@ class Reading:
     columns: Mapping[str, Names] = field(default_factory=dict)  # by top
     split: tuple[Path, ...] = ()  # the files of which the layer uses only some rows
 
-    def __bool__(self) -> bool:  # TEMPORARY
-        return self.datasets is not None
-
 
 def column_names(readings: Iterable[Reading]) -> dict[str, Names]:
     """By top, from the first reading that has them."""

@@ -84,7 +84,7 @@ def _bare_source(source: Any, tops: Sequence[str], readings: Sequence[Reading], 
     for top, choices in paths.items():
         if len(choices) > 1:
             raise ConfigError(f"The net's data layers read {top!r} from {choices}. {ask.format('datasets=…')}")
-    options = {}
+    options: dict[str, Any] = {}
     for option in ("matlab", "decode"):
         given = {bool(getattr(each, option)) for datasets, each in of_files if datasets.keys() & tops or not datasets}
         if len(given) > 1 and not (option == "decode" and is_format_1(readings)):

@@ -90,21 +90,3 @@ class Stream:
             self._made.put(error)
         finally:
             batches.close()
-
-
-class OldStream:  # TEMPORARY
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.stream, name)
-
-    def take(self, most: int) -> tuple[int, Arrays]:
-        count = min(most, self.stream.ready())
-        return count, self.stream.take(count)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.stream.close()

@@ -62,11 +62,10 @@ class TrainingData:
         """Up to 64 fixed good rows after `transform`, for comparisons within rounding. No offset is subtracted."""
         dataset, numbers = self.dataset.changed(skip_bad_rows=True), self._sample_rows()
         numbers = numbers[~np.isin(numbers, self._unsampled_rows())]
-        batch = np.resize(numbers, dataset.batch_size) if dataset.transform and len(numbers) else numbers
+        dataset = dataset.changed(selected=numbers[: dataset.batch_size if dataset.transform else None])
         found = [{top: np.zeros((0, *shape), np.float32) for top, shape in dataset.shapes.items()}]
-        prepared = dataset.changed(selected=batch).in_order(seed)
-        found += [dataset.encoded(arrays, good) for arrays, good, _ in prepared if len(good)]
-        return {top: np.concatenate([each[top] for each in found])[: len(numbers)] for top in dataset.shapes}
+        found += [dataset.encoded(arrays, good) for arrays, good, _ in dataset.in_order(seed) if len(good)]
+        return {top: np.concatenate([each[top] for each in found]) for top in dataset.shapes}
 
     def fingerprint(self, hurry: bool = False) -> dict[str, Any]:
         """JSON for `differences`, with no path and no row. In a `hurry`, nothing more is read from large files.
@@ -91,9 +90,10 @@ class TrainingData:
         ]
         if found or is_old:
             return found
-        self._unsampled |= set(stored["unsampled"])
         self._hold()
-        return self._digests.differences(stored["values"])
+        if not (found := self._digests.differences(stored["values"])):
+            self._unsampled |= set(stored["unsampled"])
+        return found
 
     def _sampler(self, seed: int) -> Sampler:
         return Sampler(len(self.dataset), self.dataset.row_values, seed, self.dataset.shuffle)
@@ -130,7 +130,8 @@ class TrainingData:
             raise DataError(
                 f"{column.stored[0].name}: {which} lies near {mean:.15g} and varies by only {deviation:.3g}. The net "
                 f"computes in float32, whose steps there are {abs(np.spacing(np.float32(mean))):.3g}, so that would be "
-                f"lost. Subtract an offset from it; or, for an input, let md.Standardize alone read {top!r}."
+                f"lost. Subtract an offset from it; or, for an input, let md.Standardize alone read {top!r}. "
+                "If the variation means nothing, store the values as float32."
             )
 
     def _outline(self) -> dict[str, Any]:

@@ -286,7 +286,8 @@ def test_tall_chunks_are_unpacked_once_and_the_user_is_told(tmp_path, small_memo
         streamed(on_disk(path))
 
 
-def test_filters_from_hdf5plugin_are_loaded_when_needed(tmp_path):
+def test_filters_from_hdf5plugin_are_loaded_when_needed(tmp_path, monkeypatch):
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # importing netCDF4 sets it
     hdf5plugin = pytest.importorskip("hdf5plugin")
     path = write(tmp_path / "a.h5", *numbered(500), **hdf5plugin.Zstd())
     code = """if True:
