@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from minidl.arguments import listed
@@ -22,7 +23,7 @@ class UnknownLabel(DataError):
 class Roles:
     data: list[int]
     labels: list[int]
-    ids: list[int]  # those of `data` that are IDs by the first rows
+    ids: list[int]  # those of `data` that are IDs by the first rows, and numbers
     empty: list[int]  # left out, since they have no name and nothing in the first rows
     notes: list[str]
 
@@ -48,7 +49,9 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
         labels = _label_columns(table, [k for k in rest if k not in ids], inputs, only_labels=bool(named))
         if labels and table.names[labels[0]] != "label":
             notes.append(f"Took {table.title(labels[0])} for the labels. To choose, give --label.")
-    data = named or [k for k in rest if k not in labels]
+    words = [k for k in ids if table.holds_words(k) and not named]
+    notes += [f"Left out {table.title(k)}, an ID." for k in words]
+    data = named or [k for k in rest if k not in labels + words]
     if not data and not labels:
         raise ConfigError(f"No column of {table.origin} is left to pack.")
     notes += [
@@ -58,16 +61,19 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
     ]
     labels = [] if inputs and not inputs.labelled else labels
     _check_readable(table, labels)
-    return Roles(data, labels, [] if named else ids, empty, notes)
+    return Roles(data, labels, [k for k in ids if k in data], empty, notes)
 
 
 def _named(table: Table, inputs: Inputs) -> list[int]:
-    places = {name: k for k, name in enumerate(table.unique_names())}
+    """As they are spelled, or else as the only name that differs in case alone."""
+    names = table.unique_names()
+    loose = Counter(map(folded, names)) + Counter(map(folded, inputs.names))
+    exact, alike = {name: k for k, name in enumerate(names)}, {folded(name): k for k, name in enumerate(names)}
     for name in inputs.names:
-        if tidy(name) not in places:
-            hint = did_you_mean(name, places.keys() - {*inputs.names} or places)
+        if tidy(name) not in exact and (folded(name) not in alike or loose[folded(name)] > 2):
+            hint = did_you_mean(name, {*names} - {*inputs.names} or names)
             raise DataError(f"{table.origin} has no column {brief(name)}, which the net was trained on. {hint}")
-    return [places[tidy(name)] for name in inputs.names]
+    return [exact.get(tidy(name), alike[folded(name)]) for name in inputs.names]
 
 
 def _check_readable(table: Table, columns: list[int]) -> None:

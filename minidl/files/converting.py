@@ -9,7 +9,6 @@ import numpy as np
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
 from minidl.files.arrays import Array
-from minidl.files.cells import is_missing, is_number
 from minidl.files.columns import Roles, choose_columns
 from minidl.files.labels import Labels
 from minidl.files.spill import Spill
@@ -27,13 +26,14 @@ def table_arrays(
 ) -> dict[str, Array]:
     """Adds to `notes` what was inferred or left out."""
     roles = choose_columns(table, options, inputs)
-    data, labels, ids = Spill(scratch()), Labels(table, roles.labels, options, scratch), _Ids(roles.ids)
+    data, labels = Spill(scratch()), Labels(table, roles.labels, options, scratch)
+    ids = {k: set[str]() for k in roles.ids}  # those that still are, with their values
     notes += [*table.notes, *roles.notes]
     columns, bad_count, first_bad = roles.data + roles.labels, 0, None
-    as_numbers = [k for k in columns if k not in roles.ids and not (labels.is_text and k in roles.labels)]
+    as_numbers = roles.data if labels.is_text else columns
     for block in table.blocks(as_numbers, roles.labels + roles.ids + roles.empty):
         values, names = _values(table, block, roles, as_numbers, labels, ids)
-        places, missing = block.places, np.isnan(values) & ~np.isin(columns, ids.left_out())
+        places, missing = block.places, np.isnan(values) & ~np.isin(columns, [*ids])
         if (bad := missing.any(axis=1)).any():
             row, k = np.argwhere(missing)[0]
             if options.on_bad_row == "raise":
@@ -47,14 +47,14 @@ def table_arrays(
     if bad_count:
         verb = "Left out" if options.on_bad_row == "skip" else "Kept"
         notes.append(f"{verb} the rows with missing values: {bad_count:,}, from {table.unit} {first_bad} on.")
-    notes += [f"Left out {table.title(k)}, an ID. To keep it, give --keep {k + 1}." for k in ids.left_out()]
+    notes += [f"Left out {table.title(k)}, an ID. To keep it, give --keep {k + 1}." for k in ids]
 
     def titles(chosen: list[int]) -> list[str] | None:
         """A net's inputs are in its own order already."""
         return np.array(table.unique_names(), object)[chosen].tolist() if any(table.names) and not inputs else None
 
     arrays = {}
-    if (kept := ~np.isin(roles.data, ids.left_out())).any():
+    if (kept := ~np.isin(roles.data, [*ids])).any():
         chosen = np.compress(kept, roles.data).tolist()
         shape = table.shape if table.shape and math.prod(table.shape) == len(chosen) else (len(chosen),)
         blurred = np.compress(kept & data.needs_float64(), roles.data)
@@ -71,20 +71,20 @@ def table_arrays(
 
 
 def _values(
-    table: Table, block: Block, roles: Roles, as_numbers: list[int], labels: Labels, ids: "_Ids"
+    table: Table, block: Block, roles: Roles, as_numbers: list[int], labels: Labels, ids: dict[int, set[str]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The data and labels side by side, with 0 for a word and NaN for what is missing; and the labels as text."""
-    columns = np.array(roles.data + roles.labels)
     names, id_cells, empty_cells = np.split(block.text, np.cumsum([len(roles.labels), len(roles.ids)]), axis=1)
     for row, k in np.argwhere(empty_cells != ""):
         if empty_cells[row, k].strip():
             at = f"{table.at(block.places[row], roles.empty[k])} holds {brief(empty_cells[row, k])}"
             raise DataError(f"{at}, but is empty in the first rows. Give --drop {roles.empty[k] + 1}.")
-    values = np.zeros((len(block.places), len(columns)))
-    values[:, np.isin(columns, as_numbers)] = _parsed(table, block.places, block.numbers, as_numbers, roles.labels)
-    for k, cells in zip(roles.ids, id_cells.T, strict=True):
-        values[:, roles.data.index(k)] = ids.add(k, cells)
+    values = np.zeros((len(block.places), len(roles.data + roles.labels)))
+    values[:, : len(as_numbers)] = _parsed(table, block.places, block.numbers, as_numbers, roles.labels)
     values[~(np.abs(values) <= np.finfo(np.float32).max)] = np.nan
+    for k, cells in zip(roles.ids, id_cells.T, strict=True):
+        if k in ids:
+            _check_id(ids, k, cells, values[:, roles.data.index(k)])
     targets = values[:, len(roles.data) :]
     names = np.where(np.isnan(targets), "", labels.tidied(names))
     targets[names == ""] = np.nan
@@ -115,26 +115,10 @@ def _missing(at: str, is_word: bool) -> DataError:
     return DataError(f"{at}: {problem}. Fix it, or give --on-bad-row skip to leave out such rows, or {fix}.")
 
 
-class _Ids:
-    """Columns that begin as IDs do. One of numbers is data after all if a value repeats or is not whole."""
-
-    def __init__(self, columns: list[int]) -> None:
-        self.distinct = {k: set[str]() for k in columns}  # each with its first values only, to bound the memory
-        self._words = set[int]()
-
-    def add(self, column: int, cells: np.ndarray) -> np.ndarray:
-        """Gives the cells as numbers."""
-        import pandas
-
-        numbers = pandas.to_numeric(cells, errors="coerce").astype(float)
-        if not all(is_number(cell) or is_missing(cell) for cell in cells[np.isnan(numbers)]):
-            self._words.add(column)
-        if (seen := self.distinct.get(column)) is not None:
-            given = cells[~np.isnan(numbers)].tolist()
-            if len({*given} - seen) < len(given) or (numbers % 1 > 0).any():
-                del self.distinct[column]
-            seen.update(given[: MOST_VALUES - len(seen)])
-        return numbers
-
-    def left_out(self) -> list[int]:
-        return sorted(self.distinct.keys() | self._words)
+def _check_id(ids: dict[int, set[str]], column: int, cells: np.ndarray, numbers: np.ndarray) -> None:
+    """A column is data after all if a value repeats or is not whole. `ids` keeps only its first values."""
+    given = cells[~np.isnan(numbers)].tolist()
+    if len({*given} - ids[column]) < len(given) or (numbers % 1 > 0).any():
+        del ids[column]
+    else:
+        ids[column].update(given[: MOST_VALUES - len(ids[column])])

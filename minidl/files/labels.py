@@ -12,7 +12,7 @@ import numpy as np
 
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
-from minidl.files.cells import folded, is_missing, is_number, tidy
+from minidl.files.cells import folded, is_missing, tidy
 from minidl.files.spill import Spill
 from minidl.files.table import Options, Table
 from minidl.text import brief
@@ -27,9 +27,7 @@ class Labels:
     def __init__(self, table: Table, columns: list[int], options: Options, scratch: Callable[[], IO[bytes]]) -> None:
         self._table, self._columns, self._options = table, columns, options
         self._verbatim = options.text_labels or table.text_labels
-        # Where numbers are the majority, a word among them is a mistake to report, not a class.
-        cells = table.cells(columns[0]) if len(columns) == 1 else []
-        self.is_text = len(columns) == 1 and (self._verbatim or 2 * sum(map(is_number, cells)) < len(cells))
+        self.is_text = len(columns) == 1 and (self._verbatim or table.holds_words(columns[0]))
         self._numbers, self._coded = Spill(scratch()), Spill(scratch())
         self._are_whole, self._largest = True, 0.0
         self._codes: dict[str, int] = {}

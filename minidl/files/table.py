@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl.arguments import Checked
 from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.files.cells import Numbers, folded, is_missing, tidy
+from minidl.files.cells import Numbers, folded, is_missing, is_number, tidy
 from minidl.text import brief
 
 BLOCK_CELLS = 2**17
@@ -112,6 +112,11 @@ class Table:
     def cells(self, column: int) -> list[str]:
         """Those of the first rows that hold something."""
         return [row[column].strip() for row in self.head if not is_missing(row[column])]
+
+    def holds_words(self, column: int) -> bool:
+        """Where numbers are the majority, a word among them is a mistake to report."""
+        cells = self.cells(column)
+        return 2 * sum(map(is_number, cells)) < len(cells)
 
     def title(self, column: int) -> str:
         return f"column {brief(self.names[column])}" if self.names[column] else f"column {column + 1}"

@@ -103,14 +103,14 @@ def test_a_table_is_matched_by_name(shape):
     net, frame = named_net(shape)
     net.save("model.h5")
     frame.assign(remark="n/a, or so", kind=None)[["remark", "c", "kind", "a", "b"]].to_csv("mixed.csv")
-    frame[["c", "a", "b"]].to_csv("german.csv", sep=";", decimal=",", index=False)
+    frame[["c", "a", "b"]].rename(columns=str.upper).to_csv("german.csv", sep=";", decimal=",", index=False)
     frame[["a", "b", "c"]].to_csv("bare.csv", header=False, index=False)
     for each in (net, md.load("model.h5", "reference")):
         for name in ("train.csv", "mixed.csv", "german.csv", "bare.csv"):
             md.write_predictions(each, name, "out.npy", top="ip", force=True)
             assert np.array_equal(np.load("out.npy"), X)
-    frame.rename(columns={"b": "B"}).to_csv("other.csv")
-    with pytest.raises(md.DataError, match=r"other.csv has no column 'b'.*Did you mean 'B'"):
+    frame.rename(columns={"b": "bb"}).to_csv("other.csv")
+    with pytest.raises(md.DataError, match=r"other.csv has no column 'b'.*Did you mean 'bb'"):
         md.write_predictions(net, "other.csv", "other.npy")
 
 

@@ -131,6 +131,7 @@ def test_what_is_unclear_is_named_and_the_offered_option_settles_it(tmp_path, co
         (GERMAN + "1.5;2;x\n", "line 5.*decimal mark is ','"),
         (CLEAN + "5%,2,x\n", "not a number"),
         (CLEAN + '1,2,"x\n3,4,y\n', "Close the quote"),
+        ("Id,a,label\n1,5,0\n2,6,1\nTotal,11,1\n", "line 4, column 'Id' holds 'Total'"),
         (CLEAN + "TRUE,2,x\n", "line 5.*not a number"),
         ("a,label\nTRUE,0\nFALSE,1\n", "not a number"),
         (CLEAN + "1\x002,2,x\n", "line 5 has a zero byte"),
