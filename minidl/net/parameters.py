@@ -232,6 +232,8 @@ def _read_only(array: np.ndarray, shape: Shape) -> np.ndarray:
 class BoundProgram:
     """A step that runs on the net's weights, and on its backend unless given another. For one thread at a time."""
 
+    _exchange: Exchange | None = None
+
     def __init__(self, parameters: Parameters, step: Step, rows: int, backend: Backend | None = None) -> None:
         self._parameters, self._step, self._rows, self._other_backend = parameters, step, rows, backend
         self._shapes = {name: shape for name, shape in step.variables().items() if name in parameters}
@@ -252,10 +254,10 @@ class BoundProgram:
         self._load(self._parameters.snapshot() if weights is None else weights)
         return self.program.run(feeds, steps, rows, iteration, first_row)
 
-    def _compile(self, exchange: Exchange | None = None) -> None:
+    def _compile(self) -> None:
         self._version: int | None = None
         self._serials: dict[str, int] = {}  # of the values that the program was given
-        self.program = (self._other_backend or self._parameters.backend).compile(self._step, self._rows, exchange)
+        self.program = (self._other_backend or self._parameters.backend).compile(self._step, self._rows, self._exchange)
         self._backend = self._parameters.backend
 
     def _load(self, weights: Weights) -> None:
@@ -305,9 +307,6 @@ class TrainingProgram(BoundProgram):
 
     def copy(self, name: str) -> Any:
         return getattr(self.program, "copy", self.program.read)(name)
-
-    def _compile(self, exchange: Exchange | None = None) -> None:
-        super()._compile(self._exchange)
 
     def _hand_over(self) -> None:
         """A value that was assigned in the meantime wins over the program's."""

@@ -5,27 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from minidl.backends.reference import ReferenceProgram
 from minidl.data import Dataset, Stream, TrainingData, began_in_format_1
 from minidl.errors import ConfigError, SnapshotError
-from minidl.graph import Blob, Step, ops
-from minidl.graph.hashing import key_of
-from minidl.graph.primitives import Variable
+from minidl.graph import Step
 from minidl.layers.data import DataLayer
-from minidl.layers.initializers import Draws
-from minidl.layers.scope import Parameter
 from minidl.net.core import NetCore
 from minidl.snapshots import file, probes
-from minidl.snapshots.description import Json, as_typed, describe, differences, has_own_code, without_initializers
-from minidl.snapshots.probes import PROBED_VALUES, ROUNDING, Probes, sketch
-from minidl.solver.schedules import as_schedule
+from minidl.snapshots.description import Json, as_typed, describe, differences, without_initializers
+from minidl.snapshots.probes import ROUNDING, Probes
+from minidl.solver.behaviour import TRANSFORM, behaviour
 from minidl.solver.state import Snapshot
-from minidl.solver.step import Recipe, TrainingStep
+from minidl.solver.step import Recipe
 from minidl.text import table
-from minidl.wiring import Graph
 
 _MOST_LISTED = 40
-_TRANSFORM = "the transform (of {!r})"
 
 Difference = tuple[str, str]  # where, and what
 
@@ -146,11 +139,9 @@ class Experiment:
         alone, self._behaviour = self._probes, self._behave(snapshot.values)
         with file.understood(snapshot.path):
             # Format 1 fed labels as stored if they reached the loss through pooling, and took only a sample of them.
-            raw = [top for top in self.dataset.labels if f"sample of {top}" in there["data"]]
-            sampled = there["behaviour"] | {
-                _TRANSFORM.format(top): self._behaviour[_TRANSFORM.format(top)] for top in raw
-            }
-            names = [*probes.changed(there["probes"], alone)] or [*probes.changed(sampled, self._behaviour)]
+            raw = {TRANSFORM.format(top) for top in self.dataset.labels if f"sample of {top}" in there["data"]}
+            names = [*probes.changed(there["probes"], alone)]
+            names = names or [each for each in probes.changed(there["behaviour"], self._behaviour) if each not in raw]
         hint = "; it must take its random numbers from `rng`"
         return [(name, "computes something else here" + hint * name.startswith("the transform")) for name in names]
 
@@ -195,49 +186,10 @@ class Experiment:
         return probes.of_layers(self._layers, self.recipe.graph, backward=True)
 
     def _behave(self, values: Mapping[str, np.ndarray]) -> Probes:
-        """What users' code computes on a sample of the real rows. `values` has the measured figures."""
-        graph, sample = self.recipe.graph, self.data.sample(self.core.seed)
-        found = {_TRANSFORM.format(top): sketch(rows) for top, rows in sample.items()}
-        own = [layer for layer in self._layers if probes.has_code(layer)]
-        tops = {f"layer {layer.name!r} (top {top!r})": graph.blobs[top] for layer in own for top in layer.tops}
-        tops |= {
-            f"layer {each.name!r} (its loss)": graph.losses[each.name] for each in own if each.name in graph.losses
-        }
-        if tops and (available := len(next(iter(sample.values())))):
-            step = Step(tops)
-            program = ReferenceProgram(step)
-            for name in step.variables():
-                program.write(name, values[name] if name in self.figures else _stand_in(graph.parameters[name]))
-            rows = min(available, max(2, PROBED_VALUES // self.dataset.row_values))
-            picked = np.arange(rows) * available // rows
-            results = program.run({top: each[None, picked] for top, each in sample.items()}, 1, rows)
-            found |= {name: sketch(result) for name, result in results.items()}
-        if has_own_code(self._declared["settings"]["method"]):
-            found |= _method_behaviour(self.recipe)
-        return found
+        sample = self.data.sample(self.core.seed)
+        return behaviour(self.recipe, self._layers, sample, self.dataset.row_values, values)
 
 
 def as_lines(found: list[Difference]) -> str:
     more = [("and", f"{len(found) - _MOST_LISTED} more")] * (len(found) > _MOST_LISTED)
     return table([*found[:_MOST_LISTED], *more], "<<", indent=2)
-
-
-def _stand_in(parameter: Parameter) -> np.ndarray:
-    """Weights that are the same whenever the run is compared, and in which no zero hides a change."""
-    if parameter.kind == "state" and parameter.start is not None:
-        return parameter.start()
-    draws = Draws(key_of(parameter.name)).uniform(parameter.shape)
-    return (2 * draws - 1) * np.sqrt(3 * len(draws) / draws.size) if draws.ndim > 1 else 0.25 + draws / 2
-
-
-def _method_behaviour(recipe: Recipe) -> Probes:
-    w = Blob(Variable((4, 4), "w"))
-    parameter = Parameter("w", w, w.shape, "learnt", ["w"], decay_mult=1)
-    bowl = Graph(parameters={"w": parameter}, loss=ops.sum(w * w))
-    step, start = TrainingStep(Recipe(bowl, recipe.method), {}), Draws(0).normal(w.shape)
-    schedule = as_schedule(recipe.method, recipe.method.lr)
-    program = ReferenceProgram(step.step)
-    program.write("w", start)
-    program.run(step.tables(schedule, 0, 4), 4, 1)
-    rates = schedule(np.append(0, np.geomspace(1, 10**6, 60).round()))
-    return {"the method": sketch(program.read("w") - start), "the schedule": sketch(rates)}

@@ -88,8 +88,7 @@ class Loop:
         self._trainer.checkpoint()
         report = solver.evaluate()
         scores = {name: float(score) for name, score in report.items() if np.ndim(score) == 0}
-        state.history.add_validation(scores, on_interval=self._is_due(solver.validate_every))
-        self._trainer.schedule = solver.schedule
+        self._trainer.add_validation(scores, on_interval=self._is_due(solver.validate_every))
         calls = (partial(each.on_validation, solver, report) for each in solver.callbacks)
         self._call_all([partial(self._progress.validated, state.iteration, scores), *calls])
 

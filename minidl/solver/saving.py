@@ -14,6 +14,7 @@ from minidl.solver.experiment import Experiment
 from minidl.solver.history import History
 from minidl.solver.resuming import is_best
 from minidl.solver.state import State
+from minidl.text import say
 
 # A loss this many times the first one may be on its way to infinity; after an orderly end, that is less likely.
 SOARING, SOARING_AT_END = 10.0, 1000.0
@@ -28,7 +29,8 @@ class Saver:
         self.folder, self._experiment = folder, experiment
         self._listing: list[tuple[int, Path]] | None = None  # the folder, as this run last left it
         self._saved: tuple[int, int] | None = None  # the iterations and validations in its newest snapshot
-        self._best: Mapping[str, np.ndarray] | None = None  # in best.h5; None without KeepBest
+        self._best: Mapping[str, np.ndarray] = {}  # as last written to best.h5
+        self._keeps_best = False
 
     def is_as_left(self) -> bool:
         """Whether no other run has written to the folder meanwhile."""
@@ -36,8 +38,20 @@ class Saver:
 
     def resumed(self, listing: list[tuple[int, Path]], state: State) -> None:
         """The run goes on with `state`, and the folder held `listing` just before that was chosen."""
-        self._listing, self._best = listing, None
+        self._listing, self._best = listing, {}
         self._saved = _extent(state.history) if state.iteration in dict(listing) else None
+
+    def begin(self, state: State, keeps_best: bool) -> None:
+        """Before each `solve`. A fresh run starts from the present weights, whenever they were set."""
+        parameters, best = self._experiment.core.parameters, self.folder.best
+        if not (state.iteration or state.continues or self._saved):
+            state.lineage = [self._experiment.digest(parameters)]
+            state.figures_given = not parameters.assigned.isdisjoint(self._experiment.figures)
+        if keeps_best and not self._best:
+            self._check_best(state)
+        elif not keeps_best and state.best_until == state.iteration and best.exists():
+            say(f"Without KeepBest, {best} stays as it is. md.load of its folder will prefer later snapshots.")
+        self._keeps_best = keeps_best
 
     def write(self, state: State, options: dict[str, int | None], hurry: bool = False) -> None:
         if self._saved == _extent(state.history):
@@ -45,15 +59,12 @@ class Saver:
         model = self._model(state, hurry)
         if (digest := self._experiment.digest(model.under("parameters"))) != state.lineage[-1]:
             state.lineage.append(digest)
-        if self._best is not None:
+        if self._keeps_best:
             state.best_until = state.iteration
         self.folder.write(state.iteration, state.added_to(model, options))
         self._listing, self._saved = self.folder.snapshots(), _extent(state.history)
 
     def write_best(self, state: State, values: Mapping[str, np.ndarray]) -> None:
-        """With no values, only check that best.h5 may be replaced."""
-        if self._best is None:
-            self._check_best(state)
         is_saved = self._best and all(map(operator.is_, values.values(), self._best.values()))
         if values and not (is_saved and self.folder.best.exists()):
             model = self._model(state, hurry=True)
@@ -94,20 +105,21 @@ class Saver:
         if not best.exists():
             return
         try:
-            there = file.read(best).header.get("experiment")
+            there = file.read(best).header.get("experiment", {})
         except DamagedError:
             if has_snapshots:  # they hold the best weights too
                 return
             raise
         with file.understood(best):
-            same = there is not None and (has_snapshots or not self._experiment.recorded_differences(there))
-            if not (
-                same and (there["start"] in state.lineage or is_best(self.folder, self._experiment, state.lineage[0]))
+            is_same = there and (has_snapshots or not self._experiment.recorded_differences(there))
+            if is_same and (
+                there["start"] in state.lineage or is_best(self.folder, self._experiment, state.lineage[0])
             ):
-                raise SnapshotError(
-                    f"{best} comes from another experiment, and KeepBest would replace it. "
-                    "Move it away, or choose another snapshots folder."
-                )
+                return
+        raise SnapshotError(
+            f"{best} comes from another experiment, and KeepBest would replace it. "
+            "Move it away, or choose another snapshots folder."
+        )
 
 
 def is_sound(history: History) -> bool:

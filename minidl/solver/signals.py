@@ -13,7 +13,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INSISTING_AFTER = 2.0  # seconds; launchers pass one signal on several times within less
 _INSISTING = "a second Ctrl-C does not wait for a snapshot"
 
-_replaced: list[dict[int, Any]] = []  # the handlers before each `held_back` that is under way
+_replaced: list[dict[signal.Signals, Any]] = []  # the handlers before each `held_back` that is under way
 _masks: dict[int, Any] = {}  # by thread, while it forks
 
 

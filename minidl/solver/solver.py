@@ -111,7 +111,7 @@ class Solver(Checked):
             if callback.every is not None:
                 whole(callback, "every", callback.every)
             callback.check(self)
-        self._schedule(History())
+        self._schedule(self._state)
 
     def _join_ranks(self) -> None:
         if self._ranks.count == 1:
@@ -133,9 +133,7 @@ class Solver(Checked):
     @property
     def iteration(self) -> int:
         """How many iterations are done. Before the first `solve`, asking loads the snapshot that it would resume."""
-        if not self._has_looked:  # not before it is needed, since the user may yet set the starting weights
-            self._resume()
-        return self._state.iteration
+        return self._resumed.iteration
 
     @property
     def epoch(self) -> int:
@@ -144,13 +142,12 @@ class Solver(Checked):
 
     @property
     def history(self) -> History:
-        iteration = self.iteration  # this may replace the state
-        return self._state.history.until(iteration)
+        return self._resumed.history.until(self.iteration)
 
     @property
     def schedule(self) -> Schedule:
         """`solver.schedule(i)` is the rate of iteration `i`, given the validations so far."""
-        return self._schedule(self.history)
+        return self._schedule(self._resumed)
 
     @property
     def changed_at(self) -> int:
@@ -202,7 +199,7 @@ class Solver(Checked):
         return higher
 
     def save_best(self, values: dict[str, np.ndarray]) -> None:
-        """Make `best.h5` hold these weights; with none, only check that it may be replaced."""
+        """Make `best.h5` hold these weights."""
         if self._saver:
             self._saver.write_best(self._state, values)
 
@@ -224,7 +221,7 @@ class Solver(Checked):
                 self._refuse_passed(total, epochs)
                 with self._started():
                     if self._trainer is None:
-                        self._trainer = Trainer(self._experiment, self._state, self.schedule, self._ranks)
+                        self._trainer = Trainer(self._experiment, self._state, self._schedule, self._ranks)
                     finished = Loop(self, self._trainer, self._saver, total).train(caught)
         return self.history
 
@@ -240,22 +237,17 @@ class Solver(Checked):
     @contextmanager
     def _started(self) -> Iterator[None]:
         """The weights to train on are in the net, and the callbacks have been told."""
-        parameters, state = self.net.parameters, self._state
-        self.stopped = False
+        parameters, self.stopped = self.net.parameters, False
         assigned = any(self._ranks.all_gather(parameters.snapshot().version != self._version_left))
         self._take_back_weights()
-        if self._saver and not state.iteration and not state.continues and not self._saver.folder.snapshots():
-            state.lineage = [self._experiment.digest(parameters)]  # they may have been set since `_resume`
-            state.figures_given = not parameters.assigned.isdisjoint(self._experiment.figures)
-        if assigned and self._ranks.count > 1:  # all start from rank 0's weights
-            parameters.update(self._ranks.broadcast({} if self.rank else dict(parameters.items())))
-        with self._ranks.together():
-            self._experiment.begin(has_trained=state.iteration > 0)
-        keeps_best = any(isinstance(each, KeepBest) for each in self.callbacks)
-        if self._saver and (best := self._saver.folder.best).exists() and not (keeps_best or self._trainer):
-            self.say(f"Without KeepBest, {best} stays as it is. md.load of its folder will prefer later snapshots.")
         with ExitStack() as stack:
             stack.callback(self._leave_weights)
+            if self._saver:
+                self._saver.begin(self._state, any(isinstance(each, KeepBest) for each in self.callbacks))
+            if assigned and self._ranks.count > 1:  # all start from rank 0's weights
+                parameters.update(self._ranks.broadcast({} if self.rank else dict(parameters.items())))
+            with self._ranks.together():
+                self._experiment.begin(has_trained=self._state.iteration > 0)
             for callback in self.callbacks:
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
@@ -275,6 +267,12 @@ class Solver(Checked):
             (last, left), now, self._set_aside = self._set_aside, self.net.parameters, None
             same = [name for name in left if now[name] is left[name] or np.array_equal(now[name], left[name])]
             now.restore(last, same)
+
+    @property
+    def _resumed(self) -> State:
+        if not self._has_looked:  # not before it is needed, since the user may yet set the starting weights
+            self._resume()
+        return self._state
 
     def _resume(self) -> None:
         """Load the snapshot to go on from: at first, and whenever another run has written to the folder."""
@@ -335,10 +333,10 @@ class Solver(Checked):
                 "or start a loop from solver.iteration or solver.epoch."
             )
 
-    def _schedule(self, history: History) -> Schedule:
+    def _schedule(self, state: State) -> Schedule:
         schedule = as_schedule(self.method, self.method.lr)
 
         def stalls(metric: str, start: int, min_delta: float) -> tuple[np.ndarray, np.ndarray]:
-            return history.stalls(metric, self.higher_is_better(metric, schedule), start, min_delta)
+            return state.history.stalls(metric, self.higher_is_better(metric, schedule), start, min_delta)
 
         return schedule.given(stalls)

@@ -1,7 +1,7 @@
 """Runs the compiled step over the batches, and keeps the net's weights finite."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -23,14 +23,17 @@ CHECK_FRACTION = 0.005  # of the time, at most, goes to checkpoints
 
 
 class Trainer:
-    """Advances `state` and the net's weights.
+    """Advances the net's weights, and the history and the method's part of `state`. Nothing else writes those.
 
     Updates are in place. So now and then it takes a checkpoint: a finite copy of the weights and the method's state,
     to which it can go back, and from which it can replay up to a bad step.
     """
 
-    def __init__(self, experiment: Experiment, state: State, schedule: Schedule, ranks: Ranks) -> None:
-        self.state, self.schedule, self.ranks = state, schedule, ranks
+    def __init__(
+        self, experiment: Experiment, state: State, schedule: Callable[[State], Schedule], ranks: Ranks
+    ) -> None:
+        self.state, self.ranks = state, ranks
+        self.schedule, self._schedule_of = schedule(state), schedule  # it may depend on the validations
         self._experiment, self._parameters = experiment, experiment.core.parameters
         since = {each.name: state.since.get(each.name, state.iteration) for each in experiment.recipe.graph.learnt}
         self._step = step = TrainingStep(experiment.recipe, since)
@@ -80,6 +83,10 @@ class Trainer:
             self._checked_weights = self._parameters.snapshot()
         elif not self._keep_if_finite():
             raise self._diverged(self.state.iteration)
+
+    def add_validation(self, scores: Mapping[str, float], on_interval: bool) -> None:
+        self.state.history.add_validation(scores, on_interval)
+        self.schedule = self._schedule_of(self.state)
 
     def recover(self) -> None:
         """After an error within an iteration, get back to the end of the one before, or else to the checkpoint."""
