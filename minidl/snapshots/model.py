@@ -67,11 +67,6 @@ def load(path: PathLike) -> Model:
         return Model(layers, seed, classes, _values(path, contents), dict(contents.header["net"]["probes"]))
 
 
-def load_values(path: PathLike, needed: Collection[str] | None = None) -> dict[str, np.ndarray]:
-    """The parameters alone, for which no layer's class is needed. Those not in `needed` may hold anything."""
-    return _values(*_read(path), needed)
-
-
 def load_weights(path: PathLike, needed: Collection[str]) -> tuple[dict[str, np.ndarray], list[Reading]]:
     """The parameters and the `readings`, which need no class of the user's. Those not `needed` may hold anything."""
     path, contents = _read(path)

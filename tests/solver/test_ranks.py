@@ -106,9 +106,9 @@ def test_every_rank_raises_what_one_rank_meets(tmp_path):
         data[0][35, 0, 0] = np.nan
         open(folder + "/file", "w").close()
         report([
-            attempt(classifier(data=data, shuffle=False)),
+            attempt(classifier(data=data, shuffle=False), accumulate=2, snapshots=folder + "/row"),
             attempt(regression(), md.SGD(3.0), 2000),
-            attempt(classifier(), callbacks=on_last_rank(lambda solver: 1 / 0)),
+            attempt(classifier(), callbacks=on_last_rank(lambda solver: 1 / 0), snapshots=folder + "/zero"),
             attempt(classifier(), callbacks=on_last_rank(md.Solver.stop)),
             attempt(classifier(), snapshots=folder + "/file/run"),
             attempt(classifier(seed=world.rank // 2)),
@@ -121,6 +121,7 @@ def test_every_rank_raises_what_one_rank_meets(tmp_path):
     finish(job(3, script, tmp_path))
     first, *others = reports(tmp_path, 3)
     assert others == [first, first]
+    assert [saved_iterations(tmp_path / each) for each in ("row", "zero")] == [[2], [4]]
     with pytest.raises(md.DivergenceError) as alone:
         solver(regression(), md.SGD(3.0)).solve(2000)
     expected = [
