@@ -21,7 +21,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def onnx_bytes(
-    step: Step, order: Iterable[str], parameters: Arrays, classes: Any, offsets: Arrays = {}, compiled: Arrays = {}
+    step: Step, order: Iterable[str], parameters: Arrays, classes: Any, offsets: Arrays, compiled: Arrays
 ) -> bytes:
     """`order` is that of the inputs. One that has an offset is float64, and is rounded only after that is subtracted.
 
