@@ -35,20 +35,30 @@ def has_code(layer: Layer) -> bool:
 
 
 def of_layers(layers: Iterable[Layer], graph: Graph, backward: bool = False) -> Probes:
-    """Numbers for each layer with users' code, taken by itself. They depend on neither the weights nor the data."""
+    """Numbers for each layer with users' code, taken by itself. They depend on neither the weights nor the data.
+
+    Of the layers that a deep net repeats, only the first is probed.
+    """
     found: Probes = {}
+    kinds: set[object] = set()
     for layer in filter(has_code, layers):
-        feeds = {graph.blobs[name]: Blob(Feed(graph.blobs[name].shape, name)) for name in layer.bottoms}
+        bottoms = {graph.blobs[name]: name for name in layer.bottoms}
+        arguments = describe(layer, {})["arguments"] | dict.fromkeys(["name", "bottoms", "tops"])
+        kind = type(layer), repr(arguments), *(blob.shape for blob in bottoms)
+        if kind in kinds and "'opaque'" not in kind[1]:  # two functions may have one name
+            continue
+        kinds.add(kind)
+        feeds = {blob: Blob(Feed(blob.shape, name)) for blob, name in bottoms.items()}
         loss = [graph.losses[layer.name]] if layer.name in graph.losses else []
-        results = _detached([*(graph.blobs[top] for top in layer.tops), *loss], feeds)
-        size = max(row_size(graph.blobs[name].shape) for name in [*layer.bottoms, *layer.tops])
+        results = [*(graph.blobs[top] for top in layer.tops), *loss]
+        size = max(row_size(blob.shape) for blob in [*bottoms, *results])
         labels = layer.bottoms[1:][-1:] if loss else ()
-        found[f"layer {layer.name!r}"] = _sketches(results, size, labels, _TRIALS)
+        found[f"layer {layer.name!r}"] = _sketches(_detached(results, feeds), size, labels, _TRIALS)
         if backward:
             terms = (ops.sum(y * Blob(Feed(y.shape, f"{layer.name}:{number}"))) for number, y in enumerate(results))
             learnt = [each.blob for each in graph.learnt if layer.name in each.layers]
-            slopes = [g for g in gradients(sum(terms, ops.constant(0)), [*feeds.values(), *learnt]) if g is not None]
-            # A hand-written gradient may refer to the original blobs. At ties, equal formulas have unequal gradients.
+            slopes = [g for g in gradients(sum(terms, ops.constant(0)), [*bottoms, *learnt]) if g is not None]
+            # Not on whole numbers: at ties, equal formulas have unequal gradients.
             sketches = _sketches(_detached(slopes, feeds), size, labels, _TRIALS[:-1])
             found[f"the gradient of layer {layer.name!r}"] = sketches
     return found
@@ -91,7 +101,7 @@ def _detached(results: Sequence[Blob], feeds: Mapping[Blob, Blob]) -> list[Blob]
         if missing := [each for each in blob.inputs if each not in new]:
             pending += [blob, *missing]
         else:
-            new[blob] = Blob(blob.primitive, *(new[each] for each in blob.inputs)) if blob.inputs else blob
+            new[blob] = Blob(blob.primitive, *(new[each] for each in blob.inputs))
     return [new[blob] for blob in results]
 
 
