@@ -59,9 +59,8 @@ class Loop:
             due = [partial(each.on_interval, solver) for each in solver.callbacks if self._is_due(each.every)]
             self._call_all([self._show, *[self._validate] * self._is_due(solver.validate_every), *due])
             late = self._ranks.all_gather(time.monotonic() > self._snapshot_at)[0]
-            if (
-                self._is_due(solver.snapshot_every) if solver.snapshot_every else late
-            ) and state.iteration < self._total:
+            saves = self._is_due(solver.snapshot_every) if solver.snapshot_every else late
+            if saves and state.iteration < self._total:
                 self._snapshot()
         if finished := state.iteration == self._total or solver.stopped:
             self._validate()
