@@ -151,7 +151,7 @@ def _rows(lines: Lines, origin: str, delimiter: str, width: int) -> Lines:
         raise DataError(f"{origin}, line {number} opens a quote that takes in the lines below. Close the quote.")
 
     for number, line in lines:
-        if not line.strip(blank).strip():
+        if not line.strip(blank).strip() and line.count('"') % 2 == 0:
             continue
         if line.count(delimiter) != width - 1 or ('"' in line and (line.count('"') % 2 or ' "' in line)):
             _, cells = next(records(itertools.chain([line], following()), delimiter, origin, number - 1))

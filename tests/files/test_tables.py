@@ -302,3 +302,18 @@ def test_no_table_is_read_wrongly_without_a_word(tmp_path_factory, rows, digits,
     else:
         assert np.array_equal(data, values.astype(np.float32))
         assert label == names[: len(rows)]
+
+
+@settings(max_examples=150)
+@given(
+    remarks=st.lists(st.text('a1 ,;\t"\n', max_size=6), min_size=2, max_size=5),
+    place=st.integers(0, 3),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_no_text_in_a_dropped_column_moves_the_other_cells(tmp_path_factory, remarks, place, delimiter, quoting):
+    rows, text = [["a", "b", "label"], *([k + 0.5, -k, f"x {k}"] for k in range(len(remarks)))], io.StringIO()
+    for row, remark in zip(rows, ["remark", *remarks], strict=True):
+        csv.writer(text, delimiter=delimiter, quoting=quoting).writerow([*row[:place], remark, *row[place:]])
+    data, label, _ = packed(tmp_path_factory.mktemp("table"), text.getvalue(), drop="remark", delimiter=delimiter)
+    assert (data.tolist(), label) == ([row[:2] for row in rows[1:]], [row[2] for row in rows[1:]])
