@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -13,16 +13,29 @@ Exchange = Callable[[np.ndarray, str], None]
 """Replaces a C-contiguous array, in place, with its "sum" or "max" over all processes."""
 
 
+class Copy(Protocol):
+    """A variable's value in its program's own layout. It never changes, and outlives the program."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """In the public layout."""
+
+    def is_finite(self) -> bool: ...
+
+
 class Program(ABC):
     """A compiled step with its own copy of the step's variables. One thread may use it at a time."""
 
     @abstractmethod
-    def write(self, name: str, value: np.ndarray) -> None:
+    def write(self, name: str, value: np.ndarray | Copy) -> None:
         """Set one of `step.variables()`. Each starts at zero."""
 
     @abstractmethod
     def read(self, name: str) -> np.ndarray:
         """A copy of one of `step.variables()`."""
+
+    def copy(self, name: str) -> np.ndarray | Copy:
+        """As `read`, in whatever form is quickest to make and to `write` to another program of this backend."""
+        return self.read(name)
 
     @abstractmethod
     def run(
@@ -30,8 +43,8 @@ class Program(ABC):
     ) -> dict[str, np.ndarray]:
         """Run `steps` steps on `rows` rows each, at most as many as the program was compiled for.
 
-        Each feed, and each output, has one more axis in front, for the step. `iteration` is that of the first
-        step, and `first_row` is where these rows lie in the whole batch; random numbers depend on both.
+        Each feed, and each output, has its blob's type and one more axis in front, for the step. `iteration` is that of
+        the first step, and `first_row` is where these rows lie in the whole batch; random numbers depend on both.
         """
 
     def profile(self, feeds: Mapping[str, np.ndarray], steps: int, rows: int) -> list[tuple[Blob, float]]:

@@ -1,18 +1,23 @@
 """Each primitive in plain NumPy and float64: slow, and short enough to check by eye."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
-from minidl.backends.base import Backend, Exchange, Program
-from minidl.graph import Blob, Shape, Step, Window, hashing, primitives as p
-from minidl.graph.rewrites import shared
+from minidl.backends.base import Backend, Copy, Exchange, Program
+from minidl.graph import ROWS, Blob, Shape, Step, Window, hashing, primitives as p
+from minidl.graph.index import Nest, Position, variables_in
+from minidl.graph.passes import data_parallel
+from minidl.graph.scans import Loop, with_loops
+from minidl.graph.shapes import row_size, with_rows
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "copy": lambda x: x,
+    "to_float": lambda x: x,
+    "to_int": lambda x: np.where(abs(x) < 2**31, x, p.LEAST_INTEGER),
     "relu": lambda x: np.maximum(x, 0),
     "erf": np.vectorize(math.erf, otypes=[float]),
 }  # the others have NumPy's names
@@ -23,17 +28,17 @@ class Reference(Backend):
     """The backend that the others are tested against."""
 
     def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> "ReferenceProgram":
-        return ReferenceProgram(shared(step) if exchange else step, exchange)
+        return ReferenceProgram(data_parallel(step) if exchange else step, exchange)
 
 
 class ReferenceProgram(Program):
     def __init__(self, step: Step, exchange: Exchange | None = None) -> None:
         self._exchange = exchange
         self._step = step
-        self._blobs = step.blobs()
+        self._items = with_loops(step.blobs())
         self._variables = {name: np.zeros(shape) for name, shape in step.variables().items()}
 
-    def write(self, name: str, value: np.ndarray) -> None:
+    def write(self, name: str, value: np.ndarray | Copy) -> None:
         self._variables[name] = np.array(value, float).reshape(self._variables[name].shape)
 
     def read(self, name: str) -> np.ndarray:
@@ -48,32 +53,56 @@ class ReferenceProgram(Program):
             values = dict(self.trace(batch, rows, iteration + step, first_row))
             for name, blob in self._step.outputs.items():
                 outputs[name].append(values[blob])
-            self._variables.update({name: values[blob] for name, blob in self._step.updates.items()})
+            self._variables.update({name: values[blob] * 1.0 for name, blob in self._step.updates.items()})
         return {name: np.stack(values) for name, values in outputs.items()}
 
     def trace(
         self, batch: Mapping[str, np.ndarray], rows: int, iteration: int = 0, first_row: int = 0
     ) -> Iterator[tuple[Blob, np.ndarray]]:
-        """Every blob of one step with its value, each after its inputs. No variable changes."""
+        """Every blob of one step, but for scans' bodies, with its value, each after its inputs. No variable changes."""
         values: dict[Blob, np.ndarray] = {}
-        for blob in self._blobs:
-            shape = p.with_rows(blob.shape, rows)
-            match blob.primitive:
+        for item in self._items:
+            if isinstance(item, Loop):
+                _run_loop(item, values, rows)
+                yield from ((blob, values[blob]) for blob in item.exits)
+                continue
+            match item.primitive:
                 case p.Feed(_, name):
                     value = batch[name]
                 case p.Variable(_, name):
                     value = self._variables[name]
                 case p.Uniform(_, key):
-                    row = np.arange(first_row, first_row + rows) if blob.has_rows else np.zeros(1)
-                    value = _uniform(key, iteration, row, p.row_size(blob.shape))
-                case p.Share(mode) if self._exchange:
-                    value = np.array(values[blob.inputs[0]], order="C")
+                    row = np.arange(first_row, first_row + rows) if item.has_rows else np.zeros(1)
+                    value = _uniform(key, iteration, row, row_size(item.shape))
+                case p.AllReduce(mode) if self._exchange:
+                    value = np.array(values[item.inputs[0]], order="C")
                     self._exchange(value, mode)
-                case primitive:
-                    with np.errstate(all="ignore"):
-                        value = _compute(primitive, shape, [values[each] for each in blob.inputs])
-            values[blob] = np.asarray(value, float).reshape(shape)
-            yield blob, values[blob]
+                case _:
+                    value = _computed(item, values, rows)
+            values[item] = _typed(value, item, rows)
+            yield item, values[item]
+
+
+def _typed(value: np.ndarray, blob: Blob, rows: int) -> np.ndarray:
+    dtype = np.int32 if blob.dtype == "int32" else float
+    return np.asarray(value).astype(dtype, copy=False).reshape(with_rows(blob.shape, rows))
+
+
+def _run_loop(loop: Loop, values: dict[Blob, np.ndarray], rows: int) -> None:
+    carried = {carry: values[carry.inputs[0]] for carry in loop.carries}
+    stacks: dict[Blob, list[np.ndarray]] = {blob: [] for blob in loop.exits if isinstance(blob.primitive, p.Stack)}
+    direction = -1 if loop.scan.reverse else 1
+    for time in range(loop.scan.length)[::direction]:
+        for blob in loop.body:
+            if isinstance(blob.primitive, p.Current):
+                values[blob] = values[blob.inputs[0]][..., time]
+            else:
+                values[blob] = carried[blob] if blob in carried else _typed(_computed(blob, values, rows), blob, rows)
+        for blob, stack in stacks.items():
+            stack.append(values[blob.inputs[0]])
+        carried = {carry: values[following] for carry, following in loop.carries.items()}
+    for blob in loop.exits:
+        values[blob] = np.stack(stacks[blob][::direction], -1) if blob in stacks else carried[blob.inputs[0]]
 
 
 def _uniform(key: int, iteration: int, row: np.ndarray, size: int) -> np.ndarray:
@@ -81,8 +110,10 @@ def _uniform(key: int, iteration: int, row: np.ndarray, size: int) -> np.ndarray
     return hashing.uniform_bits(key, *(each.astype(np.uint32) for each in counters)) / 2**hashing.UNIFORM_BITS
 
 
-def _compute(primitive: p.Primitive, shape: Shape, inputs: list[np.ndarray]) -> np.ndarray:
-    match primitive, inputs:
+@np.errstate(all="ignore")
+def _computed(blob: Blob, values: Mapping[Blob, np.ndarray], rows: int) -> np.ndarray:
+    shape, inputs = with_rows(blob.shape, rows), [values[x] for x in blob.inputs]
+    match blob.primitive, inputs:
         case p.Constant(_, value), _:
             return np.full(shape, value)
         case p.Table() as table, _:
@@ -98,53 +129,66 @@ def _compute(primitive: p.Primitive, shape: Shape, inputs: list[np.ndarray]) -> 
             return np.broadcast_to(x.reshape(sizes), shape)
         case p.Reshape() | p.Override(), [x, *_]:
             return x
-        case p.Shift(_, start, step), [x]:
-            for axis, size in enumerate(shape):
-                index = start[axis] + step[axis] * np.arange(size)
-                x = _gather(x, index.reshape([-1 if each == axis else 1 for each in range(x.ndim)]), axis)
-            return x
+        case p.Slice(_, start, step), [x]:
+            grid = np.indices(shape, sparse=True)
+            return _take(x, [first + by * index for first, by, index in zip(start, step, grid, strict=True)])
         case p.Gather(axis), [x, index]:
-            return _gather(x, index, axis)
-        case p.Convolution() as convolution, [a, b]:
-            return _convolution(convolution, a, b)
+            return _take(x, _pointed_at(x.shape, axis, index))
+        case p.ScatterAdd(axis), [x, index]:
+            return _add_at(shape, _pointed_at(shape, axis, index), x)
+        case p.Contraction(_, nest), [a, b]:
+            return _contraction(nest, a, b, shape, rows)
         case p.Pool("sum", window), [x]:
             return reduce(np.add, _taps(x, window, 0))
         case p.Pool("max", window), [x]:
             return reduce(np.maximum, _taps(x, window, -np.inf))
-        case p.Winner(window), [x, pooled]:
+        case p.Argmax(window), [x, pooled]:
             return np.argmax([tap == pooled for tap in _taps(x, window, np.nan)], axis=0)
         case p.Unpool(window), [y]:
             return _add_taps([y for _ in window.taps()], window)
-        case p.Unpool(window), [y, winner]:
-            return _add_taps([np.where(winner == tap, y, 0) for tap in range(math.prod(window.kernel))], window)
-    raise NotImplementedError(primitive)
+        case p.Unpool(window), [y, argmax]:
+            return _add_taps([np.where(argmax == tap, y, 0) for tap in range(math.prod(window.kernel))], window)
+    raise NotImplementedError(blob)
 
 
-def _gather(x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:
-    inside = (index >= 0) & (index < x.shape[axis])
-    return np.where(inside, np.take_along_axis(x, np.where(inside, index, 0).astype(int), axis), 0)
+def _pointed_at(shape: Shape, axis: int, index: np.ndarray) -> list[np.ndarray]:
+    return [index if each == axis else grid for each, grid in enumerate(np.indices(shape, sparse=True))]
 
 
-def _convolution(product: p.Convolution, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Axes: t tap, r row, g group, c channel, f filter, o output position."""
-    window, groups, rows, positions = product.window, product.groups, len(a), math.prod(product.window.out)
-    taps = math.prod(window.kernel)
+def _numbers(shape: Shape, indices: Sequence[np.ndarray]) -> np.ndarray:
+    """Each position's number in C order. Those outside `shape` all get the number after the last."""
+    number, outside = np.zeros((), np.intp), math.prod(shape)
+    for axis, (index, size) in enumerate(zip(indices, shape, strict=True)):
+        stride = np.intp(math.prod(shape[axis + 1 :]))
+        number = number + np.where((index >= 0) & (index < size), index * stride, outside)
+    return np.minimum(number, outside)
 
-    def x(values: np.ndarray) -> np.ndarray:
-        return np.reshape(_taps(values, window, 0), (taps, rows, groups, -1, positions))
 
-    def w(values: np.ndarray) -> np.ndarray:
-        return values.reshape(groups, product.filters // groups, -1, taps)
+def _take(x: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray:
+    """0 outside `x`."""
+    return np.append(x, 0)[_numbers(x.shape, indices)]
 
-    def y(values: np.ndarray) -> np.ndarray:
-        return values.reshape(rows, groups, -1, positions)
 
-    if isinstance(product, p.Convolve):
-        return np.einsum("trgco,gfct->rgfo", x(a), w(b), optimize=True)
-    if isinstance(product, p.ConvolveWeight):
-        return np.einsum("trgco,rgfo->gfct", x(a), y(b), optimize=True)
-    by_tap = np.einsum("rgfo,gfct->trgco", y(a), w(b), optimize=True)
-    return _add_taps(list(by_tap.reshape(taps, rows, -1, *window.out)), window)
+def _add_at(shape: Shape, indices: Sequence[np.ndarray], terms: np.ndarray) -> np.ndarray:
+    """The transpose of `_take`."""
+    numbers, terms = np.broadcast_arrays(_numbers(shape, indices), terms)
+    return np.bincount(numbers.ravel(), terms.ravel(), math.prod(shape) + 1)[:-1]
+
+
+def _contraction(nest: Nest, a: np.ndarray, b: np.ndarray, shape: Shape, rows: int) -> np.ndarray:
+    sizes = {name: rows if size == ROWS else size for name, size in nest.loops}
+
+    def spelled_out(position: Position) -> tuple[list[np.ndarray], list[int]]:
+        """Its indices, with one axis for each loop that they use, and the numbers of those loops."""
+        used = [name for name in sizes if name in variables_in(position)]
+        grid = dict(zip(used, np.indices([sizes[name] for name in used], sparse=True), strict=True))
+        indices = [np.asarray(sum(grid[name] * by for name, by in each.terms) + each.constant) for each in position]
+        return indices, [list(sizes).index(name) for name in used]
+
+    (at_a, a_loops), (at_b, b_loops), (at_out, out_loops) = map(spelled_out, [nest.a, nest.b, nest.out])
+    fed = [loop for loop in out_loops if loop in a_loops + b_loops]
+    terms = np.einsum(_take(a, at_a), a_loops, _take(b, at_b), b_loops, fed, optimize=True)
+    return _add_at(shape, at_out, terms[tuple(slice(None) if loop in fed else None for loop in out_loops)])
 
 
 def _padded(x: np.ndarray, window: Window, fill: float) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from minidl.graph.blob import Blob, Origin, made_by, ordered
 from minidl.graph.gradients import gradients
-from minidl.graph.primitives import ROWS, Shape
+from minidl.graph.shapes import ROWS, Shape
 from minidl.graph.step import Step
 from minidl.graph.window import Window
 

@@ -5,17 +5,25 @@ result before that leaves the registers. Constants, views and cheap maps are com
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from minidl.graph import primitives as p
 from minidl.graph.blob import Blob, made_by, ordered
+from minidl.graph.scans import Loop, with_loops
+from minidl.graph.shapes import Shape, row_size
 from minidl.graph.step import Step
 
 _CHEAP = {"copy", "relu", "abs", "add", "subtract", "multiply", "maximum", "less", "less_equal", "equal", "where"}
 _RECOMPUTE_UP_TO = 4  # cheap maps: fewer cycles than a trip to memory
 _INLINE_UP_TO = 64  # bounds the depth to which a code generator recurses
-_RESULTS_UP_TO = 16  # bounds a kernel's code and arguments, however long a layer's unrolled loop is
+_RESULTS_UP_TO = 16  # bounds a kernel's code and arguments
+
+COPIES = p.Carry | p.Final | p.Stack
+"""To a kernel, each of these is a copy of its first input. A `Stack` is stored at the present time of its last axis."""
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(eq=False)
@@ -23,8 +31,8 @@ class Kernel:
     """Computes `results`, all of one shape, element by element and in this order, and stores those in `writes`.
 
     To find a value, follow `inputs` until a blob in `reads` or an earlier result. Only the first result can be
-    an anchor. `reads` has the input of a Reshape, the first input of a Winner, and the inputs of an anchor, except
-    that a Reduce may compute its own.
+    an anchor. `reads` has the input of a Reshape, the first input of an Argmax, and the inputs of an anchor, except
+    that a Reduce may compute its own. A ScatterAdd or an AllReduce is alone in its kernel.
     """
 
     results: list[Blob]
@@ -33,12 +41,37 @@ class Kernel:
     level: int = 1
 
     @property
-    def shape(self) -> p.Shape:
-        return self.results[0].shape
+    def shape(self) -> Shape:
+        first = self.results[0]
+        return first.shape[:-1] if isinstance(first.primitive, p.Stack) else first.shape
 
     @property
     def anchor(self) -> Blob | None:
         return self.results[0] if is_anchor(self.results[0]) else None
+
+
+@dataclass(eq=False, kw_only=True)
+class ScanKernel(Kernel):
+    """Runs `before`, then `body` at each time, then `after`. Its one result is the `Recurrence`.
+
+    `carries` has the blob that gives each carry its next value: that one is written into the carry's memory. `reads`
+    has what the kernels read from outside, and `writes` all else that they write.
+    """
+
+    scan: p.Scan
+    before: list[Kernel]
+    body: list[Kernel]
+    after: list[Kernel]
+    carries: dict[Blob, Blob]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [*self.before, *self.body, *self.after]
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether each row can go through all of time on its own."""
+        return all(kernel.results[0].has_rows for kernel in self.kernels)
 
 
 @dataclass
@@ -55,7 +88,7 @@ class Fused:
 
 
 def is_anchor(blob: Blob) -> bool:
-    return not isinstance(blob.primitive, p.Source | p.Map | p.View | p.Winner)
+    return not isinstance(blob.primitive, p.Source | p.Map | p.View | p.Argmax | COPIES)
 
 
 def is_given(blob: Blob) -> bool:
@@ -64,51 +97,25 @@ def is_given(blob: Blob) -> bool:
 
 
 def fuse(step: Step, enabled: bool = True, keep: Collection[Blob] = ()) -> Fused:
-    """Group a simplified step into kernels. The blobs in `keep` are stored, and start a kernel of their own."""
+    """Group an optimized step into kernels. The blobs in `keep` are stored, and start a kernel of their own."""
     outputs = {name: _copy(blob) for name, blob in step.outputs.items()}
     updates = {name: _copy(blob) for name, blob in step.updates.items()}
     ends = [*outputs.values(), *updates.values()]
     order = ordered(ends)
     stored = _choose_stored(order, {*ends, *keep}) if enabled else set(order)
-
-    kernels: list[Kernel] = []
-    maker: dict[Blob, Kernel] = {}
-    scattered: dict[Kernel, set[Blob]] = defaultdict(set)  # read at other indices than the one being written
-    for blob in order:
-        if blob not in stored or is_given(blob):
-            continue
-        leaves = list(_leaves(blob, stored))
-        elsewhere = {leaf for leaf, aligned in leaves if not aligned}
-        makers = {maker[leaf] for leaf, _ in leaves if leaf in maker}
-        level = max((kernel.level for kernel in makers), default=0)
-        latest = [kernel for kernel in makers if kernel.level == level]
-        # Joining the one kernel that is later than all the other inputs cannot close a cycle.
-        joins = len(latest) == 1 and enabled and not is_anchor(blob) and blob not in keep
-        if (
-            joins
-            and len(latest[0].results) < _RESULTS_UP_TO
-            and elsewhere.isdisjoint(latest[0].results)
-            and not isinstance(latest[0].results[0].primitive, p.Share)
-        ):
-            kernel = latest[0]
-            kernel.results.append(blob)
-        else:
-            kernel = Kernel([blob], level=level + 1)
-            kernels.append(kernel)
-        maker[blob] = kernel
-        kernel.reads = list(dict.fromkeys(kernel.reads + [x for x, _ in leaves if maker.get(x) is not kernel]))
-        scattered[kernel] |= elsewhere
-
-    read = {blob for kernel in kernels for blob in kernel.reads}
-    written = read.union(ends)
-    for kernel in kernels:
-        kernel.writes = [blob for blob in kernel.results if blob in written]
-    return Fused(_with_safe_updates(kernels, updates, maker, scattered, read), outputs, updates)
+    grouping = _Grouping(stored, lambda blob: enabled and blob not in keep)
+    grouping.add(with_loops(order), set(ends))
+    kernels = grouping.with_safe_updates(updates, lambda x: x.primitive.name if type(x.primitive) is p.Variable else "")
+    return Fused(kernels, outputs, updates)
 
 
 def _copy(blob: Blob) -> Blob:
     with made_by(blob.origin):
         return Blob(p.Map("copy"), blob)
+
+
+def _operands(blob: Blob) -> Sequence[Blob]:
+    return blob.inputs[:1] if isinstance(blob.primitive, COPIES) else blob.inputs
 
 
 def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
@@ -117,12 +124,14 @@ def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
     for blob in order:
         for x in blob.inputs:
             readers[x].add(blob)
-        if is_anchor(blob) or is_given(blob) or isinstance(blob.primitive, p.Winner):
+            if blob.scan and not x.scan and not isinstance(x.primitive, p.Constant | p.View):
+                stored.add(x)  # or it would be computed at each time
+        if is_anchor(blob) or is_given(blob) or isinstance(blob.primitive, p.Argmax | COPIES):
             stored.add(blob)
         match blob.primitive:
-            case p.Rearrange() | p.Shift() if isinstance(blob.inputs[0].primitive, p.View):
+            case p.Rearrange() | p.Slice() | p.Current() if isinstance(blob.inputs[0].primitive, p.View):
                 pass
-            case p.Map() | p.Reduce():
+            case p.Map() | p.Reduce() | p.Recurrence() | p.Carry() | p.Stack():
                 pass
             case _:
                 stored.update(blob.inputs)
@@ -137,60 +146,120 @@ def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
         is_cheap = is_view or getattr(blob.primitive, "function", None) in _CHEAP
         total = (1 if is_cheap else _RECOMPUTE_UP_TO + 1) + sum(cost[x] for x in set(blob.inputs))
         leaves = {leaf for x in blob.inputs if x.shape == blob.shape for leaf in large_leaves[x]}
-        if is_view and p.row_size(blob.inputs[0].shape) >= p.row_size(blob.shape):
+        if is_view and row_size(blob.inputs[0].shape) >= row_size(blob.shape):
             leaves = {blob}
         reader, *others = readers[blob]
-        computed_once = not others and (reader.shape == blob.shape or isinstance(reader.primitive, p.Reduce))
-        if total > _INLINE_UP_TO or not (is_view or computed_once or (total <= _RECOMPUTE_UP_TO and len(leaves) <= 1)):
+        reads_once = reader.shape == blob.shape or isinstance(reader.primitive, p.Reduce | p.Recurrence | p.Stack)
+        is_slight = is_view or (total <= _RECOMPUTE_UP_TO and len(leaves) <= 1)
+        if total > _INLINE_UP_TO or not (is_slight or (reads_once and not others)):
             stored.add(blob)
         else:
             cost[blob], large_leaves[blob] = total, leaves
     return stored
 
 
-def _leaves(root: Blob, stored: set[Blob]) -> Iterator[tuple[Blob, bool]]:
-    """The stored blobs that `root` is computed from, and whether each is read at the index being written."""
-    pending = [(root, True)]
-    seen = set()
-    while pending:
-        blob, aligned = pending.pop()
-        for position, x in enumerate(blob.inputs):
-            same_index = isinstance(blob.primitive, p.Map) or (isinstance(blob.primitive, p.Winner) and position == 1)
-            visit = (x, aligned and same_index and x.shape == blob.shape)
-            if visit not in seen:
-                seen.add(visit)
-                if x in stored:
-                    yield visit
-                else:
-                    pending.append(visit)
+class _Grouping:
+    """The kernels of a step, or of a scan's body."""
 
+    def __init__(self, stored: set[Blob], may_join: Callable[[Blob], bool]) -> None:
+        self.kernels: list[Kernel] = []
+        self._stored, self._may_join = stored, may_join
+        self._maker: dict[Blob, Kernel] = {}
+        self._scattered: dict[Kernel, set[Blob]] = defaultdict(set)  # read at other indices than the one being written
+        self._read: set[Blob] = set()
 
-def _with_safe_updates(
-    kernels: list[Kernel],
-    updates: dict[str, Blob],
-    maker: dict[Blob, Kernel],
-    scattered: dict[Kernel, set[Blob]],
-    read: set[Blob],
-) -> list[Kernel]:
-    """Order the kernels so that updates can be in place. One that cannot goes through a copy at the end."""
-    readers: dict[str, list[tuple[Kernel, Blob]]] = defaultdict(list)
-    for kernel in kernels:
-        for blob in kernel.reads:
-            if isinstance(blob.primitive, p.Variable):
-                readers[blob.primitive.name].append((kernel, blob))
-    for name, update in updates.items():
-        kernel = maker[update]
-        if read.isdisjoint(kernel.writes):
-            kernel.level = max([kernel.level, *(other.level + 1 for other, _ in readers[name] if other is not kernel)])
+    def add(self, items: Sequence[Blob | Loop], ends: Collection[Blob]) -> None:
+        for item in items:
+            if isinstance(item, Loop):
+                self._add_loop(item)
+            elif item in ends or (item in self._stored and not is_given(item)):
+                self._add_blob(item)
+        self._read = {blob for kernel in self.kernels for blob in kernel.reads}
+        written = self._read.union(ends)
+        for kernel in self.kernels:
+            kernel.writes = kernel.writes or [blob for blob in kernel.results if blob in written]
 
-    order = sorted(kernels, key=lambda kernel: kernel.level)
-    place = {kernel: position for position, kernel in enumerate(order)}
-    for name, update in updates.items():
-        kernel = maker[update]
-        if any(
-            variable in scattered[kernel] if other is kernel else place[other] > place[kernel]
-            for other, variable in readers[name]
+    def _add_blob(self, blob: Blob) -> None:
+        leaves = list(self._leaves(blob))
+        elsewhere = {leaf for leaf, aligned in leaves if not aligned}
+        makers = {self._maker[leaf] for leaf, _ in leaves if leaf in self._maker}
+        level = max((kernel.level for kernel in makers), default=0)
+        latest = [kernel for kernel in makers if kernel.level == level]
+        # Joining the one kernel that is later than all the other inputs cannot close a cycle.
+        if (
+            len(latest) == 1
+            and self._may_join(blob)
+            and not is_anchor(blob)
+            and len(latest[0].results) < _RESULTS_UP_TO
+            and elsewhere.isdisjoint(latest[0].results)
+            and not isinstance(latest[0].results[0].primitive, p.AllReduce | p.ScatterAdd | p.Recurrence)
         ):
-            updates[name] = _copy(update)
-            order.append(Kernel([updates[name]], reads=[update], writes=[updates[name]]))
-    return order
+            kernel = latest[0]
+            kernel.results.append(blob)
+        else:
+            kernel = Kernel([blob], level=level + 1)
+            self.kernels.append(kernel)
+        self._maker[blob] = kernel
+        kernel.reads = list(dict.fromkeys(kernel.reads + [x for x, _ in leaves if self._maker.get(x) is not kernel]))
+        self._scattered[kernel] |= elsewhere
+
+    def _add_loop(self, loop: Loop) -> None:
+        before, body, after = (_Grouping(self._stored, self._may_join) for _ in range(3))
+        carries = {carry: _copy(following) for carry, following in loop.carries.items()}
+        finals = [blob for blob in loop.exits if isinstance(blob.primitive, p.Final)]
+        ends = [*(blob for blob in loop.exits if blob not in finals), *carries.values()]
+        before.add(list(carries), carries)
+        body.add([*(blob for blob in loop.body if blob not in carries), *ends], set(ends))
+        after.add(finals, finals)
+        steps = body.with_safe_updates(carries, lambda blob: blob)
+        kernel = ScanKernel(
+            [loop.recurrence], scan=loop.scan, before=before.kernels, body=steps, after=after.kernels, carries=carries
+        )
+        written = dict.fromkeys(blob for each in kernel.kernels for blob in each.writes)
+        kernel.reads = list(dict.fromkeys(x for each in kernel.kernels for x in each.reads if x not in written))
+        kernel.writes = [blob for blob in written if blob not in carries.values()]
+        kernel.level = 1 + max((self._maker[x].level for x in kernel.reads if x in self._maker), default=0)
+        self.kernels.append(kernel)
+        self._maker |= dict.fromkeys(loop.exits, kernel)
+
+    def _leaves(self, root: Blob) -> Iterator[tuple[Blob, bool]]:
+        """The stored blobs that `root` is computed from, and whether each is read at the index being written."""
+        pending = [(root, True)]
+        seen = set()
+        while pending:
+            blob, aligned = pending.pop()
+            for position, x in enumerate(_operands(blob)):
+                follows = isinstance(blob.primitive, p.Map) or (isinstance(blob.primitive, p.Argmax) and position == 1)
+                visit = (x, aligned and (isinstance(blob.primitive, COPIES) or (follows and x.shape == blob.shape)))
+                if visit not in seen:
+                    seen.add(visit)
+                    if x in self._stored:
+                        yield visit
+                    else:
+                        pending.append(visit)
+
+    def with_safe_updates(self, updates: dict[Key, Blob], key_of: Callable[[Blob], Key]) -> list[Kernel]:
+        """The kernels, ordered so that updates can be in place. One that cannot goes through a copy at the end.
+
+        `key_of` gives, for a blob that is read, the key of the update that overwrites it.
+        """
+        readers: dict[Key, list[tuple[Kernel, Blob]]] = defaultdict(list)
+        for kernel in self.kernels:
+            for blob in kernel.reads:
+                readers[key_of(blob)].append((kernel, blob))
+        for key, update in updates.items():
+            kernel = self._maker[update]
+            if self._read.isdisjoint(kernel.writes):
+                kernel.level = max([kernel.level, *(each.level + 1 for each, _ in readers[key] if each is not kernel)])
+
+        order = sorted(self.kernels, key=lambda kernel: kernel.level)
+        place = {kernel: position for position, kernel in enumerate(order)}
+        for key, update in updates.items():
+            kernel = self._maker[update]
+            if any(
+                old in self._scattered[kernel] if other is kernel else place[other] > place[kernel]
+                for other, old in readers[key]
+            ):
+                updates[key] = _copy(update)
+                order.append(Kernel([updates[key]], reads=[update], writes=[updates[key]]))
+        return order

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from minidl.errors import BackendError
 from minidl.graph.blob import Blob
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 
 Key = TypeVar("Key", bound=Hashable)
 

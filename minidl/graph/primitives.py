@@ -1,63 +1,49 @@
 """The few operations that every layer, gradient and update is made of, each with its shape rule.
 
-All values are float32. Truth is 1 or 0, and an index is a whole number, exact up to 2²⁴.
+Values are float32, or int32 where they must be exact. Truth is a float32 1 or 0.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal
 
 import numpy as np
 
 from minidl.errors import ShapeError
+from minidl.graph.index import Nest
+from minidl.graph.shapes import ROWS, Shape, broadcast_shape, ceil_div, describe, row_size, size_of, with_rows  # noqa: F401
 from minidl.graph.window import Geometry, Window
 
-Shape = tuple[int, ...]
+DType = Literal["float32", "int32"]
 
-ROWS = -1
-"""The size of axis 0 in a blob with one entry for each row of the batch, however many there are."""
-
-
-def describe(shape: Shape) -> str:
-    """A shape as users read it: `(rows, 20, 24)`."""
-    return str(tuple(shape)).replace(f"({ROWS},", "(rows,")
-
-
-def row_size(shape: Shape) -> int:
-    """The number of values in one row, or in all if there are no rows."""
-    return abs(prod(shape))
-
-
-def size_of(shape: Shape, rows: int) -> int:
-    """The number of values in a batch of `rows` rows."""
-    return row_size(shape) * (rows if ROWS in shape else 1)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def with_rows(shape: Shape, rows: int) -> Shape:
-    """The shape of a batch of `rows` rows."""
-    return tuple(rows if size == ROWS else size for size in shape)
+COMPARISONS = ("less", "less_equal", "equal")
+INTEGER_FUNCTIONS = ("copy", "relu", "abs", "add", "subtract", "multiply", "floor_divide", "maximum", "where")
+LEAST_INTEGER = -(2**31)
 
 
 @dataclass(frozen=True)
 class Primitive(Geometry):
     def result(self, *shapes: Shape) -> Shape:
         """The shape of the result, given those of the inputs."""
-        raise NotImplementedError
+        return shapes[0]
+
+    def result_type(self, *dtypes: DType) -> DType:
+        return dtypes[0] if dtypes else "float32"
 
 
 @dataclass(frozen=True)
 class Source(Primitive):
-    """A primitive without inputs."""
+    """A primitive without inputs. A `Feed`, `Constant` or `Table` may be int32."""
 
     shape: Shape
+    dtype: DType = field(default="float32", kw_only=True)
 
     def result(self, *shapes: Shape) -> Shape:
         return self.shape
+
+    def result_type(self, *dtypes: DType) -> DType:
+        return self.dtype
 
 
 @dataclass(frozen=True)
@@ -83,13 +69,13 @@ class Constant(Source):
 
 @dataclass(frozen=True)
 class Table(Source):
-    """A fixed array, held as float32 bytes so that equal tables compare equal."""
+    """A fixed array, held as bytes so that equal tables compare equal."""
 
     content: bytes
 
     @property
     def values(self) -> np.ndarray:
-        return np.frombuffer(self.content, np.float32).reshape(self.shape)
+        return np.frombuffer(self.content, self.dtype).reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -103,8 +89,12 @@ class Uniform(Source):
 class Map(Primitive):
     """One function of each element. The inputs are scalars, or have the result's rank and are broadcast.
 
-    One input: copy, relu, abs, floor, sqrt, exp, log, tanh, erf, cos. Two: add, subtract, multiply, divide,
-    maximum, less, less_equal, equal. Three: where. NaN passes through relu and maximum.
+    One input: copy, relu, abs, floor, sqrt, exp, log, tanh, erf, cos, to_int, to_float. Two: add, subtract, multiply,
+    divide, floor_divide, maximum, less, less_equal, equal. Three: where. NaN passes through relu and maximum.
+
+    Inputs have one type, but for the condition of `where`, which is float32. Comparisons and `INTEGER_FUNCTIONS` take
+    int32, which wraps around. floor_divide takes nothing else, and gives 0 for a divisor of 0. to_int rounds toward 0,
+    and gives `LEAST_INTEGER` for NaN and for what int32 cannot hold.
     """
 
     function: str
@@ -112,12 +102,10 @@ class Map(Primitive):
     def result(self, *shapes: Shape) -> Shape:
         return broadcast_shape(shapes)
 
-
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    sizes = [set(axis) - {1} for axis in zip(*filter(None, shapes), strict=True)]
-    if any(len(axis) > 1 for axis in sizes):
-        raise ShapeError(f"the shapes {' and '.join(map(describe, shapes))} do not fit element by element.")
-    return tuple(axis.pop() if axis else 1 for axis in sizes)
+    def result_type(self, *dtypes: DType) -> DType:
+        if self.function in INTEGER_FUNCTIONS:
+            return dtypes[-1]
+        return "int32" if self.function == "to_int" else "float32"
 
 
 @dataclass(frozen=True)
@@ -170,24 +158,10 @@ class Reshape(View):
             raise ShapeError(f"{describe(shapes[0])} cannot be reshaped to {describe(self.shape)}: the sizes differ.")
         return super().result(*shapes)
 
-    def groups(self, before: Shape) -> list[tuple[list[int], list[int]]]:
-        """The shortest runs of axes, before and after, that hold the same values. Rows and axes of 1 are in none."""
-        old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (before, self.shape))
-        groups = []
-        while old:
-            ours, theirs = [old.pop(0)], [new.pop(0)]
-            while difference := prod(before[axis] for axis in ours) - prod(self.shape[axis] for axis in theirs):
-                if difference < 0:
-                    ours.append(old.pop(0))
-                else:
-                    theirs.append(new.pop(0))
-            groups.append((ours, theirs))
-        return groups
-
 
 @dataclass(frozen=True)
-class Shift(View):
-    """`result[i] = x[start + i * step]` on each axis, with steps of ±1, and 0 outside `x`: slice, pad, mirror."""
+class Slice(View):
+    """`result[i] = x[start + i * step]` on each axis, and 0 outside `x`. So it also pads and mirrors."""
 
     start: tuple[int, ...]
     step: tuple[int, ...]
@@ -203,83 +177,79 @@ class Shift(View):
 
 @dataclass(frozen=True)
 class Gather(Primitive):
-    """`(x, index)`: the element of `x` at `index` along `axis`, or 0 if there is none. Other axes broadcast."""
+    """`(x, index)`: the element of `x` at the int32 `index` along `axis`, or 0 if there is none.
+
+    The other axes broadcast.
+    """
 
     axis: int
 
     def result(self, *shapes: Shape) -> Shape:
         x, index = shapes
         if len(index) != len(x):
-            raise ShapeError(f"gather cannot pick from {describe(x)} by an index of more axes, {describe(index)}.")
+            raise ShapeError(f"an index of more axes, {describe(index)}, cannot point into {describe(x)}.")
         if x[self.axis] == ROWS:
-            raise ShapeError("gather cannot pick among rows: only a sum or a maximum mixes them.")
+            raise ShapeError("an index cannot pick among rows: only a sum or a maximum mixes them.")
         return broadcast_shape([(*x[: self.axis], 1, *x[self.axis + 1 :]), index])
 
 
 @dataclass(frozen=True)
-class Convolution(Primitive):
-    """The three products of input `x`, weight `w` and output `y`; each is the gradient of the other two.
+class ScatterAdd(Primitive):
+    """`(values, index)`: the transpose of a `Gather` from an `x` of `shape`. `values` has that gather's shape.
 
-    `x` is `(rows, channels, *size)`, `w` is `(filters, channels / groups, *kernel)` and `y` is
-    `(rows, filters, *out)`. In an inner product, which is `flat`, `y` is `(rows, filters)`.
+    Each element of the result adds up the float32 values that point at it, in a fixed order.
+    """
+
+    axis: int
+    shape: Shape
+
+    def result(self, *shapes: Shape) -> Shape:
+        values, index = shapes
+        if Gather(self.axis).result(self.shape, index) != values:
+            raise ShapeError(
+                f"values of shape {describe(values)} with an index of shape {describe(index)} cannot be added along "
+                f"axis {self.axis} of {describe(self.shape)}."
+            )
+        return self.shape
+
+
+@dataclass(frozen=True)
+class Convolution(Geometry):
+    """What makes a contraction one of the three products of a convolution, each the gradient of the other two.
+
+    `x` is `(rows, channels, *size)`, `w` is `(filters, channels / groups, *kernel)` and `y` is `(rows, filters, *out)`.
+    `roles` says which of them the two inputs and the result are.
     """
 
     window: Window
     channels: int
     filters: int
     groups: int = 1
-    flat: bool = False
+    roles: str = "xwy"
 
     @property
-    def x_shape(self) -> Shape:
-        return (ROWS, self.channels, *self.window.size)
-
-    @property
-    def w_shape(self) -> Shape:
-        return (self.filters, self.channels // self.groups, *self.window.kernel)
-
-    @property
-    def y_shape(self) -> Shape:
-        return (ROWS, self.filters, *(() if self.flat else self.window.out))
-
-    @property
-    def multiplications(self) -> int:
-        """For one row."""
-        return prod(self.w_shape) * prod(self.window.out)
-
-    def _checked(self, found: Sequence[Shape], expected: Sequence[Shape], result: Shape) -> Shape:
-        if self.channels % self.groups or self.filters % self.groups:
-            raise ShapeError(f"{self.groups} groups do not divide {self.channels} channels and {self.filters} filters.")
-        if list(found) != list(expected):
-            raise ShapeError(
-                f"the convolution needs {' and '.join(map(describe, expected))}, "
-                f"and got {' and '.join(map(describe, found))}."
-            )
-        return result
+    def shapes(self) -> dict[str, Shape]:
+        return {
+            "x": (ROWS, self.channels, *self.window.size),
+            "w": (self.filters, self.channels // self.groups, *self.window.kernel),
+            "y": (ROWS, self.filters, *self.window.out),
+        }
 
 
 @dataclass(frozen=True)
-class Convolve(Convolution):
-    """`(x, w)` gives `y`."""
+class Contraction(Primitive):
+    """`(a, b)`: every product of float32 arrays. Either input may have rows, and the result may sum over them.
+
+    Without a `convolution`, each index is one loop or 0, as in an einsum. With one, the arrays may have one more axis
+    at the end than it says: the steps of a scan.
+    """
+
+    shape: Shape
+    nest: Nest
+    convolution: Convolution | None = None
 
     def result(self, *shapes: Shape) -> Shape:
-        return self._checked(shapes, [self.x_shape, self.w_shape], self.y_shape)
-
-
-@dataclass(frozen=True)
-class ConvolveBack(Convolution):
-    """`(y, w)` gives `x`: the input's gradient, and a deconvolution."""
-
-    def result(self, *shapes: Shape) -> Shape:
-        return self._checked(shapes, [self.y_shape, self.w_shape], self.x_shape)
-
-
-@dataclass(frozen=True)
-class ConvolveWeight(Convolution):
-    """`(x, y)` gives `w`, summed over rows: the weight's gradient."""
-
-    def result(self, *shapes: Shape) -> Shape:
-        return self._checked(shapes, [self.x_shape, self.y_shape], self.w_shape)
+        return self.shape
 
 
 @dataclass(frozen=True)
@@ -297,8 +267,8 @@ class Pool(Primitive):
 
 
 @dataclass(frozen=True)
-class Winner(Primitive):
-    """`(x, pooled)`: the number, in C order, of the first tap whose value is the pooled one; 0 if none is."""
+class Argmax(Primitive):
+    """`(x, pooled)`: the number, in C order and as a float32, of the first tap whose value is the pooled one, or 0."""
 
     window: Window
 
@@ -308,7 +278,7 @@ class Winner(Primitive):
 
 @dataclass(frozen=True)
 class Unpool(Primitive):
-    """`(y,)` adds each value to every tap of its window, and `(y, winner)` to the winning tap alone."""
+    """`(y,)` adds each value to every tap of its window, and `(y, argmax)` to that tap alone."""
 
     window: Window
 
@@ -325,13 +295,10 @@ def _pooled(shape: Shape, window: Window, before: Shape, after: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class Share(Primitive):
+class AllReduce(Primitive):
     """`(x, *earlier)`: the sum or maximum of `x` over all processes, taken after the `earlier` ones."""
 
     mode: Literal["sum", "max"]
-
-    def result(self, *shapes: Shape) -> Shape:
-        return shapes[0]
 
 
 @dataclass(frozen=True)
@@ -340,10 +307,61 @@ class Override(Primitive):
 
     rule: Callable[[Any], Sequence[Any]]
 
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A loop over the times 0 to `length` - 1, or the other way. Sequences have time as their last axis.
+
+    Its body is part of the graph: the blobs that depend on a `Carry` or a `Current`, up to a `Final` or a `Stack`.
+    So every pass works inside a loop as it does outside, and a gradient can ask for any of the body's values.
+    """
+
+    length: int
+    reverse: bool = False
+
+
+@dataclass(frozen=True)
+class Carry(Primitive):
+    """`(first,)`: `first` in the first step, and then what the `Recurrence` gave it in the step before."""
+
+    scan: Scan
+    number: int
+
+
+@dataclass(frozen=True)
+class Current(View):
+    """`(sequence,)`: its entry for the present time."""
+
+    scan: Scan
+
+
+@dataclass(frozen=True)
+class Recurrence(Primitive):
+    """`(*carries, *their next values)`: closes the loop. It has no value."""
+
+    scan: Scan
+
     def result(self, *shapes: Shape) -> Shape:
-        return shapes[0]
+        return ()
+
+
+@dataclass(frozen=True)
+class Final(Primitive):
+    """`(carry, recurrence)`: the carry after the last step."""
+
+    scan: Scan
+
+
+@dataclass(frozen=True)
+class Stack(Primitive):
+    """`(value, recurrence)`: the sequence of the value at each time."""
+
+    scan: Scan
+
+    def result(self, *shapes: Shape) -> Shape:
+        return (*shapes[0], self.scan.length)
 
 
 def multiply_adds(primitive: Primitive, rows: int) -> int:
     """The work of a product on `rows` rows, and 0 for any other primitive."""
-    return rows * primitive.multiplications if isinstance(primitive, Convolution) else 0
+    return primitive.nest.multiply_adds(rows) if isinstance(primitive, Contraction) else 0

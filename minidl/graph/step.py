@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from minidl.errors import ConfigError
 from minidl.graph.blob import Blob, made_by, ordered
-from minidl.graph.primitives import Feed, Shape, Variable
+from minidl.graph.primitives import Feed, Variable
+from minidl.graph.shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,14 @@ class Step:
 
     outputs: Mapping[str, Blob]
     updates: Mapping[str, Blob] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for blob in (*self.outputs.values(), *self.updates.values()):
+            if blob.scan:
+                raise ConfigError(
+                    f"The layer {blob.origin.layer!r} uses a blob from inside a scan outside it. Return that blob from "
+                    "the scan's step, as a carry or an output."
+                )
 
     def blobs(self) -> list[Blob]:
         """All that the step needs, each after its inputs."""

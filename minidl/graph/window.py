@@ -1,10 +1,12 @@
 """The geometry that convolution and pooling share, in any rank."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from minidl.graph.index import Index, Position
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,6 @@ class Window(Geometry):
     pad: tuple[int, ...]
     dilation: tuple[int, ...]
 
-    @classmethod
-    def covering(cls, size: tuple[int, ...]) -> "Window":
-        """The one window that covers its whole input: an inner product."""
-        ones = (1,) * len(size)
-        return cls(size, ones, size, ones, (0,) * len(size), ones)
-
     @property
     def rank(self) -> int:
         return len(self.size)
@@ -49,6 +45,11 @@ class Window(Geometry):
         """How far the last window reaches past the end of the input."""
         axes = zip(self.size, self.out, self.kernel, self.stride, self.pad, self.dilation, strict=True)
         return tuple(max(0, (o - 1) * s + (k - 1) * d - p + 1 - n) for n, o, k, s, p, d in axes)
+
+    def inputs(self, out: Sequence[Index], tap: Sequence[Index]) -> Position:
+        """Where in the input a tap of an output lies."""
+        axes = zip(out, tap, self.stride, self.dilation, self.pad, strict=True)
+        return tuple(o * stride + t * dilation - pad for o, t, stride, dilation, pad in axes)
 
     def taps(self) -> Iterator[tuple[int, ...]]:
         """Every position in the kernel, in C order."""

@@ -146,6 +146,86 @@ def _viewed_weight():
     return ops.inner_product(x, weight) + ops.sum(ops.crop(ops.flip(weight, 0), (3, 0), (80, 5)), 1)
 
 
+def _attention():
+    x = convolved(feed("x", 3, 19), "w", 36, 1)
+    queries, keys, values = (ops.reshape(x[:, at : at + 12], (ROWS, 2, 6, 19)) for at in (0, 12, 24))
+    weights = ops.softmax(ops.einsum("rhdq,rhdk->rhqk", queries, keys), -1)
+    return ops.einsum("rhqk,rhdk->rhdq", weights, values)
+
+
+def _integers():
+    x = feed("x", 21)
+    large = ops.to_int(x * 9) * 1_000_003 + 2**24 + 1
+    exact = ops.maximum(abs(large) // 7, ops.relu(large)) % 11 - ops.where(
+        large < 2**24 + 1, large // -5 % 3, large // 0
+    )
+    return x * exact + ops.sum(large, 1, keepdims=True) % 5 + ops.max(-abs(large), 0) % 3 + ops.equal(large % 2, 1)
+
+
+def _lstm(**options):
+    inputs, recurrent, bias = variable("inputs", 80, 3), variable("recurrent", 80, 20), variable("bias", 80)
+
+    def step(state, x):
+        gates = ops.inner_product(x, inputs) + ops.inner_product(state[0], recurrent) + bias
+        write, keep, new, show = (gates[:, at : at + 20] for at in range(0, 80, 20))
+        cell = ops.sigmoid(keep) * state[1] + ops.sigmoid(write) * ops.tanh(new)
+        hidden = ops.sigmoid(show) * ops.tanh(cell)
+        return (hidden, cell), hidden
+
+    (_, cell), sequence = ops.scan(step, (feed("start", 20), ops.full((ROWS, 20), 0)), feed("x", 3, 6), **options)
+    return sequence + cell[..., None]
+
+
+def _convolutional_recurrence():
+    def step(state, x):
+        seen = ops.max_pool(ops.relu(convolved(x, "inputs", 18, 3, pad=1)), window((12,), 2, stride=2))
+        state = ops.tanh(seen + convolved(state, "recurrent", 18, 3, pad=1))
+        return state, convolved(state, "outputs", 2, 3, stride=2)
+
+    return ops.scan(step, ops.full((ROWS, 18, 6), 0), feed("x", 4, 2, 12), axis=1)[1]
+
+
+def _decoder():
+    """It looks up its own last choice, counts in int32, swaps two carries, and attends to a blob from outside."""
+    table, memory = variable("table", 7, 5), feed("memory", 9, 5)
+
+    def step(state, _):
+        a, b, count = state
+        looked = ops.einsum("rt,rtd->rd", ops.softmax(ops.einsum("rtd,rd->rt", memory, a)), memory)
+        return (b, ops.tanh(looked + table[count % 7] + a), count + 3), a
+
+    start = feed("a", 5), feed("b", 5), ops.to_int(abs(feed("count")) * 5)
+    return ops.scan(step, start, length=4)[1]
+
+
+def _rows_mixed_in_a_scan():
+    def step(state, x):
+        hidden, scale = state
+        return (ops.tanh(normalised(dense(hidden, "w", 6)) * scale + x), scale * 0.9), ops.sum(hidden, 0)
+
+    (last, _), totals = ops.scan(step, (feed("start", 6), variable("scale")), feed("x", 6, 3))
+    return last[..., None] + totals
+
+
+def _scan_without_rows():
+    matrix = variable("matrix", 18, 18)
+
+    def step(vector, time):
+        return ops.tanh(matrix @ vector + ops.cos(time)), None
+
+    return feed("x", 18) * ops.scan(step, variable("start", 18), variable("times", 5))[0]
+
+
+def _nested_scans():
+    weight = variable("w")
+
+    def outer(total, line):
+        last, sums = ops.scan(lambda s, x: (ops.tanh(s * weight + x),) * 2, total, line, reverse=True)
+        return last, sums
+
+    return ops.scan(outer, feed("start"), feed("x", 3, 4))[1]
+
+
 RESULTS = {
     "convolution 1-D": lambda: ops.relu(convolved(feed("x", 3, 23), "w", 20, 4, stride=2, pad=2)),
     "convolution 2-D": lambda: convolved(feed("x", 5, 9, 7), "w", 70, (3, 2), pad=(1, 0), dilation=(1, 2)),
@@ -190,6 +270,24 @@ RESULTS = {
     "functions": _functions,
     "random": lambda: feed("x", 3, 19) * Blob(p.Uniform((ROWS, 3, 19), 5)) + Blob(p.Uniform((19,), 6)),
     "a weight through views": _viewed_weight,
+    "strided slices": lambda: convolved(feed("x", 2, 11, 9), "w", 40, 1)[:, 1::2, ::-3, None, 7],
+    "matrix products": lambda: (
+        variable("left", 5, 18) @ (feed("a", 2, 18, 7) @ feed("b", 1, 7, 70)) @ variable("v", 70)
+    ),
+    "a product of weights": lambda: feed("x", 9) @ (variable("down", 9, 3) @ variable("up", 3, 66)),
+    "a product over rows": lambda: (lambda x: ops.einsum("rct,rdt->cd", x, x))(feed("x", 19, 50)),
+    "attention": _attention,
+    "integers": _integers,
+    "embedding": lambda: variable("table", 30, 20)[ops.to_int(feed("tokens", 3, 4) * 15)],
+    "scatter": lambda: ops.scatter_add(feed("x", 3, 40), feed("index", 1, 40) * 9, 2, (ROWS, 3, 12)),
+    "histogram": lambda: ops.scatter_add(feed("x", 50), feed("index", 50) * 99, 1, (1, 150)),
+    "scan": _lstm,
+    "scan backwards": lambda: _lstm(reverse=True),
+    "scan of convolutions": _convolutional_recurrence,
+    "scan without a sequence": _decoder,
+    "scan that mixes rows": _rows_mixed_in_a_scan,
+    "scan without rows": _scan_without_rows,
+    "scan within a scan": _nested_scans,
 }
 
 

@@ -1,0 +1,55 @@
+"""NumPy's basic indexing, as views."""
+
+from numbers import Integral
+from typing import Any
+
+from minidl.errors import ShapeError
+from minidl.graph.primitives import Rearrange, Slice, View
+from minidl.graph.shapes import ROWS, Shape, describe
+
+
+def spelled_out(key: Any, shape: Shape) -> list[Any]:
+    """One entry for each axis, and each None, in place of `...` and of the axes left out."""
+    entries = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [at for at, entry in enumerate(entries) if entry is Ellipsis]
+    missing = len(shape) - sum(entry is not None and entry is not Ellipsis for entry in entries)
+    if missing < 0 or len(ellipses) > 1:
+        raise ShapeError(f"a blob of shape {describe(shape)} takes at most {len(shape)} indices and one `...`.")
+    at = ellipses[0] if ellipses else len(entries)
+    return [*entries[:at], *[slice(None)] * missing, *entries[at + 1 :]]
+
+
+def is_basic(entry: Any) -> bool:
+    return entry is None or isinstance(entry, slice) or (isinstance(entry, Integral) and not isinstance(entry, bool))
+
+
+def views(entries: list[Any], shape: Shape) -> list[View]:
+    """What takes a blob of `shape` to the part that these basic entries pick."""
+    if ROWS in shape and entries[0] != slice(None):
+        raise ShapeError(f"rows stay whole and first, so index {describe(shape)} as x[:, …] or x[..., …].")
+    picks: list[tuple[int, int, int]] = []  # count, start, step
+    axes: list[int | None] = []
+    for entry in entries:
+        if entry is None or isinstance(entry, slice):
+            axes.append(None if entry is None else len(picks))
+        if entry is not None:
+            picks.append(_picked(entry, shape, len(picks)))
+    sizes, start, step = (tuple(pick[each] for pick in picks) for each in range(3))
+    found: list[View] = [Slice(sizes, start, step)] if sizes != shape or any(start) else []
+    if axes != list(range(len(shape))):
+        found.append(Rearrange(tuple(1 if axis is None else sizes[axis] for axis in axes), tuple(axes)))
+    return found
+
+
+def _picked(entry: Any, shape: Shape, axis: int) -> tuple[int, int, int]:
+    if shape[axis] == ROWS:
+        return ROWS, 0, 1
+    try:
+        picked = range(shape[axis])[entry]
+    except (IndexError, TypeError, ValueError):
+        picked = range(0)
+    if isinstance(picked, int):
+        return 1, picked, 1
+    if not picked:
+        raise ShapeError(f"the index {entry} picks nothing from axis {axis} of {describe(shape)}.")
+    return len(picked), picked.start, picked.step if len(picked) > 1 else 1
