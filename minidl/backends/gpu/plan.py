@@ -9,7 +9,7 @@ from minidl.backends.gpu.kernels import Launch, Partial, launches, module_source
 from minidl.graph import Blob, Step, memory, primitives as p
 from minidl.graph.fusion import fuse, is_given
 from minidl.graph.primitives import ceil_div, size_of
-from minidl.graph.rewrites import shared, simplified
+from minidl.graph.passes import data_parallel as shared, optimized as simplified
 
 ALIGNMENT = 256
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl.errors import ConfigError, import_extra
 from minidl.graph import ROWS, Shape, Step, primitives as p
-from minidl.graph.rewrites import simplified
+from minidl.graph.passes import simplified
 from minidl.interop.export.names import Names
 from minidl.interop.export.onnx_graph import DOUBLE, FLOAT, Graph
 from minidl.interop.export.onnx_patterns import fused

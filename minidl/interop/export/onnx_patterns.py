@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from minidl.graph import Blob, Step, primitives as p
-from minidl.graph.rewrites import simplified
+from minidl.graph.passes import simplified
 from minidl.interop.export.onnx_graph import Graph
 from minidl.interop.export.onnx_primitives import pooled, product
 from minidl.layers.neurons import sigmoid
@@ -19,7 +19,7 @@ def fused(graph: Graph, blob: Blob) -> str | None:
         case p.Map("add"), (y, bias), [p.Convolve() | p.ConvolveBack() as kind, _] if _is_bias(graph, bias, y):
             if y.ndim == 2 or not kind.flat:
                 return product(graph, y, graph.reshaped(bias, y.shape[1:2]))
-        case p.Map("add"), _, [_, p.Shift()]:
+        case p.Map("add"), _, [_, p.Slice()]:
             return _concatenation(graph, blob)
         case p.Map("multiply"), (total, share), [p.Pool("sum", window), _] if graph.is_fixed(share):
             mean, factor = (
@@ -60,16 +60,16 @@ def _argument(blob: Blob, function: Callable[[Blob], Blob]) -> list[Blob]:
 def _concatenation(graph: Graph, total: Blob) -> str | None:
     """`ops.concatenate` pads each piece to the whole and adds them up."""
     terms = [total]
-    while terms[-1].primitive == p.Map("add") and isinstance(terms[-1].inputs[1].primitive, p.Shift):
+    while terms[-1].primitive == p.Map("add") and isinstance(terms[-1].inputs[1].primitive, p.Slice):
         terms[-1:] = terms[-1].inputs[::-1]
-    if not isinstance(terms[-1].primitive, p.Shift):
+    if not isinstance(terms[-1].primitive, p.Slice):
         return None
     pieces = [term.inputs[0] for term in reversed(terms)]
     axis = next((axis for axis, size in enumerate(pieces[0].shape) if size != total.shape[axis]), 0)
     start = [0] * total.ndim
     for term, piece in zip(reversed(terms), pieces, strict=True):
         across = (*piece.shape[:axis], total.shape[axis], *piece.shape[axis + 1 :])
-        if term.primitive != p.Shift(total.shape, tuple(start), (1,) * total.ndim) or across != total.shape:
+        if term.primitive != p.Slice(total.shape, tuple(start), (1,) * total.ndim) or across != total.shape:
             return None
         start[axis] -= piece.shape[axis]
     return graph.node("Concat", *pieces, axis=axis) if -start[axis] == total.shape[axis] else None

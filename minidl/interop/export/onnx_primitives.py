@@ -30,7 +30,7 @@ def translated(graph: Graph, blob: Blob) -> str:
             return graph.reshaped(x, shape)
         case p.Rearrange(shape, axes), (x,):
             return _rearranged(graph, x, shape, axes)
-        case p.Shift() as shift, (x,):
+        case p.Slice() as shift, (x,):
             return _shifted(graph, x, shift)
         case p.Gather(axis), (x, index):
             return _gathered(graph, x, index, axis, blob.shape)
@@ -62,7 +62,7 @@ def _rearranged(graph: Graph, x: Blob, shape: Shape, axes: tuple[int | None, ...
     return y if unrepeated == shape else graph.expanded(y, shape)
 
 
-def _shifted(graph: Graph, x: Blob, shift: p.Shift) -> str:
+def _shifted(graph: Graph, x: Blob, shift: p.Slice) -> str:
     y: Input = x
     if axes := [axis for axis, step in enumerate(shift.step) if step < 0]:
         y = graph.node("Slice", x, [-1] * len(axes), [_BEFORE_THE_START] * len(axes), axes, [-1] * len(axes))
