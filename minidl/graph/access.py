@@ -72,11 +72,12 @@ def reshaped(before: Shape, after: Shape, position: Position) -> list[tuple[list
 def under_tap(window: Window, position: Position, tap: Position) -> Access:
     """What `tap` of the window at the output `position` sees."""
     spatial = window.inputs(position[2:], tap)
-    first, last = (window.inputs(out, tap) for out in ([ZERO] * window.rank, [Index(n - 1) for n in window.out]))
-    axes = zip(spatial, window.size, first, last, strict=True)
-    guards = [
-        (index, size) for index, size, low, high in axes if low.terms or low.constant < 0 or high.constant >= size
-    ]
+    guards = []
+    for axis, (index, size) in enumerate(zip(spatial, window.size, strict=True)):
+        least, greatest = (0, window.kernel[axis] - 1) if tap[axis].terms else (tap[axis].constant,) * 2
+        reach, pad = (window.out[axis] - 1) * window.stride[axis], window.pad[axis]
+        if least * window.dilation[axis] < pad or reach + greatest * window.dilation[axis] - pad >= size:
+            guards.append((index, size))
     return Access((*position[:2], *spatial), tuple(guards))
 
 

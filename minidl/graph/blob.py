@@ -66,6 +66,11 @@ class Blob:
     def has_rows(self) -> bool:
         return ROWS in self.shape
 
+    @property
+    def repeats(self) -> int:
+        """How often it is computed in one step."""
+        return self.scan.length if self.scan else 1
+
     def __repr__(self) -> str:
         return f"<{type(self.primitive).__name__} {describe(self.shape)} of {self.origin.layer!r}>"
 

@@ -114,7 +114,7 @@ def _copy(blob: Blob) -> Blob:
         return Blob(p.Map("copy"), blob)
 
 
-def _operands(blob: Blob) -> Sequence[Blob]:
+def operands(blob: Blob) -> Sequence[Blob]:
     return blob.inputs[:1] if isinstance(blob.primitive, COPIES) else blob.inputs
 
 
@@ -228,7 +228,7 @@ class _Grouping:
         seen = set()
         while pending:
             blob, aligned = pending.pop()
-            for position, x in enumerate(_operands(blob)):
+            for position, x in enumerate(operands(blob)):
                 follows = isinstance(blob.primitive, p.Map) or (isinstance(blob.primitive, p.Argmax) and position == 1)
                 visit = (x, aligned and (isinstance(blob.primitive, COPIES) or (follows and x.shape == blob.shape)))
                 if visit not in seen:

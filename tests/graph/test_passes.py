@@ -6,23 +6,45 @@ from hypothesis import given, strategies as st
 
 import minidl as md
 from minidl.graph import ROWS, Step, ops, primitives as p
-from minidl.graph.fusion import fuse
+from minidl.graph.fusion import ScanKernel, fuse
 from minidl.graph.memory import Lifetime, place
-from minidl.graph.rewrites import simplified
-from tests.backends.graphs import check, convolved, dense, feed, trained, variable, window
+from minidl.graph.passes import optimized, simplified
+from minidl.graph.shapes import row_size
+from tests.backends.graphs import RESULTS, check, convolved, dense, feed, trained, variable, window
 
 
 def test_bias_and_neuron_join_their_convolution():
     (kernel,) = fuse(simplified(Step({"y": ops.relu(convolved(feed("x", 2, 9), "w", 4, 3))}))).kernels
-    assert isinstance(kernel.anchor.primitive, p.Convolve)
+    assert isinstance(kernel.anchor.primitive, p.Contraction)
     assert len(kernel.writes) == 1
 
 
 def test_an_update_joins_its_gradient_and_waits_for_the_old_weights_readers():
     fused = fuse(simplified(trained(dense(feed("x", 5), "w", 4))))
-    kinds = [type(kernel.results[0].primitive) for kernel in fused.kernels]
-    assert fused.updates["w"] in fused.kernels[kinds.index(p.ConvolveWeight)].writes
-    assert kinds.index(p.ConvolveWeight) > kinds.index(p.ConvolveBack)
+    shapes = [each.shape if isinstance(each.results[0].primitive, p.Contraction) else None for each in fused.kernels]
+    assert fused.updates["w"] in fused.kernels[shapes.index((4, 5))].writes
+    assert shapes.index((4, 5)) > shapes.index((ROWS, 5))
+
+
+def test_pooling_goes_before_a_relu_and_a_bias():
+    y = ops.max_pool(ops.relu(convolved(feed("x", 2, 10), "w", 4, 3)), window((8,), 2, stride=2))
+    large = [blob for blob in simplified(trained(y)).blobs() if blob.shape == (ROWS, 4, 8)]
+    assert [type(blob.primitive) for blob in large] == [p.Contraction, p.Unpool]
+
+
+def test_only_the_recurrent_product_stays_in_a_scan():
+    step = optimized(trained(RESULTS["scan"]()))
+    loops = [kernel for kernel in fuse(step).kernels if isinstance(kernel, ScanKernel)]
+    assert [sum(isinstance(each.results[0].primitive, p.Contraction) for each in loop.body) for loop in loops] == [1, 1]
+    assert all(loop.by_rows for loop in loops)
+    assert max(row_size(blob.shape) for blob in step.blobs()) == 80 * 20  # no weight's gradient is kept for each time
+
+
+def test_a_blob_cannot_leave_a_scan_by_the_side():
+    inside = []
+    ops.scan(lambda carry, x: (inside.append(x), None), None, feed("x", 4))
+    with pytest.raises(md.ConfigError, match="from inside a scan"):
+        Step({"y": inside[0] + 1})
 
 
 def test_equal_work_is_done_once():
@@ -60,6 +82,10 @@ def test_room_is_used_again():
         lambda x: ops.reshape(x, (2, ROWS, 2)),
         lambda x: ops.gather(x, x, 0),
         lambda x: x + np.ones((5, 4)),
+        lambda x: x[1:],
+        lambda x: x[None],
+        lambda x: ops.einsum("rk,sk->rs", x, x),
+        lambda x: ops.scan(lambda carry, row: (carry, row), None, x, axis=0),
     ],
 )
 def test_only_a_reduction_may_mix_rows(mix):
@@ -79,6 +105,21 @@ def test_only_a_reduction_may_mix_rows(mix):
         (lambda x: ops.crop(x, (0, 0), (ROWS, 4, 5)), "for each axis"),
         (lambda x: ops.crop(x, (0, 0, 0), (ROWS, 4, 0)), "at least 1"),
         (lambda x: ops.gather(x, feed("index", 4, 9, 2), 1), "more axes"),
+        (lambda x: ops.scatter_add(x, feed("index", 3, 9), 2, (ROWS, 3, 5)), "do not fit"),
+        (lambda x: x[:, 4], "index 4 picks nothing from axis 1"),
+        (lambda x: x[:, 3:1], "picks nothing"),
+        (lambda x: x[:, 0, 0, 0], "at most 3 indices"),
+        (lambda x: x[:, [0, 4]], "within its size"),
+        (lambda x: x[:, [0], [1]], "one axis at a time"),
+        (lambda x: x[:, feed("index")], "use ops.gather"),
+        (lambda x: x @ variable("w", 4, 9), "the same k"),
+        (lambda x: ops.einsum("ct,tf->cf", x, variable("w", 9, 2)), "the rows included"),
+        (lambda x: ops.einsum("rct,tf->rcf", x, variable("w", 8, 2)), "differ in size"),
+        (lambda x: ops.einsum("rct->rz", x), "in some operand"),
+        (lambda x: ops.einsum("rct,t", x), "for 2 operands"),
+        (lambda x: ops.einsum("rcc->r", x), "both 'c' differ"),
+        (lambda x: ops.scan(lambda total, each: (total + each, None), 0, x), r"\(\) becomes float32 \(rows, 4\)"),
+        (lambda x: ops.scan(lambda total, each: (total, None), 0, x, length=8), "one length"),
     ],
 )
 def test_shapes_that_would_lead_a_kernel_astray_are_refused(mistake, words):
@@ -99,4 +140,4 @@ def test_a_long_concatenation_keeps_its_order_and_is_not_quadratic():
     y = ops.concatenate([ops.crop(x, (0, at), (ROWS, 1)) for at in range(300)], 1)
     step, values = Step({"y": y}), np.arange(300.0).reshape(1, 1, 300)
     np.testing.assert_array_equal(md.Reference().compile(step, 1).run({"x": values}, 1, 1)["y"], values)
-    assert sum(p.row_size(blob.shape) for blob in step.blobs()) < 300**2 / 4
+    assert sum(row_size(blob.shape) for blob in step.blobs()) < 300**2 / 4

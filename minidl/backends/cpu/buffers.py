@@ -5,8 +5,8 @@ from functools import reduce
 from typing import NamedTuple
 
 from minidl.backends.cpu.code import Code, Loop, Vector, Words
-from minidl.backends.cpu.index import ZERO, Index, Position
 from minidl.backends.cpu.layout import Layout
+from minidl.graph.index import ZERO, Index, Position
 
 
 class Site(NamedTuple):
@@ -92,9 +92,13 @@ class Buffer:
         return self._load_at(offset, site, reduce(Words.__add__, by_lane) if by_lane else None)
 
     def load(self, site: Site, shift: Index = ZERO, reuse: bool = True) -> Vector:
-        """Lanes that are not in use, or fail a guard, hold rubbish."""
+        """Lanes that are not in use, or fail a guard, hold garbage."""
         offset, by_lane = self.locate(site.position)
         return self._load_at(offset + shift, site, by_lane, reuse)
+
+    def load_or(self, site: Site, padding: float) -> Vector:
+        """With `padding` in the lanes that fail a guard."""
+        return self.code.select(inside(self.code, site), self.load(site), padding)
 
     def _load_at(self, offset: Index, site: Site, by_lane: Words | None = None, reuse: bool = True) -> Vector:
         code, step = self.code, offset.factor("lane")

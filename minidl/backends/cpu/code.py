@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.backends.cpu.index import ZERO, Index
 from minidl.backends.cpu.processor import Processor
+from minidl.graph.index import ZERO, Index
+from minidl.graph.shapes import ceil_div
+
+LANE = Index.of("lane")
 
 ARGUMENTS = ("rows", "first_part", "end_part", "fresh", "first_row", "iteration")
 """What a kernel gets after its table of buffers. It works on `rows` rows, and on some of the parts of each.
@@ -30,7 +33,7 @@ class Loop(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return -(-self.size // self.step)
+        return ceil_div(self.size, self.step)
 
 
 Blocks = dict[str, tuple[Index, int]]
@@ -38,7 +41,7 @@ Blocks = dict[str, tuple[Index, int]]
 
 
 class Code:
-    """One kernel, as it is being written. Methods that give a value give its name in LLVM's language."""
+    """One kernel, as it is being written. Methods that give a value give its name in LLVM IR."""
 
     def __init__(self, processor: Processor, buffers: int) -> None:
         self.processor = processor
@@ -55,6 +58,7 @@ class Code:
         ]
         self._all_lanes = self.first_lanes(self.lanes)
         self.rows = Index.of("%rows")
+        self.parts: tuple[Index, Index] | None = Index.of("%first_part"), Index.of("%end_part")  # None for all
 
     def function(self, name: str) -> str:
         arguments = ", ".join(f"i64 %{argument}" for argument in ARGUMENTS)
@@ -124,6 +128,13 @@ class Code:
     # Control
 
     @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Values from inside are not used again afterwards."""
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+
+    @contextmanager
     def when(self, condition: str | None) -> Iterator[None]:
         """None is always true."""
         if condition is None:
@@ -131,9 +142,8 @@ class Code:
             return
         label = next(self._names)
         self.do(f"br i1 {condition}, label %then{label}, label %after{label}\nthen{label}:")
-        self._known = self._known.new_child()
-        yield
-        self._known = self._known.parents
+        with self.scope():
+            yield
         self.do(f"br label %after{label}\nafter{label}:")
 
     @contextmanager
@@ -146,10 +156,9 @@ class Code:
         self.do(f"br label %loop{label}\nloop{label}:")
         index = Index.of(self.value(f"load i64, ptr {counter}", reuse=False))
         self.do(f"br i1 {self.test(index, 'slt', stop)}, label %body{label}, label %end{label}\nbody{label}:")
-        self._known = self._known.new_child()
-        yield index
-        self.do(f"store i64 {self.integer(index + 1)}, ptr {counter}")
-        self._known = self._known.parents
+        with self.scope():
+            yield index
+            self.do(f"store i64 {self.integer(index + 1)}, ptr {counter}")
         self.do(f"br label %loop{label}\nend{label}:")
 
     def nest(self, loops: Sequence[Loop], parts: int = 0, usual_rows: int = 0) -> Iterator[Blocks]:
@@ -157,11 +166,11 @@ class Code:
 
         The blocks of the first `parts` loops are numbered as the kernel's parts, and only those asked for run.
         """
-        if not parts:
+        if not (parts and self.parts):
             yield from self._nest(loops, {}, usual_rows)
             return
-        end = self.least(Index.of("%end_part"), prod(loop.blocks for loop in loops[:parts]))
-        with self.loop(end, Index.of("%first_part")) as part:
+        end = self.least(self.parts[1], prod(loop.blocks for loop in loops[:parts]))
+        with self.loop(end, self.parts[0]) as part:
             numbers = {}
             for loop in reversed(loops[:parts]):
                 part, remainder = self.divide(part, loop.blocks)
@@ -229,6 +238,11 @@ class Code:
             return b if a == self._all_lanes else a
         return self.value(f"and {self.truths} {a}, {b}")
 
+    def any(self, mask: str, width: int) -> str:
+        """Whether the mask holds in any of the first `width` lanes."""
+        bits = self.value(f"bitcast {self.truths} {self.both(mask, self.first_lanes(width))} to i{self.lanes}")
+        return self.value(f"icmp ne i{self.lanes} {bits}, 0")
+
     def select(self, mask: str, a: "Vector | float", b: "Vector | float") -> "Vector":
         if mask == self._all_lanes:
             return self.number(a)
@@ -238,7 +252,10 @@ class Code:
 
 @dataclass(frozen=True)
 class Vector:
-    """float32 in every lane. Only `multiply_add` may fuse, so a value has the same bits wherever it is computed."""
+    """float32, or the bits of an int32, in every lane.
+
+    Only `multiply_add` may fuse, so a value has the same bits wherever it is computed.
+    """
 
     code: Code
     name: str
@@ -277,13 +294,18 @@ class Vector:
         sources = f"{code.floats} {self.name}, {code.floats} {other.name}"
         return Vector(code, code.value(f"shufflevector {sources}, {code.words} {code.literal('i32', lanes)}"))
 
+    def first_integer(self) -> Index:
+        """The int32 in lane 0."""
+        first = self.code.value(f"extractelement {self.code.words} {self.words('bitcast').name}, i32 0")
+        return Index.of(self.code.value(f"sext i32 {first} to i64"))
+
     def words(self, conversion: str) -> "Words":
         return Words(self.code, self.code.value(f"{conversion} {self.code.floats} {self.name} to {self.code.words}"))
 
 
 @dataclass(frozen=True)
 class Words:
-    """Unsigned 32-bit numbers in every lane, which wrap around."""
+    """32-bit integers in every lane, which wrap around."""
 
     code: Code
     name: str

@@ -3,14 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 
-from minidl.backends.cpu.code import Vector
+from minidl.backends.cpu.code import Code, Vector, Words
+from minidl.graph.primitives import LEAST_INTEGER, DType
 
 _LOG2_HIGH = 355 / 512  # few bits, so that its product with a whole number is exact
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 
 
-def maximum(a: Vector, b: Vector) -> Vector:
+def constant(code: Code, value: float, dtype: DType) -> Vector:
+    if dtype == "float32":
+        return code.number(value)
+    return Words(code, f"splat (i32 {int(max(value, LEAST_INTEGER))})").floats("bitcast")
+
+
+def _maximum(a: Vector, b: Vector) -> Vector:
     """NaN if either is."""
     return a.code.select(a.compare("uno", 0), a, a.code.select(a.compare("ogt", b), a, b))
 
@@ -85,7 +92,37 @@ def _comparison(relation: str) -> Callable[[Vector, Vector], Vector]:
     return lambda a, b: a.code.select(a.compare(relation, b), 1, 0)
 
 
-FUNCTIONS: dict[str, Callable[..., Vector]] = {
+def _to_int(x: Vector) -> Vector:
+    return x.code.select(x.apply("fabs").compare("olt", 2**31), x, LEAST_INTEGER).words("fptosi").floats("bitcast")
+
+
+def _integer(instruction: str) -> Callable[[Vector, Vector], Vector]:
+    return lambda a, b: a.words("bitcast").operate(instruction, b.words("bitcast")).floats("bitcast")
+
+
+def _integer_test(relation: str, a: Vector, b: Vector) -> str:
+    return a.words("bitcast").operate(f"icmp {relation}", b.words("bitcast")).name
+
+
+def _integer_comparison(relation: str) -> Callable[[Vector, Vector], Vector]:
+    return lambda a, b: a.code.select(_integer_test(relation, a, b), 1, 0)
+
+
+def _integer_maximum(a: Vector, b: Vector) -> Vector:
+    return a.code.select(_integer_test("sgt", a, b), a, b)
+
+
+def _floor_divide(a: Vector, b: Vector) -> Vector:
+    """In float64, which is exact for these. Processors divide no vectors of integers, and trap on a divisor of 0."""
+    code = a.code
+    wide, longs = (f"<{code.lanes} x {kind}>" for kind in ("double", "i64"))
+    x, y = (code.value(f"sitofp {code.words} {each.words('bitcast').name} to {wide}") for each in (a, b))
+    quotient = code.call(wide, f"floor.v{code.lanes}f64", (wide, code.value(f"fdiv {wide} {x}, {y}")))
+    whole = code.value(f"trunc {longs} {code.value(f'fptosi {wide} {quotient} to {longs}')} to {code.words}")
+    return code.select(_integer_test("eq", b, code.number(0)), 0, Words(code, whole).floats("bitcast"))
+
+
+_OF_FLOATS: dict[str, Callable[..., Vector]] = {
     "copy": lambda x: x,
     "relu": lambda x: x.code.select(x.compare("olt", 0), 0, x),
     "abs": lambda x: x.apply("fabs"),
@@ -96,13 +133,31 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "tanh": _tanh,
     "erf": _erf,
     "cos": _cos,
+    "to_int": _to_int,
     "add": Vector.__add__,
     "subtract": Vector.__sub__,
     "multiply": Vector.__mul__,
     "divide": Vector.__truediv__,
-    "maximum": maximum,
+    "maximum": _maximum,
     "less": _comparison("olt"),
     "less_equal": _comparison("ole"),
     "equal": _comparison("oeq"),
     "where": lambda condition, a, b: a.code.select(condition.compare("une", 0), a, b),
 }
+_OF_INTEGERS: dict[str, Callable[..., Vector]] = {
+    "copy": _OF_FLOATS["copy"],
+    "to_float": lambda x: x.words("bitcast").floats("sitofp"),
+    "relu": lambda x: _integer_maximum(x, x.code.number(0)),
+    "abs": lambda x: _integer_maximum(x, _integer("sub")(x.code.number(0), x)),
+    "add": _integer("add"),
+    "subtract": _integer("sub"),
+    "multiply": _integer("mul"),
+    "floor_divide": _floor_divide,
+    "maximum": _integer_maximum,
+    "less": _integer_comparison("slt"),
+    "less_equal": _integer_comparison("sle"),
+    "equal": _integer_comparison("eq"),
+    "where": _OF_FLOATS["where"],
+}
+FUNCTIONS = {"float32": _OF_FLOATS, "int32": _OF_INTEGERS}
+"""By the type of the last input, and by name."""

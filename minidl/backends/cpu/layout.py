@@ -8,11 +8,12 @@ import numpy as np
 
 from minidl.backends.cpu.processor import CACHE_LINE
 from minidl.graph import ROWS, Shape
+from minidl.graph.shapes import ceil_div
 
 Border = tuple[tuple[int, int], ...]
 
 
-class Style(NamedTuple):
+class MemoryFormat(NamedTuple):
     """The axes from slowest to fastest. The fastest may be `padded` to whole vectors, and cut into panels."""
 
     order: tuple[int, ...]
@@ -20,19 +21,19 @@ class Style(NamedTuple):
     panel: int = 0
 
 
-def c_order(rank: int) -> Style:
-    return Style(tuple(range(rank)))
+def c_order(rank: int) -> MemoryFormat:
+    return MemoryFormat(tuple(range(rank)))
 
 
-def channels_last(rank: int) -> Style:
-    return Style((0, *range(2, rank), 1), padded=True)
+def channels_last(rank: int) -> MemoryFormat:
+    return MemoryFormat((0, *range(2, rank), 1), padded=True)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A style made concrete. Each panel holds all the other axes, for `panel` indices of the fastest.
+    """A memory format made concrete. Each panel holds all the other axes, for `panel` indices of the fastest.
 
-    The spare lanes of a padded axis hold rubbish. A `border` before and after each axis holds zeros, and whoever
+    The spare lanes of a padded axis hold garbage. A `border` before and after each axis holds zeros, and whoever
     writes the blob writes them. A partial sum has several `copies`, one after another.
     """
 
@@ -48,7 +49,7 @@ class Layout:
 
     def extent(self, axis: int) -> int:
         size = abs(self.shape[axis]) + sum(self.margins(axis))
-        return size if axis != self.order[-1] else self.panel or -(-size // self.align) * self.align
+        return size if axis != self.order[-1] else self.panel or ceil_div(size, self.align) * self.align
 
     @cached_property
     def strides(self) -> dict[int | None, int]:
@@ -65,7 +66,7 @@ class Layout:
     @property
     def size(self) -> int:
         """Of one row, or of one copy."""
-        return self.strides[None] * (-(-self.shape[self.order[-1]] // self.panel) if self.panel else 1)
+        return self.strides[None] * (ceil_div(self.shape[self.order[-1]], self.panel) if self.panel else 1)
 
     @property
     def origin(self) -> int:

@@ -1,113 +1,217 @@
-"""Rewrites a step into the primitives that have kernels here, and notes the layouts that those need."""
+"""Rewrites a step into the primitives that have kernels here, and notes the memory formats that those need."""
 
 import math
+from dataclasses import replace
 
-from minidl.backends.cpu import nests, winograd
-from minidl.backends.cpu.layout import Style, c_order, channels_last
-from minidl.backends.cpu.primitives import Nest, Product, Total, Transform
+from minidl.backends.cpu import winograd
+from minidl.backends.cpu.formats import Formats, border_for, fastest_axis
+from minidl.backends.cpu.layout import MemoryFormat, c_order
+from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, Partition
+from minidl.backends.cpu.primitives import Product, Total, Transform
 from minidl.backends.cpu.processor import Processor
-from minidl.backends.cpu.sharing import ROWS_FOR_A_WEIGHT, Sharing
-from minidl.backends.cpu.styles import border_for
-from minidl.graph import Blob, Shape, Step, made_by, ops, primitives as p
+from minidl.graph import ROWS, Blob, Step, made_by, ops, primitives as p
+from minidl.graph.access import output_nests
+from minidl.graph.index import Index, Nest, Position, variables_in
+from minidl.graph.shapes import ceil_div
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
+_TRANSPOSING = 16  # multiply-adds that take as long as transposing one value
 
 
 class Lowering:
-    """`step` is the result. `needs` holds the styles that blobs must have, and `copies` the blobs made to get one."""
+    """`step` is the result. `needs` holds the formats that blobs must have, and `copies` the blobs made to get one."""
 
-    def __init__(self, step: Step, processor: Processor, sharing: Sharing, shortcuts: bool = True) -> None:
-        self._processor = processor
-        self._sharing = sharing
-        self._shortcuts = shortcuts
+    def __init__(self, step: Step, processor: Processor, partition: Partition, use_winograd: bool = True) -> None:
+        self._processor, self._partition, self._use_winograd = processor, partition, use_winograd
         self._training = bool(step.updates)
         self._made: dict[tuple[object, Blob], Blob] = {}
-        self.needs: dict[Blob, Style] = {}
+        self._weight_lanes: dict[frozenset[tuple[str, int]], str] = {}  # by the loops over a weight
+        self.needs: dict[Blob, MemoryFormat] = {}
         self.copies: set[Blob] = set()
+        self._formats = Formats(self.needs)
         step = step.rewritten(self._lower)
         # Gathering a result into C order is many times faster than scattering it there.
-        outputs = {name: self._copy(y, c_order(y.ndim)) if y.ndim > 2 else y for name, y in step.outputs.items()}
+        outputs = {name: self._in_c_order(y) for name, y in step.outputs.items()}
         self.step = Step(outputs, step.updates)
 
+    def _in_c_order(self, y: Blob) -> Blob:
+        found = self._formats.inferred(y)
+        in_order = found is not None and fastest_axis(y, found) == fastest_axis(y, c_order(y.ndim))
+        return y if y.ndim <= 2 or in_order else self._copy(y, c_order(y.ndim))
+
     def _lower(self, blob: Blob) -> Blob:
-        match blob.primitive, blob.inputs:
-            case p.Convolution() as convolution, (a, b):
-                uses = self._sharing.rows if self._training else math.inf
-                way = winograd.choose(convolution, self._processor, uses) if self._shortcuts else None
-                if way:
-                    return self._winograd(convolution, way, a, b)
-                if isinstance(convolution, p.Convolve) and convolution.flat:
-                    return self._inner_product(convolution, a, b)
-                return self._product(convolution, blob.shape, nests.nests(convolution), a, b)
-            case p.Reduce(mode, axes), (x,) if x.has_rows and not blob.has_rows and len(axes) > 1:
+        match blob.primitive:
+            case p.Contraction(convolution=None):
+                return self._matrix_product(blob)
+            case p.Contraction():
+                return self._convolution(blob)
+            case p.Reduce(mode, axes) if len(axes) > 1 and _sums_rows(blob):
                 return Blob(Total(mode), blob)
         return blob
 
-    def _inner_product(self, convolution: p.Convolve, x: Blob, weight: Blob) -> Blob:
-        """Few rows and outputs make too few tasks, so then threads share the sum too."""
-        (nest,), sharing = nests.nests(convolution), self._sharing
-        panels = -(-convolution.filters // self._processor.panel(convolution.filters))
-        wanted = sharing.tasks // (panels * -(-sharing.rows // ROWS_FOR_A_WEIGHT))
-        most = min(wanted, math.prod(x.shape[1:]) // (4 * _LONG_SUM))
-        summed = [(name, size) for name, size in nest.sizes if name not in "grn"]
-        choices = [(count, name) for name, size in summed for count in range(3, most + 1) if size % count == 0]
+    def _convolution(self, blob: Blob) -> Blob:
+        product, inputs, back = blob.primitive, blob.inputs, None
+        assert isinstance(product, p.Contraction) and (convolution := product.convolution)
+        uses = self._partition.rows if self._training else math.inf
+        if way := self._use_winograd and winograd.choose(blob, self._processor, uses):
+            product, back = way.contraction(product), way.back(convolution.roles[2])
+            inputs = tuple(
+                # Transforming the input again costs less than keeping the larger one from the forward pass.
+                Blob(way.to(role), x, other) if role == "x" and other.has_rows else self._once(way.to(role), x)
+                for role, x, other in zip(convolution.roles, inputs, inputs[::-1], strict=False)
+            )
+        if "xyw".index(convolution.roles[0]) > "xyw".index(convolution.roles[1]):
+            product, inputs = _swapped(product), inputs[::-1]
+        depthwise = 1 < convolution.groups == convolution.channels == convolution.filters
+        lanes = "g" if depthwise else "c" if convolution.roles[2] == "x" else "f"
+        result = self._product(product, inputs, lanes, in_scan=blob.scan is not None)
+        if back is None:
+            return result
+        if blob.origin.part != "forward" or convolution.roles != "xwy":
+            return Blob(back, result)
+        x, weight = blob.inputs
+        assert isinstance(blob.primitive, p.Contraction)
+        weight = self._as(weight, self._format(blob.primitive.nest, blob.primitive.nest.b, lanes))
+        return Blob(replace(back, direct=convolution.window), result, x, weight)
+
+    def _matrix_product(self, blob: Blob) -> Blob:
+        product, inputs = blob.primitive, blob.inputs
+        assert isinstance(product, p.Contraction)
+        nest = product.nest
+        in_a, in_b, in_result = map(variables_in, [nest.a, nest.b, nest.out])
+        if not (nest.summed and in_result & (in_a - in_b) and in_result & (in_b - in_a)):
+            return _multiplied_and_summed(blob, nest)
+
+        # A weight and its gradient lie as the first product that reads it wants. Transposing it at each step would cost
+        # as much as the product, so the input's gradient reads it as it lies, if that makes long enough vectors.
+        weights = [at for at, x in [(nest.b, inputs[1]), (nest.a, inputs[0]), (nest.out, blob)] if not x.has_rows]
+        weight = frozenset(loop for loop in nest.loops if weights and loop[0] in variables_in(weights[0]))
+        usual = self._weight_lanes.get(weight)
+        dot = list(nest.summed) == [usual] and nest.summed[usual or ""] >= 4 * self._processor.lanes
+        choices = [
+            (self._cost(nest, name, at, x), side, name)
+            for side, (at, x) in enumerate(zip([nest.a, nest.b], inputs, strict=True))
+            for name in sorted(variables_in(at) & in_result - (in_a & in_b) - {"r"})
+            if name == usual or usual not in in_result - (in_a & in_b)
+            if not dot or at is weights[0]
+        ]
+        _, side, lanes = min(choices, key=lambda choice: (choice[0], -choice[1]))
+        if weights:
+            self._weight_lanes.setdefault(weight, lanes)
+        if side == 0:
+            product, inputs = _swapped(product), inputs[::-1]
+        if not blob.scan and not dot and (split := self._split_sum(product, lanes)):
+            return ops.sum(self._product(split, inputs, lanes), -1)
+        return self._product(product, inputs, lanes, usual if dot else None, blob.scan is not None)
+
+    def _cost(self, nest: Nest, lanes: str, position: Position, x: Blob) -> float:
+        """Of one multiply-add, with the lanes on that loop, which runs over `x` at `position`."""
+        size, rows = nest.sizes[lanes], self._partition.rows
+        cost = self._processor.vectors(size) * self._processor.lanes / size
+        found = self._formats.inferred(x)
+        if found and not position[fastest_axis(x, found)].factor(lanes):
+            uses = [rows if n == ROWS else n for name, n in nest.loops if name not in variables_in(position)]
+            cost += _TRANSPOSING / math.prod(uses)
+        if not nest.out[-1 if x.has_rows else min(1, len(nest.out) - 1)].factor(lanes):  # what readers seldom expect
+            cost += _TRANSPOSING / abs(math.prod(nest.summed.values()))
+        return cost
+
+    def _split_sum(self, product: p.Contraction, lanes: str) -> p.Contraction | None:
+        """Few rows and outputs make too few tasks. Then slices of the sum go along one more axis of the result."""
+        nest, partition = product.nest, self._partition
+        if len(product.shape) != 2 or product.shape[0] != ROWS:
+            return None
+        panels = ceil_div(nest.sizes[lanes], self._processor.panel(nest.sizes[lanes]))
+        wanted = partition.tasks // (panels * ceil_div(partition.rows, ROWS_FOR_A_WEIGHT))
+        most = min(wanted, math.prod(nest.summed.values()) // (4 * _LONG_SUM))
+        choices = [(n, name) for name, size in nest.summed.items() for n in range(3, most + 1) if size % n == 0]
         if not choices:
-            return self._product(convolution, convolution.y_shape, (nest,), x, weight)
+            return None
         slices, variable = max(choices)
-        loops = (nests.in_slices(nest, variable, slices),)
-        return ops.sum(self._product(convolution, (*convolution.y_shape, slices), loops, x, weight), 2)
+        length, part = nest.sizes[variable] // slices, Index.of("s")
+        nest = nest.at({variable: part * length + Index.of(variable)}, {"s": slices} | nest.sizes | {variable: length})
+        return p.Contraction((*product.shape, slices), replace(nest, out=(*nest.out, part)))
 
-    def _winograd(self, convolution: p.Convolution, way: winograd.Winograd, a: Blob, b: Blob) -> Blob:
-        if isinstance(convolution, p.Convolve):
-            a, b, back = self._once(way.to_x(), a), self._once(way.to_w(), b), way.from_y()
-            shape = way.to_y().result(convolution.y_shape)
-        elif isinstance(convolution, p.ConvolveBack):
-            a, b, back = self._once(way.to_y(), a), self._once(way.to_w(), b), way.from_x()
-            shape = way.to_x().result(convolution.x_shape)
-        else:
-            # Transforming the input again costs less than keeping the larger, transformed one since the forward pass.
-            a, b, back = Blob(way.to_x(), a, b), self._once(way.to_y(), b), way.from_w()
-            shape = way.to_w().result(convolution.w_shape)
-        loops = nests.nests(convolution, (way.axis, nests.pointwise(way.axis, way.tiles, way.points)))
-        return Blob(back, self._product(convolution, shape, loops, a, b))
-
-    def _product(self, convolution: p.Convolution, shape: Shape, loops: tuple[Nest, ...], a: Blob, b: Blob) -> Blob:
-        back, depthwise = isinstance(convolution, p.ConvolveBack), nests.is_depthwise(convolution)
-        # An inner product's weight is too large to transpose at each step, so its gradient reads it as it lies.
-        dot = back and convolution.flat and convolution.filters >= 4 * self._processor.lanes
-        product = Product(shape, loops, dot)
-        if depthwise or dot:
-            a = self._as(a, channels_last(a.ndim))
-        elif not a.inputs and any(map(any, border_for(product, a.shape))):
+    def _product(
+        self,
+        product: p.Contraction,
+        inputs: tuple[Blob, ...],
+        lanes: str,
+        dot: str | None = None,
+        in_scan: bool = False,
+    ) -> Blob:
+        """With the lanes on the loop `lanes`, which runs over the second input. `dot` names a summed loop for them."""
+        nest, (a, b) = product.nest, inputs
+        nests = (
+            each.at({lanes: Index.of("n")}, {"n" if name == lanes else name: size for name, size in each.loops})
+            for each in output_nests(product)
+        )
+        lowered = Product(product.shape, tuple(nests), dot is not None)
+        if (dot or lanes) in variables_in(nest.a):
+            a = self._as(a, self._format(nest, nest.a, dot or lanes)._replace(panel=0))
+        elif not a.inputs and any(map(any, border_for(lowered, a.shape))):
             a = self._once(p.Map("copy"), a)
+        result = Blob(lowered, a, self._as(b, self._format(nest, nest.b, dot or lanes)))
+        self.needs[result] = self._format(nest, nest.out, lanes)
+        terms = -math.prod(nest.summed.values())  # for each row, if rows are summed
+        return (
+            Blob(Total("sum"), result)
+            if terms > 1 and terms * self._partition.block >= _LONG_SUM and not in_scan
+            else result
+        )
 
-        if isinstance(convolution, p.ConvolveWeight):
-            result = Blob(product, a, self._as(b, channels_last(b.ndim)))
-            self.needs[result] = self._weight_style(convolution, lanes_on=0)
-            terms = math.prod(size for name, size in loops[0].sizes if name[0] == "o") * self._sharing.block
-            return Blob(Total("sum"), result) if terms >= _LONG_SUM and not convolution.flat else result
-        style = self._weight_style(convolution, lanes_on=int(back and not depthwise and not dot))
-        result = Blob(product, a, self._as(b, style))
-        self.needs[result] = channels_last(result.ndim)
-        return result
+    def _format(self, nest: Nest, position: Position, lanes: str) -> MemoryFormat:
+        """Axes in the order of their loops, with that of `lanes` last. A weight is cut into panels along it."""
+        depth = {name: number for number, (name, _) in enumerate(nest.loops)} | {"r": -2, lanes: len(nest.loops)}
+        order = sorted(range(len(position)), key=lambda at: max((depth[n] for n, _ in position[at].terms), default=-1))
+        alone = all(name == lanes or nest.sizes[name] == 1 for name, _ in position[order[-1]].terms)
+        panel = self._processor.panel(nest.sizes[lanes]) if alone and "r" not in variables_in(position) else 0
+        return MemoryFormat(tuple(order), padded=True, panel=panel)
 
-    def _weight_style(self, convolution: p.Convolution, lanes_on: int) -> Style:
-        shape = convolution.w_shape
-        panel = self._processor.panel(shape[lanes_on]) if convolution.groups == 1 or lanes_on else 0
-        return Style((*range(2, len(shape)), 1 - lanes_on, lanes_on), padded=True, panel=panel)
-
-    def _as(self, blob: Blob, style: Style) -> Blob:
+    def _as(self, blob: Blob, wanted: MemoryFormat) -> Blob:
         """The blob, or a copy of it if it must lie otherwise."""
-        if not isinstance(blob.primitive, p.Feed | p.Share) and self.needs.setdefault(blob, style) == style:
-            return blob
-        return self._copy(blob, style)
+        found = self._formats.inferred(blob) or wanted
+        if fastest_axis(blob, found) != fastest_axis(blob, wanted):
+            return self._copy(blob, wanted)
+        if isinstance(blob.primitive, p.Feed | p.AllReduce):
+            return self._copy(blob, wanted) if wanted.panel else blob
+        pinned = self.needs.setdefault(blob, wanted)
+        return blob if pinned.panel == wanted.panel else self._copy(blob, wanted)
 
-    def _copy(self, blob: Blob, style: Style) -> Blob:
+    def _copy(self, blob: Blob, wanted: MemoryFormat) -> Blob:
         with made_by(blob.origin):
-            copy = self._made.setdefault((style, blob), Blob(p.Map("copy"), blob))
-        self.needs[copy] = style
+            copy = self._made.setdefault((wanted, blob), Blob(p.Map("copy"), blob))
+        self.needs[copy] = wanted
         self.copies.add(copy)
         return copy
 
     def _once(self, primitive: Transform | p.Map, x: Blob) -> Blob:
         return self._made.setdefault((primitive, x), Blob(primitive, x))
+
+
+def _sums_rows(blob: Blob) -> bool:
+    """Within a scan there is no barrier at which threads could join their partial sums."""
+    return blob.inputs[0].has_rows and not blob.has_rows and not blob.scan
+
+
+def _swapped(product: p.Contraction) -> p.Contraction:
+    return replace(product, nest=replace(product.nest, a=product.nest.b, b=product.nest.a))
+
+
+def _multiplied_and_summed(blob: Blob, nest: Nest) -> Blob:
+    """A product that uses each value of one input once. Tiles would gain nothing."""
+    names = [name for name, _ in sorted(nest.loops, key=lambda loop: loop[1] != ROWS)]
+
+    def in_loop_space(x: Blob, position: Position) -> Blob:
+        axes = {name: axis for axis, index in enumerate(position) for name, _ in index.terms}
+        return ops.rearrange(x, [axes.get(name) for name in names])
+
+    terms = in_loop_space(blob.inputs[0], nest.a) * in_loop_space(blob.inputs[1], nest.b)
+    total = ops.sum(
+        ops.broadcast(terms, tuple(nest.sizes[name] for name in names)),
+        [names.index(name) for name in nest.summed],
+        keepdims=True,
+    )
+    if isinstance(total.primitive, p.Reduce) and len(total.primitive.axes) > 1 and _sums_rows(total):
+        total = Blob(Total("sum"), total)
+    return ops.rearrange(total, [names.index(index.terms[0][0]) if index.terms else None for index in nest.out])

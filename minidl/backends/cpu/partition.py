@@ -1,13 +1,15 @@
-"""How the rows of a batch are shared among threads."""
+"""How the rows of a batch are divided among threads."""
 
 from dataclasses import dataclass
+
+from minidl.graph.shapes import ceil_div
 
 _TASKS_PER_THREAD = 4  # so that a thread that is held up delays a stage by only a part of its share
 ROWS_FOR_A_WEIGHT = 96  # how often a task should use each weight, to make up for fetching it from far away
 
 
 @dataclass(frozen=True)
-class Sharing:
+class Partition:
     """Partial sums belong to blocks of rows, never to whichever thread ran them, so results repeat exactly."""
 
     rows: int
@@ -21,14 +23,14 @@ class Sharing:
     @property
     def block(self) -> int:
         """The rows in one block."""
-        return -(-self.rows // self.tasks)
+        return ceil_div(self.rows, self.tasks)
 
     @property
     def blocks(self) -> int:
-        return -(-self.rows // self.block)
+        return ceil_div(self.rows, self.block)
 
     @property
     def by_rows(self) -> bool:
         """Whether blocks of rows alone keep the threads evenly busy. If not, kernels are split within rows too."""
-        longest = -(-self.blocks // self.threads) * self.block
+        longest = ceil_div(self.blocks, self.threads) * self.block
         return longest * self.threads <= 1.13 * self.rows and (self.threads <= 4 or self.blocks >= 2 * self.threads)

@@ -8,23 +8,19 @@ from functools import reduce
 
 from minidl.backends.cpu.buffers import Buffer, Site, inside
 from minidl.backends.cpu.code import Accumulator, Code, Vector
-from minidl.backends.cpu.index import ZERO, Index, Position
 from minidl.graph import Window
+from minidl.graph.access import Covering, under_tap
+from minidl.graph.index import Index, Position, offset
 
 _UNROLL_UP_TO = 32
 
 
 def pool(x: Buffer, mode: str, window: Window, site: Site) -> Vector:
-    code, neutral = x.code, 0 if mode == "sum" else -math.inf
-
-    def term(tap: Position) -> Vector:
-        source = _under(tap, window, site)
-        return code.select(inside(code, source), x.load(source), neutral)
-
-    return _fold(code, window.kernel, term, _sum if mode == "sum" else _largest, neutral)
+    join, neutral = (_sum, 0) if mode == "sum" else (_largest, -math.inf)
+    return _fold(x.code, window.kernel, lambda tap: x.load_or(_under(tap, window, site), neutral), join, neutral)
 
 
-def winner(x: Buffer, best: Vector, window: Window, site: Site) -> Vector:
+def argmax(x: Buffer, best: Vector, window: Window, site: Site) -> Vector:
     code = x.code
 
     def term(tap: Position) -> Vector:
@@ -40,47 +36,27 @@ def winner(x: Buffer, best: Vector, window: Window, site: Site) -> Vector:
 
 
 def unpool(inputs: list[Buffer], window: Window, site: Site) -> Vector:
-    """Gathers from each window that covers the site: the last one to start, and those before it."""
-    code, strides = inputs[0].code, window.stride
-    lasts = [
-        code.divide(index + pad, by) for index, pad, by in zip(site.position[2:], window.pad, strides, strict=True)
-    ]
-    counts = [
-        len(range(0 if phase.terms else phase.constant, kernel, stride))
-        for (_, phase), kernel, stride in zip(lasts, window.kernel, strides, strict=True)
-    ]
+    """Gathers from each window that covers the site."""
+    code = inputs[0].code
+    covering = Covering(window, site.position, code.divide)
 
     def term(back: Position) -> Vector:
-        position, tap, guards = list(site.position[:2]), [], []
-        for axis, (last, phase) in enumerate(lasts):
-            position.append(last - back[axis])
-            tap.append(phase + back[axis] * strides[axis])
-            lowest, highest = ((window.pad[axis] + end) // strides[axis] for end in (0, window.size[axis] - 1))
-            if back[axis].terms or lowest < back[axis].constant or highest - back[axis].constant >= window.out[axis]:
-                guards.append((position[-1], window.out[axis]))
-            if phase.terms:
-                guards.append((tap[-1], window.kernel[axis]))
-        source = site.at(tuple(position), *guards)
+        (position, guards), tap = covering.nth(back)
+        source = site.at(position, *guards)
         y, *winners = (each.load(source) for each in inputs)
-        masks = [each.compare("oeq", _number(code, tuple(tap), window)) for each in winners]
+        masks = [each.compare("oeq", _number(code, tap, window)) for each in winners]
         return code.select(reduce(code.both, masks, inside(code, source)), y, 0)
 
-    return _fold(code, counts, term, _sum, 0)
+    return _fold(code, covering.counts, term, _sum, 0)
 
 
 def _under(tap: Position, window: Window, site: Site) -> Site:
-    """The site in the input under a tap of the window at `site`, guarded if it can lie in the padding."""
-    position, guards = list(site.position), []
-    for axis, size in enumerate(window.size):
-        first = tap[axis] - window.pad[axis]
-        position[2 + axis] = position[2 + axis] * window.stride[axis] + first
-        if first.terms or not 0 <= first.constant < size - (window.out[axis] - 1) * window.stride[axis]:
-            guards.append((position[2 + axis], size))
-    return site.at(tuple(position), *guards)
+    position, guards = under_tap(window, site.position, tap)
+    return site.at(position, *guards)
 
 
 def _number(code: Code, tap: Position, window: Window) -> Vector:
-    number = sum((index * math.prod(window.kernel[axis + 1 :]) for axis, index in enumerate(tap)), ZERO)
+    number = offset(tap, window.kernel)
     return code.by_lane(number).floats("sitofp") if number.terms else code.number(number.constant)
 
 

@@ -1,47 +1,29 @@
-"""The primitives that only this backend has. Lowering rewrites convolutions and sums over rows into them."""
+"""The primitives that only this backend has. Lowering rewrites contractions and sums over rows into them."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import Literal
 
-from minidl.backends.cpu.index import Position
-from minidl.graph import primitives as p
-
-
-@dataclass(frozen=True)
-class Nest:
-    """`result[out] = sum of a[a] * b[b]`, over the variables that `out` does not use. Outside itself, `a` is 0.
-
-    The variable "n" runs across the lanes of the result, and "r" over rows. `sizes` lists outer loops first.
-    """
-
-    sizes: tuple[tuple[str, int], ...]
-    out: Position
-    a: Position
-    b: Position
-
-    def uses(self, position: Position) -> set[str]:
-        return {variable for index in position for variable, _ in index.terms}
+from minidl.graph import Shape, Window, primitives as p
+from minidl.graph.index import Nest
 
 
 @dataclass(frozen=True)
 class Product(p.Primitive):
-    """`(a, b)`: each nest fills its own share of the result.
+    """`(a, b)`: each nest fills its own part of the result. Only `a` may be read out of bounds.
 
-    `b` lies in memory along "n", or, with `dot`, `a` and `b` both lie along the summed variable "k".
+    The loop "n" runs across the lanes of the result. `b` lies in memory along it, or, with `dot`, `a` and `b` both lie
+    along the one summed loop.
     """
 
-    shape: p.Shape
+    shape: Shape
     nests: tuple[Nest, ...]
     dot: bool = False
 
-    def result(self, *shapes: p.Shape) -> p.Shape:
+    def result(self, *shapes: Shape) -> Shape:
         return self.shape
 
-    @property
-    def multiplications(self) -> int:
-        """For one row."""
-        return sum(abs(prod(size for _, size in nest.sizes)) for nest in self.nests)
+    def multiply_adds(self, rows: int) -> int:
+        return sum(nest.multiply_adds(rows) for nest in self.nests)
 
 
 @dataclass(frozen=True)
@@ -50,7 +32,8 @@ class Transform(p.Primitive):
 
         result[q * len(matrix) + j - trim] = sum over i of matrix[j][i] * x[q * step + i - pad]
 
-    A second input only makes it wait for that blob.
+    With `direct`, the result is a convolution by that window, whose input and weight are two more inputs. Otherwise a
+    second input only makes it wait for that blob.
     """
 
     axis: int
@@ -59,8 +42,9 @@ class Transform(p.Primitive):
     step: int
     pad: int = 0
     trim: int = 0
+    direct: Window | None = None
 
-    def result(self, *shapes: p.Shape) -> p.Shape:
+    def result(self, *shapes: Shape) -> Shape:
         return (*shapes[0][: self.axis], self.size, *shapes[0][self.axis + 1 :])
 
 
@@ -69,6 +53,3 @@ class Total(p.Primitive):
     """Finishes a reduction over rows. Joins in order the input's copies, one for each block of rows."""
 
     mode: Literal["sum", "max"]
-
-    def result(self, *shapes: p.Shape) -> p.Shape:
-        return shapes[0]

@@ -1,4 +1,4 @@
-"""The register-tiled kernel behind every convolution, inner product and gradient of them.
+"""The register-tiled kernel behind every contraction.
 
 A tile of the result, a few positions by a few vectors, stays in registers while the sum runs. Each step loads
 vectors of `b` and multiplies them by single values of `a`, read where they lie: nothing is unfolded or packed.
@@ -10,17 +10,18 @@ from contextlib import ExitStack
 from math import prod
 
 from minidl.backends.cpu.buffers import Site
-from minidl.backends.cpu.code import Accumulator, Blocks, Code, Loop, Vector
+from minidl.backends.cpu.code import LANE, Accumulator, Blocks, Code, Loop, Vector
 from minidl.backends.cpu.elements import Elements
-from minidl.backends.cpu.index import LANE, ZERO, Index, Position
-from minidl.backends.cpu.primitives import Nest, Product
+from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import CACHE_LINE, PRIVATE_CACHE, Processor
 from minidl.graph import ROWS, Blob, primitives as p
+from minidl.graph.index import ZERO, Index, Nest, substituted, variables_in
+from minidl.graph.shapes import ceil_div
 
 Values = dict[str, Index]
 
 _DOT_COLUMNS = 4
-_STRETCHES_IN_A_TOTAL = 16  # if there are more, each starts from 0, or its terms would be lost in rounding
+_SEGMENTS_IN_A_TOTAL = 16  # if there are more, each starts from 0, or its terms would be lost in rounding
 
 
 class Tiling:
@@ -28,11 +29,13 @@ class Tiling:
 
     def __init__(self, nest: Nest, dot: bool, processor: Processor, rows: int, may_pause: bool) -> None:
         self.nest = nest
-        sizes, in_result, in_b = dict(nest.sizes), nest.uses(nest.out), nest.uses(nest.b)
+        sizes, in_result, in_b = nest.sizes, variables_in(nest.out), variables_in(nest.b)
         usual = {name: rows if size == ROWS else size for name, size in sizes.items()}
         names = [name for name, size in sizes.items() if size != 1 and name != "n"]
         self.summed = [Loop(name, sizes[name]) for name in names if name not in in_result]
         batched = [Loop(name, sizes[name]) for name in names if name in in_result and name in in_b]
+        self.by_row = [loop for loop in batched if loop.size == ROWS]  # each row has a `b` of its own
+        batched = [loop for loop in batched if loop.size != ROWS]
         free = [name for name in names if name in in_result and name not in in_b]
 
         width = processor.lanes if dot else processor.panel(sizes["n"])
@@ -43,18 +46,18 @@ class Tiling:
         rest = sorted(tiled[len(leading) :], key=lambda loop: loop.size != ROWS)
         of_b = [*batched, Loop("n", sizes["n"], width)]
         # If all of `b` stays in the cache, one pass over `a` is enough. Otherwise each piece of `b` has its own pass.
-        b_size = prod(usual[name] for name in in_b)
+        b_size = prod(usual[name] for name in in_b if not (self.by_row and name == "r"))
         self.loops = [*leading, *of_b, *rest] if b_size <= PRIVATE_CACHE // 4 else [*of_b, *leading, *rest]
         self.split = len(self.loops) - len(rest)
         self.parts = prod(loop.blocks for loop in self.loops[: self.split])
 
-        # A long sum goes in stretches, so that the piece of `b` which every tile reads stays in the cache.
-        # Narrow tiles get no longer ones, since rounding errors grow with a stretch.
-        self.stretch: Loop | None = None
+        # A long sum goes in segments, so that the piece of `b` which every tile reads stays in the cache.
+        # Narrow tiles get no longer ones, since rounding errors grow with a segment.
+        self.segment: Loop | None = None
         panel = prod(usual[loop.variable] for loop in self.summed) * max(width, CACHE_LINE)
         first = next((loop for loop in self.summed if loop.size != ROWS), None)
         if may_pause and first and not dot and panel > PRIVATE_CACHE // 2:
-            self.stretch = first._replace(step=-(-first.size // -(-panel // (PRIVATE_CACHE // 4))))
+            self.segment = first._replace(step=ceil_div(first.size, ceil_div(panel, PRIVATE_CACHE // 4)))
 
 
 def _best_tile(sizes: dict[str, int], vectors: int, registers: int) -> dict[str, int]:
@@ -91,7 +94,7 @@ class Products:
         self.parts = max(tiling.parts for tiling in self._tilings)
 
     def describe(self) -> object:
-        tilings = [(tiling.loops, tiling.stretch) for tiling in self._tilings]
+        tilings = [(tiling.loops, tiling.segment) for tiling in self._tilings]
         return (
             tilings,
             self._partial,
@@ -101,33 +104,35 @@ class Products:
     def write(self, elements: Elements) -> None:
         code = elements.code
         for tiling in self._tilings:
-            with code.loop(tiling.stretch.blocks if tiling.stretch else 1) as stretch:
-                for blocks in code.nest(tiling.loops, tiling.split, self._rows):
-                    if self._dot:
-                        self._dot_tile(elements, tiling, blocks)
-                    else:
-                        self._tile(elements, tiling, blocks, stretch)
+            for row in code.nest(tiling.by_row):
+                with code.loop(tiling.segment.blocks if tiling.segment else 1) as segment:
+                    for blocks in code.nest(tiling.loops, tiling.split, self._rows):
+                        if self._dot:
+                            self._dot_tile(elements, tiling, row | blocks)
+                        else:
+                            self._tile(elements, tiling, row | blocks, segment)
 
-    def _tile(self, elements: Elements, tiling: Tiling, blocks: Blocks, stretch: Index) -> None:
+    def _tile(self, elements: Elements, tiling: Tiling, blocks: Blocks, segment: Index) -> None:
         code, nest = elements.code, tiling.nest
         a, b = (elements.buffers[x] for x in self._anchor.inputs)
         start, width = blocks["n"]
         columns = [(start + LANE + at, min(code.lanes, width - at)) for at in range(0, width, code.lanes)]
         cells = [(values | {"n": n}, count) for values in _positions(nest, blocks) for n, count in columns]
-        ungrouped = "g" not in nest.uses(nest.out)
-        sites = [Site(_at(nest.out, values), count, spare=ungrouped) for values, count in cells]
+        ungrouped = nest.sizes.get("g", 1) == 1
+        sites = [Site(substituted(nest.out, values), count, spare=ungrouped) for values, count in cells]
         totals = [Accumulator(code, 0) for _ in cells]
 
-        so_far = elements.buffers[elements.kernel.writes[0]]  # holds the unfinished sums between stretches
-        last = tiling.stretch.blocks - 1 if tiling.stretch else 0
+        so_far = elements.buffers[elements.kernel.writes[0]]  # holds the unfinished sums between segments
+        unfinished = [elements.stored_at(elements.kernel.writes[0], site) for site in sites]
+        last = tiling.segment.blocks - 1 if tiling.segment else 0
 
         def resume(adding: bool) -> None:
-            with code.when(code.test(stretch + 1 - (Index.of("%fresh") if self._partial else 1), "sgt", 0)):
-                for total, site in zip(totals, sites, strict=True):
+            with code.when(code.test(segment + 1 - (Index.of("%fresh") if self._partial else 1), "sgt", 0)):
+                for total, site in zip(totals, unfinished, strict=True):
                     earlier = so_far.load(site, reuse=False)
                     total.set(total.get() + earlier if adding else earlier)
 
-        if (self._partial or tiling.stretch) and last < _STRETCHES_IN_A_TOTAL:
+        if (self._partial or tiling.segment) and last < _SEGMENTS_IN_A_TOTAL:
             resume(adding=False)
         for blob in elements.kernel.reads:
             if isinstance(blob.primitive, p.Variable) and blob.shape == self._anchor.shape:
@@ -137,34 +142,36 @@ class Products:
         with ExitStack() as loops:
             summed = {}
             for loop in tiling.summed:
-                first, end = self._range(code, tiling, loop, blocks, stretch)
+                first, end = self._range(code, tiling, loop, blocks, segment)
                 summed[loop.variable] = loops.enter_context(code.loop(end, first))
             for total, (values, count) in zip(totals, cells, strict=True):
-                vector, factor = (x.load(Site(_at(at, values | summed), count)) for x, at in [(b, nest.b), (a, nest.a)])
+                vector, factor = (
+                    x.load(Site(substituted(at, values | summed), count)) for x, at in [(b, nest.b), (a, nest.a)]
+                )
                 total.set(factor.multiply_add(vector, total.get()))
-        if last >= _STRETCHES_IN_A_TOTAL:
+        if last >= _SEGMENTS_IN_A_TOTAL:
             resume(adding=True)
 
-        pauses = tiling.stretch and elements.kernel.results != [self._anchor]
-        with code.when(code.test(stretch, "eq", last) if pauses else None):
+        pauses = tiling.segment and elements.kernel.results != [self._anchor]
+        with code.when(code.test(segment, "eq", last) if pauses else None):
             for total, site in zip(totals, sites, strict=True):
                 elements.finish(site, total.get())
         if pauses:
-            with code.when(code.test(stretch, "ne", last)):
-                for total, site in zip(totals, sites, strict=True):
+            with code.when(code.test(segment, "ne", last)):
+                for total, site in zip(totals, unfinished, strict=True):
                     so_far.store(site, total.get())
 
     def _range(
-        self, code: Code, tiling: Tiling, loop: Loop, blocks: Blocks, stretch: Index
+        self, code: Code, tiling: Tiling, loop: Loop, blocks: Blocks, segment: Index
     ) -> tuple[Index | int, Index | int]:
         """Where a summed loop starts and ends for this tile. It skips steps that would read only padding."""
         if loop.size == ROWS:
             return 0, code.rows
         first: Index | int = 0
         end: Index | int = loop.size
-        if tiling.stretch and tiling.stretch.variable == loop.variable:
-            first, end = stretch * tiling.stretch.step, code.least((stretch + 1) * tiling.stretch.step, end)
-        sizes, corner = dict(tiling.nest.sizes), next(_positions(tiling.nest, blocks))
+        if tiling.segment and tiling.segment.variable == loop.variable:
+            first, end = segment * tiling.segment.step, code.least((segment + 1) * tiling.segment.step, end)
+        sizes, corner = tiling.nest.sizes, next(_positions(tiling.nest, blocks))
         for index, size in zip(tiling.nest.a, self._anchor.inputs[0].shape, strict=True):
             if index.factor(loop.variable) != 1 or not loop.size:
                 continue
@@ -188,13 +195,13 @@ class Products:
             columns = [start + column for column in range(first, min(first + _DOT_COLUMNS, width))]
             totals = [[Accumulator(code, 0) for _ in columns] for _ in positions]
             for block in code.nest([terms._replace(step=code.lanes)]):
-                k, count = block["k"]
+                k, count = block[terms.variable]
                 for values, row in zip(positions, totals, strict=True):
                     for n, total in zip(columns, row, strict=True):
                         vector, factor = (
                             code.select(
                                 code.first_lanes(count),
-                                x.load(Site(_at(at, values | {"n": n, "k": k + LANE}), count)),
+                                x.load(Site(substituted(at, values | {"n": n, terms.variable: k + LANE}), count)),
                                 0,
                             )
                             for x, at in [(b, nest.b), (a, nest.a)]
@@ -203,7 +210,7 @@ class Products:
             for row, vectors in zip(totals, folded, strict=True):
                 vectors.append(_fold([total.get() for total in row], 1, _DOT_COLUMNS))
         for values, vectors in zip(positions, folded, strict=True):
-            site = Site(_at(nest.out, values | {"n": start + LANE}), width)
+            site = Site(substituted(nest.out, values | {"n": start + LANE}), width)
             elements.finish(site, _fold(vectors, _DOT_COLUMNS, code.lanes))
 
 
@@ -220,10 +227,6 @@ def _fold(vectors: list[Vector], period: int, final: int) -> Vector:
 
 def _positions(nest: Nest, blocks: Blocks) -> Iterator[Values]:
     """The value of each variable at each position of a tile. Those with no loop here are 0."""
-    zeros = {name: ZERO for name, _ in nest.sizes}
+    zeros = {name: ZERO for name, _ in nest.loops}
     choices = {name: [start + at for at in range(length)] for name, (start, length) in blocks.items() if name != "n"}
     return (zeros | dict(zip(choices, choice, strict=True)) for choice in itertools.product(*choices.values()))
-
-
-def _at(position: Position, values: Values) -> Position:
-    return tuple(index.at(values) for index in position)

@@ -1,23 +1,26 @@
 """A step, taken through the passes and turned into tables of tasks for the team."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from minidl.backends.base import Exchange, Program
+from minidl.backends.base import Copy, Exchange, Program
 from minidl.backends.cpu import team
 from minidl.backends.cpu.compiler import Library
+from minidl.backends.cpu.formats import Layouts
 from minidl.backends.cpu.lowering import Lowering
-from minidl.backends.cpu.processor import default_threads, host
+from minidl.backends.cpu.partition import Partition
+from minidl.backends.cpu.processor import host
 from minidl.backends.cpu.routines import Routine
-from minidl.backends.cpu.schedule import Job, schedule, split_off_preparation, work
-from minidl.backends.cpu.sharing import Sharing
+from minidl.backends.cpu.schedule import VALUE_COST, Job, schedule, split_off_preparation, work
 from minidl.backends.cpu.storage import Address, Storage
-from minidl.backends.cpu.styles import Layouts
 from minidl.graph import Blob, Step, primitives as p
 from minidl.graph.fusion import fuse
-from minidl.graph.rewrites import shared, simplified
+from minidl.graph.passes import data_parallel, optimized
+from minidl.graph.shapes import ceil_div, size_of, with_rows
+from minidl.system import default_threads
 
 # In multiply-adds, of which a core does about 100,000 in a microsecond.
 _WORTH_A_TASK = 300_000
@@ -28,7 +31,7 @@ class Segment(NamedTuple):
     """Tasks that run without a pause, and the blobs to exchange with other processes after them."""
 
     plan: team.Plan
-    shares: list[Blob]
+    exchanged: list[Blob]
 
 
 class CPUProgram(Program):
@@ -37,17 +40,17 @@ class CPUProgram(Program):
     ) -> None:
         self._exchange = exchange
         variables = step.variables()
-        step, processor = shared(step) if exchange else simplified(step), host()
-        sharing = Sharing(rows, threads or default_threads() if _work(step, rows) >= _WORTH_THREADS else 1)
-        self._sharing = sharing
+        step, processor = data_parallel(step) if exchange else optimized(step), host()
+        partition = Partition(rows, threads or default_threads() if _work(step, rows) >= _WORTH_THREADS else 1)
+        self._partition = partition
 
-        lowered = Lowering(step, processor, sharing, "winograd" not in without)
+        lowered = Lowering(step, processor, partition, "winograd" not in without)
         fused = fuse(lowered.step, "fusion" not in without, lowered.copies)
-        layouts = Layouts(fused, lowered.needs, processor, sharing.blocks)
+        layouts = Layouts(fused, lowered.needs, processor, partition.blocks)
         preparation, stages = (
-            schedule(part, layouts, sharing, "chains" not in without) for part in split_off_preparation(fused)
+            schedule(part, layouts, partition, "chains" not in without) for part in split_off_preparation(fused)
         )
-        self._storage = Storage(fused, stages, layouts, sharing, "reuse" not in without)
+        self._storage = Storage(fused, stages, layouts, partition, "reuse" not in without)
         self._outputs = fused.outputs
         unread = variables.keys() - self._storage.variables.keys()  # simplified away
         self._unread = {name: np.zeros(variables[name], np.float32) for name in unread}
@@ -66,29 +69,36 @@ class CPUProgram(Program):
         self._times = 0
         self._base = self._storage.memory.ctypes.data
 
-    def write(self, name: str, value: np.ndarray) -> None:
+    def write(self, name: str, value: np.ndarray | Copy) -> None:
         if name in self._unread:
-            self._unread[name][...] = np.reshape(value, self._unread[name].shape)
+            self._unread[name][...] = np.asarray(value).reshape(self._unread[name].shape)
             return
-        blob = self._storage.variables[name]
-        self._storage.write(blob, np.reshape(value, blob.shape))
+        self._storage.write(self._storage.variables[name], value)
         self._prepared = False
 
     def read(self, name: str) -> np.ndarray:
-        return self._unread[name].copy() if name in self._unread else self._storage.read(self._storage.variables[name])
+        if name in self._unread:
+            return self._unread[name].copy()
+        return np.asarray(self._storage.stored(self._storage.variables[name]))
+
+    def copy(self, name: str) -> np.ndarray | Copy:
+        if name in self._unread:
+            return self.read(name)
+        stored = self._storage.stored(self._storage.variables[name])
+        return replace(stored, memory=stored.memory.copy())
 
     def run(
         self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0
     ) -> dict[str, np.ndarray]:
-        inputs = [np.ascontiguousarray(feeds[name], np.float32) for name in self._storage.feeds]
+        inputs = [np.ascontiguousarray(feeds[name], blob.dtype) for name, blob in self._storage.feeds.items()]
         # Kernels check no bounds.
         for array, blob in zip(inputs, self._storage.feeds.values(), strict=True):
-            if array.size < steps * p.size_of(blob.shape, rows):
+            if array.size < steps * size_of(blob.shape, rows):
                 raise ValueError(f"{array.shape} is too small for {steps} steps of {rows} rows of {blob}")
-        if rows > self._sharing.rows:
-            raise ValueError(f"{rows} rows, in a program for {self._sharing.rows}")
+        if rows > self._partition.rows:
+            raise ValueError(f"{rows} rows, in a program for {self._partition.rows}")
         outputs = {
-            name: np.empty((steps, *p.with_rows(blob.shape, rows)), np.float32) for name, blob in self._outputs.items()
+            name: np.empty((steps, *with_rows(blob.shape, rows)), blob.dtype) for name, blob in self._outputs.items()
         }
         arrays = [*inputs, *outputs.values()]
         if not self._prepared:
@@ -99,11 +109,11 @@ class CPUProgram(Program):
             return outputs
         for step in range(steps):
             bases = self._bases([array[step:] for array in arrays])
-            for plan, shares in self._segments:
+            for plan, exchanged in self._segments:
                 plan.run(bases, self._times, 1, rows, iteration + step, first_row)
-                for blob in shares:
-                    assert isinstance(blob.primitive, p.Share)
-                    self._exchange(self._storage.region(blob), blob.primitive.mode)
+                for blob in exchanged:
+                    assert isinstance(blob.primitive, p.AllReduce)
+                    self._exchange(self._storage.region(blob).view(blob.dtype), blob.primitive.mode)
         return outputs
 
     def profile(self, feeds: Mapping[str, np.ndarray], steps: int, rows: int) -> list[tuple[Blob, float]]:
@@ -113,7 +123,7 @@ class CPUProgram(Program):
             self.run(feeds, steps, rows)
         finally:
             self._times = 0
-        seconds = nanoseconds / (1e9 * steps * self._sharing.threads)
+        seconds = nanoseconds / (1e9 * steps * self._partition.threads)
         return [(kernel.results[0], time) for kernel, time in zip(self._routines, seconds.tolist(), strict=True)]
 
     def _bases(self, arrays: list[np.ndarray]) -> list[int]:
@@ -132,24 +142,24 @@ class CPUProgram(Program):
 
     def _list_tasks(self, stages: list[list[Job]]) -> list[Segment]:
         def planned(tasks: list[tuple[int, ...]]) -> team.Plan:
-            return team.Plan(np.array(tasks, team.TASK), self._calls, self._buffers, self._sharing.threads)
+            return team.Plan(np.array(tasks, team.TASK), self._calls, self._buffers, self._partition.threads)
 
         segments, tasks = [], list[tuple[int, ...]]()
         for jobs in stages:
             after = len(tasks)
             tasks += [(after, *task) for job in jobs for task in self._tasks_of(job)]
             firsts = (job.kernels[0].results[0] for job in jobs)
-            if shares := [blob for blob in firsts if isinstance(blob.primitive, p.Share)]:
-                segments.append(Segment(planned(tasks), shares))
+            if exchanged := [blob for blob in firsts if isinstance(blob.primitive, p.AllReduce)]:
+                segments.append(Segment(planned(tasks), exchanged))
                 tasks = []
         return [*segments, Segment(planned(tasks), [])]
 
     def _tasks_of(self, job: Job) -> list[tuple[int, ...]]:
-        first, sharing = self._call_number[job.kernels[0]], self._sharing
-        starts = range(0, sharing.rows, job.block)
+        first, partition = self._call_number[job.kernels[0]], self._partition
+        starts = range(0, partition.rows, job.block)
         parts = max(self._routines[kernel].parts for kernel in job.kernels)
-        worthwhile = min(sharing.tasks, work(job.kernels[0], sharing.rows) // _WORTH_A_TASK)
-        pieces = 1 if job.is_chain else max(1, min(parts, -(-worthwhile // len(starts))))
+        worthwhile = min(partition.tasks, work(job.kernels[0], partition.rows) // _WORTH_A_TASK)
+        pieces = 1 if job.is_chain else max(1, min(parts, ceil_div(worthwhile, len(starts))))
         cuts = [parts * piece // pieces for piece in range(pieces + 1)]
         return [
             (first, first + len(job.kernels), row, job.block, job.chunk, cuts[piece], cuts[piece + 1], block)
@@ -160,9 +170,7 @@ class CPUProgram(Program):
 
 def _work(step: Step, rows: int) -> int:
     """Roughly, in multiply-adds."""
-    total = 0
-    for blob in step.blobs():
-        total += 8 * p.size_of(blob.shape, rows)
-        if isinstance(blob.primitive, p.Convolution):
-            total += rows * blob.primitive.multiplications
-    return total
+    return sum(
+        (VALUE_COST * size_of(blob.shape, rows) + p.multiply_adds(blob.primitive, rows)) * blob.repeats
+        for blob in step.blobs()
+    )

@@ -6,21 +6,22 @@ from collections.abc import Collection
 from minidl.backends.cpu.buffers import Buffer
 from minidl.backends.cpu.code import Code
 from minidl.backends.cpu.elements import Elements
-from minidl.backends.cpu.index import Index
+from minidl.backends.cpu.formats import Layouts
+from minidl.backends.cpu.indexing import Scatter
 from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import Processor
 from minidl.backends.cpu.products import Products
-from minidl.backends.cpu.styles import Layouts
 from minidl.backends.cpu.sweeps import Sweep
 from minidl.graph import Blob, primitives as p
-from minidl.graph.fusion import Kernel
+from minidl.graph.fusion import Kernel, ScanKernel, operands
+from minidl.graph.index import ZERO, Index
 
 
 class Routine:
     """`name` is a digest of the arithmetic and the layouts, so equal kernels of any net share their code.
 
     The code takes the buffers of `blobs`, and its work on a row is cut into `parts`. It is tuned for `rows` rows
-    in a call, and works for any number.
+    in a call, and works for any number. A scan is one routine, with its kernels in a loop.
     """
 
     def __init__(
@@ -30,39 +31,65 @@ class Routine:
         self.blobs = [*kernel.reads, *kernel.writes]
         self._processor = processor
         self._layouts = [(layouts.of(blob), layouts.is_external(blob)) for blob in self.blobs]
-        first = kernel.results[0]
-        self._loops: Products | Sweep
-        if isinstance(first.primitive, Product):
-            partial, in_place = first in layouts.partial, kernel.writes[0] in updates
-            self._loops = Products(first, processor, rows, partial, in_place)
-        else:
-            self._loops = Sweep(kernel, layouts, processor, rows)
-        self.parts = self._loops.parts
-        description = processor, self._layouts, self._loops.describe(), self._arithmetic()
-        self.name = "kernel_" + hashlib.sha256(repr(description).encode()).hexdigest()[:32]
+        self._carries = kernel.carries if isinstance(kernel, ScanKernel) else {}
+        self._writers: dict[Kernel, Products | Scatter | Sweep] = {}
+        for each in kernel.kernels if isinstance(kernel, ScanKernel) else [kernel]:
+            first = each.results[0]
+            if isinstance(first.primitive, Product):
+                in_place = each.writes[0] in updates or each.writes[0] in self._carries.values()
+                self._writers[each] = Products(first, processor, rows, first in layouts.partial, in_place)
+            elif isinstance(first.primitive, p.ScatterAdd):
+                self._writers[each] = Scatter(first, layouts, processor)
+            else:
+                self._writers[each] = Sweep(each, layouts, processor, rows)
+        self.parts = 1 if isinstance(kernel, ScanKernel) else self._writers[kernel].parts
+
+        numbers = {blob: number for number, blob in enumerate(self.blobs)}
+        numbers |= {update: numbers[carry] for carry, update in self._carries.items()}
+        work = [
+            (writer.describe(), _arithmetic(each), [numbers[blob] for blob in each.reads + each.writes])
+            for each, writer in self._writers.items()
+        ]
+        loop = (kernel.scan, len(kernel.before), len(kernel.body)) if isinstance(kernel, ScanKernel) else None
+        self.name = "kernel_" + hashlib.sha256(repr((processor, self._layouts, work, loop)).encode()).hexdigest()[:32]
 
     def source(self) -> str:
-        """In LLVM's language."""
-        code = Code(self._processor, len(self.blobs))
+        """In LLVM IR."""
+        code, kernel = Code(self._processor, len(self.blobs)), self.kernel
         buffers = {
             blob: Buffer(code, base, *layout)
             for blob, base, layout in zip(self.blobs, code.buffers, self._layouts, strict=True)
         }
+        buffers |= {update: buffers[carry] for carry, update in self._carries.items()}
         with code.when(code.test(Index.of("%first_part"), "eq", 0)):
-            for blob in self.kernel.writes:
+            for blob in kernel.writes:
                 buffers[blob].clear_border()
-        self._loops.write(Elements(code, self.kernel, buffers))
+
+        def write(kernels: list[Kernel], time: Index = ZERO) -> None:
+            for each in kernels:
+                with code.scope():  # so that no load is used again after a carry has changed
+                    self._writers[each].write(Elements(code, each, buffers, time))
+
+        if isinstance(kernel, ScanKernel):
+            code.parts = None
+            write(kernel.before)
+            with code.loop(kernel.scan.length) as step:
+                write(kernel.body, Index(kernel.scan.length - 1) - step if kernel.scan.reverse else step)
+            write(kernel.after)
+        else:
+            write([kernel])
         return code.function(self.name)
 
-    def _arithmetic(self) -> object:
-        numbers = {blob: number for number, blob in enumerate(self.kernel.reads)}
-        steps: list[object] = [isinstance(blob.primitive, p.Variable) for blob in numbers]
 
-        def visit(blob: Blob) -> int:
-            if blob not in numbers:
-                steps.append((blob.primitive, [visit(x) for x in blob.inputs]))
-                numbers[blob] = len(numbers)
-            return numbers[blob]
+def _arithmetic(kernel: Kernel) -> object:
+    numbers = {blob: number for number, blob in enumerate(kernel.reads)}
+    steps: list[object] = [(isinstance(blob.primitive, p.Variable), blob.dtype) for blob in numbers]
 
-        results = [visit(blob) for blob in self.kernel.results]
-        return steps, results, [numbers[blob] for blob in self.kernel.writes]
+    def visit(blob: Blob) -> int:
+        if blob not in numbers:
+            steps.append((blob.primitive, [visit(x) for x in operands(blob)]))
+            numbers[blob] = len(numbers)
+        return numbers[blob]
+
+    results = [visit(blob) for blob in kernel.results]
+    return steps, results, [numbers[blob] for blob in kernel.writes]

@@ -8,13 +8,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import prod
 
+from minidl.backends.cpu.formats import Layouts
+from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, Partition
 from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import PRIVATE_CACHE
-from minidl.backends.cpu.sharing import ROWS_FOR_A_WEIGHT, Sharing
-from minidl.backends.cpu.styles import Layouts
 from minidl.graph import Blob, ordered, primitives as p
-from minidl.graph.fusion import Fused, Kernel
+from minidl.graph.fusion import Fused, Kernel, ScanKernel
 from minidl.graph.memory import Lifetime, place
+from minidl.graph.shapes import ceil_div, size_of
+
+VALUE_COST = 8  # multiply-adds that take as long as reading or writing one value
+_ROWS_IN_A_SCAN = 32  # at most: enough to fill the tiles, and few enough for their carries to stay in the cache
 
 
 @dataclass
@@ -28,9 +32,11 @@ class Job:
     scratch: dict[Blob, Lifetime] = field(default_factory=dict)
 
 
-def schedule(fused: Fused, layouts: Layouts, sharing: Sharing, chain: bool = True) -> list[list[Job]]:
+def schedule(fused: Fused, layouts: Layouts, partition: Partition, chain: bool = True) -> list[list[Job]]:
     """The jobs of each stage."""
-    chained = {kernel for kernel in fused.kernels if chain and sharing.by_rows and _chains(kernel, layouts, sharing)}
+    chained = {
+        kernel for kernel in fused.kernels if chain and partition.by_rows and _chains(kernel, layouts, partition)
+    }
     members: dict[int, list[Kernel]] = defaultdict(list)
     for kernel, stage in _stage_numbers(fused, chained).items():
         members[stage].append(kernel)
@@ -42,9 +48,9 @@ def schedule(fused: Fused, layouts: Layouts, sharing: Sharing, chain: bool = Tru
     stages = []
     for _, kernels in sorted(members.items()):
         alone = sorted((kernel for kernel in kernels if kernel not in chained), key=work, reverse=True)
-        jobs = [_alone(kernel, layouts, sharing) for kernel in alone]
+        jobs = [_alone(kernel, layouts, partition) for kernel in alone]
         if links := [kernel for kernel in kernels if kernel in chained]:
-            jobs.insert(0, _chain(links, readers, layouts, sharing))
+            jobs.insert(0, _chain(links, readers, layouts, partition))
         stages.append(jobs)
     return stages
 
@@ -60,30 +66,36 @@ def split_off_preparation(fused: Fused) -> tuple[Fused, Fused]:
             changing.add(blob)
     once, always = [], []
     for kernel in fused.kernels:
-        if changing.isdisjoint([*kernel.results, *kernel.reads]):
+        if changing.isdisjoint([*kernel.results, *kernel.reads, *kernel.writes]):
             once.append(kernel)
         else:
             always.append(kernel)
-            changing.update(kernel.results)
+            changing.update(kernel.results, kernel.writes)
     return Fused(once, {}, {}), Fused(always, fused.outputs, fused.updates)
 
 
 def work(kernel: Kernel, rows: int = 1) -> int:
     """Roughly, in multiply-adds."""
-    traffic = sum(8 * p.size_of(blob.shape, rows) for blob in kernel.reads + kernel.writes)
+    if isinstance(kernel, ScanKernel):
+        return kernel.scan.length * sum(work(each, rows) for each in kernel.body)
+    traffic = sum(VALUE_COST * size_of(blob.shape, rows) for blob in kernel.reads + kernel.writes)
     primitive = kernel.results[0].primitive
-    return traffic + (primitive.multiplications * rows if isinstance(primitive, Product) else 0)
+    return traffic + (primitive.multiply_adds(rows) if isinstance(primitive, Product) else 0)
 
 
-def _chains(kernel: Kernel, layouts: Layouts, sharing: Sharing) -> bool:
+def _weight_uses(kernel: Kernel) -> float | None:
+    """How often a product uses each value of its weight for one row; None for a kernel that is no such product."""
     first = kernel.results[0]
-    if not (first.has_rows and isinstance(first.primitive, Product)):
+    if not (first.has_rows and isinstance(first.primitive, Product)) or first.inputs[1].has_rows:
+        return None
+    return first.primitive.multiply_adds(1) / prod(first.inputs[1].shape)
+
+
+def _chains(kernel: Kernel, layouts: Layouts, partition: Partition) -> bool:
+    first = kernel.results[0]
+    if (uses := _weight_uses(kernel)) is None:
         return first.has_rows or first in layouts.partial
-    weights = prod(first.inputs[1].shape)
-    return (
-        weights <= PRIVATE_CACHE // 4
-        or first.primitive.multiplications * sharing.block >= ROWS_FOR_A_WEIGHT // 4 * weights
-    )
+    return prod(first.inputs[1].shape) <= PRIVATE_CACHE // 4 or uses * partition.block >= ROWS_FOR_A_WEIGHT // 4
 
 
 def _stage_numbers(fused: Fused, chained: set[Kernel]) -> dict[Kernel, int]:
@@ -108,20 +120,22 @@ def _stage_numbers(fused: Fused, chained: set[Kernel]) -> dict[Kernel, int]:
     return stage
 
 
-def _alone(kernel: Kernel, layouts: Layouts, sharing: Sharing) -> Job:
+def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
     first = kernel.results[0]
     if first in layouts.partial:
-        block = sharing.block
-    elif first.has_rows and isinstance(first.primitive, Product):
-        reuses = first.primitive.multiplications / prod(first.inputs[1].shape)
-        block = min(sharing.rows, max(sharing.block, round(ROWS_FOR_A_WEIGHT / max(reuses, 1))))
-        block = -(-sharing.rows // (sharing.rows // block))
+        block = partition.block
+    elif isinstance(kernel, ScanKernel) and kernel.by_rows:
+        rounds = ceil_div(partition.rows, partition.threads * _ROWS_IN_A_SCAN)
+        block = ceil_div(partition.rows, partition.threads * rounds)
+    elif (uses := _weight_uses(kernel)) is not None:
+        block = min(partition.rows, max(partition.block, round(ROWS_FOR_A_WEIGHT / max(uses, 1))))
+        block = ceil_div(partition.rows, partition.rows // block)
     else:
-        block = sharing.block if first.has_rows else sharing.rows
+        block = partition.block if first.has_rows else partition.rows
     return Job([kernel], block, block)
 
 
-def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Layouts, sharing: Sharing) -> Job:
+def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Layouts, partition: Partition) -> Job:
     position = {kernel: number for number, kernel in enumerate(kernels)}
     scratch = {
         blob: Lifetime(layouts.of(blob).size, position[kernel], max(position[each] for each in readers[blob]))
@@ -131,5 +145,5 @@ def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Lay
     }
     widest = max(sum(layouts.of(x).size for x in kernel.reads + kernel.writes if x.has_rows) for kernel in kernels)
     fitting = max(1, PRIVATE_CACHE // max(widest, place(scratch)[1], 1))
-    chunks = -(-sharing.block // fitting)
-    return Job(kernels, sharing.block, -(-sharing.block // chunks), is_chain=True, scratch=scratch)
+    chunks = ceil_div(partition.block, fitting)
+    return Job(kernels, partition.block, ceil_div(partition.block, chunks), is_chain=True, scratch=scratch)

@@ -2,17 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.backends.cpu.processor import CACHE_LINE, available_memory
+from minidl.backends.base import Copy
+from minidl.backends.cpu.formats import Layouts
+from minidl.backends.cpu.layout import Layout
+from minidl.backends.cpu.partition import Partition
+from minidl.backends.cpu.processor import CACHE_LINE
 from minidl.backends.cpu.schedule import Job
-from minidl.backends.cpu.sharing import Sharing
-from minidl.backends.cpu.styles import Layouts
 from minidl.graph import Blob, primitives as p
 from minidl.graph.fusion import Fused
 from minidl.graph.memory import Lifetime, place, too_large
+from minidl.graph.shapes import ceil_div
+from minidl.system import available_memory
 
 _BYTES = 4
 
@@ -29,11 +34,29 @@ class Address(NamedTuple):
     step_row: int = 0
 
 
+@dataclass(frozen=True)
+class Stored:
+    """The values of a blob without rows, as they lie in memory."""
+
+    layout: Layout
+    memory: np.ndarray
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        values = np.empty(self.layout.shape, dtype or np.float32)
+        for stored, public in self.layout.pieces(self.memory, values):
+            _copy(public, stored)
+        return values
+
+    def is_finite(self) -> bool:
+        pieces = self.layout.pieces(self.memory, np.broadcast_to(0, self.layout.shape))
+        return all(np.isfinite(stored).all() for stored, _ in pieces)
+
+
 class Storage:
     """`stages` are those of a step. Blobs that are written before them, or never, keep their room for good."""
 
     def __init__(
-        self, fused: Fused, stages: list[list[Job]], layouts: Layouts, sharing: Sharing, reuse: bool = True
+        self, fused: Fused, stages: list[list[Job]], layouts: Layouts, partition: Partition, reuse: bool = True
     ) -> None:
         self._layouts = layouts
         blobs = dict.fromkeys(blob for kernel in fused.kernels for blob in kernel.reads + kernel.writes)
@@ -58,12 +81,12 @@ class Storage:
 
         kept = set(self.variables.values())
         sizes = {
-            blob: layouts.of(blob).size * (sharing.rows if blob.has_rows else layouts.of(blob).copies)
+            blob: layouts.of(blob).size * (partition.rows if blob.has_rows else layouts.of(blob).copies)
             for blob in blobs
             if blob not in self._bases and blob not in self._scratch and self._owner.get(blob, blob) is blob
         }
         lifetimes: dict[Hashable, Lifetime] = {
-            "scratch": Lifetime(self._scratch_size * sharing.threads, -1, len(stages))
+            "scratch": Lifetime(self._scratch_size * partition.threads, -1, len(stages))
         }
         for blob, size in sizes.items():
             passing = blob in first and blob not in kept
@@ -71,14 +94,14 @@ class Storage:
         self._offsets, size = place(lifetimes, reuse)
 
         if _BYTES * size > (available := available_memory()):
-            sizes |= {blob: layouts.of(blob).size * sharing.threads for blob in self._scratch}
+            sizes |= {blob: layouts.of(blob).size * partition.threads for blob in self._scratch}
             raise too_large(_BYTES * size, available, {blob: _BYTES * size for blob, size in sizes.items()}, "memory")
         self.memory = allocate(size)
         for blob in self.variables.values():
-            self.write(blob, np.zeros((), np.float32))
+            self.write(blob, np.broadcast_to(np.float32(0), blob.shape))
         for blob in blobs:
             if isinstance(blob.primitive, p.Table):
-                self.write(blob, blob.primitive.values)
+                self.write(blob, blob.primitive.values.view(np.float32))
 
     def address(self, blob: Blob) -> Address:
         layout = self._layouts.of(blob)
@@ -96,18 +119,17 @@ class Storage:
         """The memory of a blob without rows."""
         return self.memory[self._offsets[blob] :][: self._layouts.of(blob).size]
 
-    def write(self, blob: Blob, values: np.ndarray) -> None:
-        for stored, public in self._pieces(blob, np.broadcast_to(values, blob.shape)):
+    def write(self, blob: Blob, values: np.ndarray | Copy) -> None:
+        layout = self._layouts.of(blob)
+        if isinstance(values, Stored) and values.layout == layout:
+            self.region(blob)[:] = values.memory
+            return
+        for stored, public in layout.pieces(self.region(blob), np.asarray(values).reshape(blob.shape)):
             _copy(stored, public)
 
-    def read(self, blob: Blob) -> np.ndarray:
-        values = np.empty(blob.shape, np.float32)
-        for stored, public in self._pieces(blob, values):
-            _copy(public, stored)
-        return values
-
-    def _pieces(self, blob: Blob, values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        return self._layouts.of(blob).pieces(self.region(blob), values)
+    def stored(self, blob: Blob) -> Stored:
+        """A view, which changes as the program runs."""
+        return Stored(self._layouts.of(blob), self.region(blob))
 
 
 def allocate(size: int) -> np.ndarray:
@@ -125,4 +147,4 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
 
 def _room(size: int) -> int:
     """Whole cache lines, and one more for vectors that are read past the end."""
-    return (-(-size // CACHE_LINE) + 1) * CACHE_LINE
+    return (ceil_div(size, CACHE_LINE) + 1) * CACHE_LINE

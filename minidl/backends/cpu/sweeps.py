@@ -1,25 +1,24 @@
-"""Kernels that sweep over their result a few vectors at a time: all but the products."""
+"""Kernels that sweep over their result a few vectors at a time: all but the products and scatters."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from minidl.backends.cpu import pooling
-from minidl.backends.cpu.buffers import Site, inside
-from minidl.backends.cpu.code import Accumulator, Blocks, Code, Loop, Vector
-from minidl.backends.cpu.elements import Elements, broadcast
-from minidl.backends.cpu.functions import maximum
-from minidl.backends.cpu.index import LANE, ZERO, Index, replaced
+from minidl.backends.cpu.buffers import Site
+from minidl.backends.cpu.code import LANE, Accumulator, Blocks, Code, Loop, Vector
+from minidl.backends.cpu.elements import Elements
+from minidl.backends.cpu.formats import Layouts
+from minidl.backends.cpu.functions import FUNCTIONS, constant
+from minidl.backends.cpu.indexing import gather
 from minidl.backends.cpu.primitives import Total, Transform
 from minidl.backends.cpu.processor import Processor
-from minidl.backends.cpu.styles import Layouts
+from minidl.backends.cpu.transforms import transform_tile
 from minidl.graph import ROWS, Blob, primitives as p
 from minidl.graph.fusion import Kernel
+from minidl.graph.index import ZERO, Index, replaced
 
-_MODES: dict[str, tuple[Callable[[Vector, Vector], Vector], float]] = {
-    "sum": (Vector.__add__, 0.0),
-    "max": (maximum, -math.inf),
-}
+_MODES = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 _ENOUGH_PARTS = 64
 _TERMS_IN_A_TOTAL = 1024  # added one by one, a million equal terms would be off by 1%
 
@@ -33,14 +32,24 @@ class Sweep:
         self._partial = self._anchor in layouts.partial
         self._reduced = primitive.axes if isinstance(primitive, p.Reduce) else ()
         guide = kernel.results[0].inputs[0] if self._reduced else kernel.results[0]
-        style, shape = layouts.style(guide), guide.shape
+        shape = guide.shape if self._reduced else kernel.shape
         self._rank = len(shape)
 
         steps = _steps(primitive)
         trim = {primitive.axis: primitive.trim} if isinstance(primitive, Transform) else {}
-        axes = [axis for axis in style.order if shape[axis] != 1 or trim.get(axis)]
+        axes = [
+            axis for axis in layouts.format(guide).order if axis < len(shape) and (shape[axis] != 1 or trim.get(axis))
+        ]
         self._lane_axis = next((axis for axis in reversed(axes) if shape[axis] > 1 and axis not in steps), None)
+        self._read_axis = None  # if it differs from the lane axis, tiles are read along it and transposed in registers
         if self._lane_axis is not None:
+            along = _contiguous_axis(guide, kernel, layouts) if self._anchor is None else None
+            if (
+                along is not None
+                and along != self._lane_axis
+                and min(shape[along], shape[self._lane_axis]) >= processor.lanes // 2
+            ):
+                self._read_axis, steps[along] = along, processor.lanes
             axes.sort(key=lambda axis: axis == self._lane_axis)
             # Sums gain from several vectors at once, since each must wait for its last addition.
             several = 4 if isinstance(primitive, p.Reduce | Total) and self._lane_axis not in self._reduced else 1
@@ -58,7 +67,7 @@ class Sweep:
         self._many_rows = rows > _TERMS_IN_A_TOTAL and any(loop.size == ROWS for loop in self._inner)
 
     def describe(self) -> object:
-        return self._outer, self._inner, self._split, self._lane_axis, self._partial, self._many_rows
+        return self._outer, self._inner, self._split, self._lane_axis, self._read_axis, self._partial, self._many_rows
 
     def write(self, elements: Elements) -> None:
         code = elements.code
@@ -84,29 +93,29 @@ class Sweep:
             yield Site(tuple(index for index, _ in choice), max((count for _, count in choice), default=1))
 
     def _anchor_values(self, elements: Elements, sites: list[Site]) -> Iterator[tuple[Site, Vector | None]]:
+        if self._read_axis is not None:
+            yield from zip(sites, self._transposed(elements, sites), strict=False)
+            return
         if self._anchor is None:
             yield from ((site, None) for site in sites)
             return
         code, x = elements.code, self._anchor.inputs[0]
-        values: Sequence[Vector]
+        inputs = [elements.buffers[each] for each in self._anchor.inputs if each in elements.buffers]
         match self._anchor.primitive:
             case p.Reduce(mode):
                 values = self._reduce(elements, mode, sites)
             case Total(mode):
                 values = _total(elements, x, mode, sites)
             case p.Pool(mode, window):
-                values = [pooling.pool(elements.buffers[x], mode, window, site) for site in sites]
+                values = [pooling.pool(inputs[0], mode, window, site) for site in sites]
             case p.Unpool(window):
-                values = [
-                    pooling.unpool([elements.buffers[each] for each in self._anchor.inputs], window, site)
-                    for site in sites
-                ]
+                values = [pooling.unpool(inputs, window, site) for site in sites]
             case p.Gather(axis):
-                values = [_gather(elements, self._anchor, axis, site) for site in sites]
-            case p.Share():
-                values = [elements.buffers[x].load(site) for site in sites]
+                values = [gather(elements, self._anchor, axis, site) for site in sites]
+            case p.AllReduce():
+                values = [inputs[0].load(site) for site in sites]
             case Transform(axis, trim=trim) as transform:
-                values = [_transform(elements, x, transform, site) for site in sites]
+                values = transform_tile(inputs, transform, sites)
                 for site, value in zip(sites, values, strict=True):
                     index = site.position[axis] - trim
                     with code.when(code.test(index, "sge", 0) if index.constant < 0 else None):
@@ -114,8 +123,27 @@ class Sweep:
                 return
         yield from zip(sites, values, strict=True)
 
+    def _transposed(self, elements: Elements, sites: list[Site]) -> list[Vector]:
+        """The first result at a tile's sites."""
+        assert self._lane_axis is not None and self._read_axis is not None
+        code, corner = elements.code, sites[0].position
+        start, across = (
+            corner[self._lane_axis] - LANE,
+            replaced(corner, self._read_axis, corner[self._read_axis] + LANE),
+        )
+        lines = [Site(replaced(across, self._lane_axis, start + at), len(sites)) for at in range(sites[0].width)]
+        vectors = [elements.value(elements.kernel.results[0], line, {}) for line in lines]
+        vectors += [code.number(0)] * (code.lanes - len(vectors))
+        for half in (1 << level for level in range(code.lanes.bit_length() - 1)):
+            low = [code.lanes + lane - half if lane & half else lane for lane in range(code.lanes)]
+            for at in (at for at in range(code.lanes) if not at & half):
+                a, b = vectors[at], vectors[at + half]
+                vectors[at], vectors[at + half] = a.shuffle(b, low), a.shuffle(b, [lane + half for lane in low])
+        return vectors
+
     def _reduce(self, elements: Elements, mode: str, sites: list[Site]) -> list[Vector]:
-        code, (join, neutral), result = elements.code, _MODES[mode], elements.kernel.results[0]
+        code, result = elements.code, elements.kernel.results[0]
+        join, neutral = _monoid(code, mode, result)
         across_lanes = self._lane_axis in self._reduced
 
         def over(loops: list[Loop], blocks: Blocks) -> list[Vector]:
@@ -149,6 +177,24 @@ class Sweep:
         return values
 
 
+def _monoid(code: Code, mode: str, blob: Blob) -> tuple[Callable[[Vector, Vector], Vector], Vector]:
+    """How a reduction joins two values, and the value that changes nothing."""
+    function, neutral = _MODES[mode]
+    return FUNCTIONS[blob.dtype][function], constant(code, neutral, blob.dtype)
+
+
+def _contiguous_axis(blob: Blob, kernel: Kernel, layouts: Layouts) -> int | None:
+    """If the blob only copies what the kernel reads, its axis along which that lies in memory."""
+    if blob in kernel.reads:
+        return next((axis for axis in reversed(layouts.of(blob).order) if blob.shape[axis] > 1), None)
+    match blob.primitive:
+        case p.Map("copy") | p.Slice():
+            return _contiguous_axis(blob.inputs[0], kernel, layouts)
+        case p.Rearrange(_, axes) if (axis := _contiguous_axis(blob.inputs[0], kernel, layouts)) is not None:
+            return axes.index(axis)
+    return None
+
+
 def _steps(anchor: p.Primitive) -> dict[int, int]:
     """The axes that go a block at a time, so that an element's place in its block is a constant. Lanes avoid them."""
     match anchor:
@@ -161,51 +207,10 @@ def _steps(anchor: p.Primitive) -> dict[int, int]:
 
 
 def _total(elements: Elements, partial: Blob, mode: str, sites: list[Site]) -> list[Vector]:
-    code, (join, neutral), buffer = elements.code, _MODES[mode], elements.buffers[partial]
+    code, buffer = elements.code, elements.buffers[partial]
+    join, neutral = _monoid(code, mode, partial)
     totals = [Accumulator(code, neutral) for _ in sites]
     with code.loop(buffer.layout.copies) as copy:
         for total, site in zip(totals, sites, strict=True):
             total.set(join(total.get(), buffer.load(site, copy * buffer.layout.size)))
     return [total.get() for total in totals]
-
-
-def _gather(elements: Elements, result: Blob, axis: int, site: Site) -> Vector:
-    code, (x, index) = elements.code, result.inputs
-    wanted, buffer = elements.buffers[index].load(broadcast(site, index, result)), elements.buffers[x]
-    found = code.both(wanted.compare("oge", 0), wanted.compare("olt", x.shape[axis]))
-    start = site.at(replaced(broadcast(site, x, result).position, axis, ZERO))
-    return code.select(found, buffer.load_along(start, axis, code.select(found, wanted, 0).words("fptosi")), 0)
-
-
-def _transform(elements: Elements, x: Blob, transform: Transform, site: Site) -> Vector:
-    code, axis, size = elements.code, transform.axis, x.shape[transform.axis]
-    tile, row = code.divide(site.position[axis], len(transform.matrix))
-    last_tile = (transform.size + transform.trim - 1) // len(transform.matrix)
-    terms = []
-    for column, factor in enumerate(transform.matrix[row.constant]):
-        first = column - transform.pad
-        index = tile * transform.step + first
-        always_inside = first >= 0 and first + last_tile * transform.step < size
-        source = site.at(replaced(site.position, axis, index), *([] if always_inside else [(index, size)]))
-        if factor:
-            terms.append((column, factor, code.select(inside(code, source), elements.buffers[x].load(source), 0)))
-    return _weighted_sum(code, terms)
-
-
-def _weighted_sum(code: Code, terms: list[tuple[int, float, Vector]]) -> Vector:
-    """Winograd's points come in pairs ±p. Grouped like this, the rows of a matrix share half of their work."""
-    halves: tuple[list[tuple[float, Vector]], ...] = [], []
-    while terms:
-        (column, factor, value), *terms = terms
-        if column % 2 and terms and terms[0][0] == column + 1 and abs(terms[0][1]) == abs(factor):
-            (_, other_factor, other), *terms = terms
-            value = value + other if other_factor == factor else value - other
-        halves[column % 2].append((factor, value))
-
-    result = None
-    for half in filter(None, halves):
-        scale, total = half[-1]
-        for factor, value in half[:-1]:
-            total = value.multiply_add(factor / scale, total)
-        result = total * scale if result is None else total.multiply_add(scale, result)
-    return result or code.number(0)

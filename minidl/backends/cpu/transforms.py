@@ -1,0 +1,80 @@
+"""Winograd's transforms, for one tile of vectors."""
+
+from contextlib import ExitStack
+from functools import reduce
+
+from minidl.backends.cpu.buffers import Buffer, Site
+from minidl.backends.cpu.code import Accumulator, Code, Vector
+from minidl.backends.cpu.primitives import Transform
+from minidl.graph import Window
+from minidl.graph.access import under_tap
+from minidl.graph.index import replaced
+
+# An output's rounding error is about 2⁻²³ of its tile's products. Below these shares of them, it is mostly error in
+# one lane, or has lost too many digits in all.
+_LOST_IN_ONE, _LOST_IN_ALL = 2**-17, 2**-10
+
+
+def transform_tile(inputs: list[Buffer], transform: Transform, sites: list[Site]) -> list[Vector]:
+    code, axis, x = inputs[0].code, transform.axis, inputs[0]
+    size = x.layout.shape[axis]
+    tile, _ = code.divide(sites[0].position[axis], len(transform.matrix))
+    last_tile = (transform.size + transform.trim - 1) // len(transform.matrix)
+    columns = []
+    for first in range(-transform.pad, len(transform.matrix[0]) - transform.pad):
+        index = tile * transform.step + first
+        guards = [] if first >= 0 and first + last_tile * transform.step < size else [(index, size)]
+        columns.append(x.load_or(sites[0].at(replaced(sites[0].position, axis, index), *guards), 0))
+    values = [_weighted_sum(code, row, columns) for row in transform.matrix[: len(sites)]]
+    if not transform.direct:
+        return values
+
+    totals = [Accumulator(code, value) for value in values]
+    with code.when(_is_inaccurate(code, values, columns, sites[0].width)):
+        _convolve(inputs[1], inputs[2], transform.direct, sites, totals)
+    return [total.get() for total in totals]
+
+
+def _weighted_sum(code: Code, factors: tuple[float, ...], values: list[Vector]) -> Vector:
+    """Winograd's points come in pairs ±p. Grouped like this, the rows of a matrix share half of their work."""
+    terms = [(column, factor, values[column]) for column, factor in enumerate(factors) if factor]
+    halves: tuple[list[tuple[float, Vector]], ...] = [], []
+    while terms:
+        (column, factor, value), *terms = terms
+        if column % 2 and terms and terms[0][0] == column + 1 and abs(terms[0][1]) == abs(factor):
+            (_, other_factor, other), *terms = terms
+            value = value + other if other_factor == factor else value - other
+        halves[column % 2].append((factor, value))
+
+    result = None
+    for half in filter(None, halves):
+        scale, total = half[-1]
+        for factor, value in half[:-1]:
+            total = value.multiply_add(factor / scale, total)
+        result = total * scale if result is None else total.multiply_add(scale, result)
+    return result or code.number(0)
+
+
+def _is_inaccurate(code: Code, outputs: list[Vector], products: list[Vector], width: int) -> str:
+    """Whether an output is tiny beside the products that it is the difference of, or some of them are not finite.
+
+    Each product mixes all the inputs of its tile. So where a window sees only zeros, or lies next to a huge value, its
+    output would be the neighbours' rounding error. That would open a ReLU that should be shut.
+    """
+    scale = reduce(Vector.__add__, (each.apply("fabs") for each in products))
+    least = reduce(lambda a, b: code.select(a.compare("olt", b), a, b), (each.apply("fabs") for each in outputs))
+    in_one = code.any(least.compare("ult", scale * _LOST_IN_ONE), width)
+    in_some, not_in_all = (code.any(least.compare(sign, scale * _LOST_IN_ALL), width) for sign in ("olt", "ogt"))
+    return code.value(f"or i1 {in_one}, " + code.value(f"icmp ugt i1 {in_some}, {not_in_all}"))
+
+
+def _convolve(x: Buffer, weight: Buffer, window: Window, sites: list[Site], totals: list[Accumulator]) -> None:
+    code, (row, filters, *_) = x.code, sites[0].position
+    for total in totals:
+        total.set(0)
+    with ExitStack() as loops:
+        *tap, channel = (loops.enter_context(code.loop(size)) for size in (*window.kernel, x.layout.shape[1]))
+        factor = weight.load(sites[0].at((filters, channel, *tap)))
+        for site, total in zip(sites, totals, strict=True):
+            position, guards = under_tap(window, (row, channel, *site.position[2:]), tuple(tap))
+            total.set(x.load_or(site.at(position, *guards), 0).multiply_add(factor, total.get()))
