@@ -30,4 +30,4 @@ class GPU(Backend, Checked):
         return Device(import_cupy(), self.device, self.wait)
 
     def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
-        return GPUProgram(self.open(), Plan(step, rows, is_shared=exchange is not None), exchange)
+        return GPUProgram(self.open(), Plan(step, rows, is_parallel=exchange is not None), exchange)

@@ -1,101 +1,74 @@
-"""Pieces of CUDA source: indices that know their range, and the statements of one function."""
+"""Pieces of CUDA source: indices, sizes, and the statements of one function."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from math import prod
 
-from minidl.graph import ROWS, Shape
-from minidl.graph.primitives import row_size
+from minidl.graph.access import Guard
+from minidl.graph.index import ZERO, Index, Position
+from minidl.graph.shapes import ROWS, Shape, row_size
+
+C_TYPES = {"float32": "float", "int32": "int"}
 
 
-@dataclass(frozen=True)
-class Index:
-    """A sum of multiples of C variables. It lies from `low` to `high`, so most bounds need no test at run time."""
-
-    terms: tuple[tuple[str, int], ...] = ()
-    constant: int = 0
-    low: int = 0
-    high: int = 0
-
-    @classmethod
-    def named(cls, name: str, size: int) -> "Index":
-        """A variable from 0 to `size` - 1. One over the rows is never tested, so it needs no range."""
-        return cls() if size == 1 else cls(((name, 1),), high=max(size - 1, 0))
-
-    def __add__(self, other: "Index | int") -> "Index":
-        if not isinstance(other, Index):
-            other = Index((), other, other, other)
-        terms, constant = self.terms + other.terms, self.constant + other.constant
-        return Index(terms, constant, self.low + other.low, self.high + other.high)
-
-    def __mul__(self, factor: int) -> "Index":
-        terms = tuple((name, each * factor) for name, each in self.terms)
-        return Index(terms, self.constant * factor, *sorted((self.low * factor, self.high * factor)))
-
-    def __str__(self) -> str:
-        parts = [name if factor == 1 else f"{name} * {factor}" for name, factor in self.terms]
-        return f"({' + '.join([*parts, str(self.constant)] if self.constant or not parts else parts)})"
-
-
-Position = tuple[Index, ...]
-
-
-def offset(position: Sequence[Index], shape: Shape) -> Index:
-    """Where `position` lies in C order."""
-    return sum((index * prod(shape[axis + 1 :]) for axis, index in enumerate(position)), Index())
-
-
-def bounds(position: Sequence[Index], shape: Shape) -> list[str]:
-    """The tests that `position` is inside `shape`, without those that cannot fail."""
-    axes = zip(position, shape, strict=True)
-    return [f"(U){index} < {size}" for index, size in axes if size != ROWS and (index.low < 0 or index.high >= size)]
-
-
-def all_of(tests: Iterable[str]) -> str:
-    return " & ".join(f"({test})" for test in tests) or "true"  # && would branch
+def index_code(index: Index) -> str:
+    parts = [name if factor == 1 else f"{name} * {factor}" for name, factor in index.terms]
+    return f"({' + '.join([*parts, str(index.constant)] if index.constant or not parts else parts)})"
 
 
 def size_code(shape: Shape) -> str:
     return f"(I)rows * {row_size(shape)}" if ROWS in shape else str(row_size(shape))
 
 
-class Scope:
-    """The body of a lambda. Each value is computed once."""
+def guards_code(guards: Iterable[Guard]) -> str:
+    tests = (f"((U){index_code(index)} < {'(U)rows' if size == ROWS else size})" for index, size in guards)
+    return " & ".join(tests) or "true"  # && would branch
 
-    def __init__(self, numbers: Iterator[int] | None = None) -> None:
-        self.numbers = numbers or itertools.count()
-        self.names: dict[tuple[str, str], str] = {}
+
+def may_fail(guard: Guard, sizes: Mapping[str, int]) -> bool:
+    """A variable that is not in `sizes` may have any value."""
+    index, size = guard
+    if any(name not in sizes for name, _ in index.terms):
+        return True
+    low, high = index.span(sizes)
+    return size != ROWS and (low < 0 or high >= size)
+
+
+class Scope:
+    """The body of a lambda, in which each value is computed once. `sizes` has the range of its index variables."""
+
+    def __init__(self, outer: "Scope | None" = None) -> None:
+        self.sizes: dict[str, int] = outer.sizes if outer else {}
+        self._numbers: itertools.count[int] = outer._numbers if outer else itertools.count()
+        self._names: dict[tuple[str, str], str] = {}
 
     def let(self, kind: str, expression: str) -> str:
-        if (kind, expression) not in self.names:
-            self.names[kind, expression] = f"v{next(self.numbers)}"
-        return self.names[kind, expression]
+        if (kind, expression) not in self._names:
+            self._names[kind, expression] = f"v{next(self._numbers)}"
+        return self._names[kind, expression]
 
-    def digit(self, number: Index | str, unit: int, size: int, is_first: bool = False) -> Index:
-        """How many `unit`s there are in a `number` that is not negative, modulo `size`."""
+    def index(self, expression: str, size: int) -> Index:
+        """A variable that lies from 0 to below `size`."""
         if size == 1:
-            return Index()
-        expression = f"(U){number}" + (f" / {unit}" if unit != 1 else "") + ("" if is_first else f" % {size}")
-        return Index.named(self.let("I", expression), size)
+            return ZERO
+        self.sizes[name := self.let("I", expression)] = size
+        return Index.of(name)
 
-    def position(self, number: Index | str, shape: Shape) -> Position:
-        """The inverse of `offset`."""
-        return tuple(
-            self.digit(number, prod(shape[axis + 1 :]), size, is_first=set(shape[:axis]) <= {1})
-            for axis, size in enumerate(shape)
-        )
+    def divide(self, index: Index, by: int) -> tuple[Index, Index]:
+        """The quotient and remainder of an index that is not negative."""
+        if by == 1 or not index.terms:
+            return Index(index.constant // by, index.terms), Index(index.constant % by)
+        number, highest = index_code(index), index.span(self.sizes)[1]
+        return self.index(f"(U){number} / {by}", highest // by + 1), self.index(f"(U){number} % {by}", by)
 
-    def clamped(self, position: Sequence[Index], shape: Shape) -> tuple[Position, str]:
-        """A position that is safe to read, and the test that it is the one asked for."""
-        safe = tuple(
-            Index.named(self.let("I", f"{test[0]} ? {index} : 0"), size)
-            if (test := bounds([index], (size,)))
-            else index
-            for index, size in zip(position, shape, strict=True)
-        )
-        return safe, all_of(bounds(position, shape))
+    def position(self, number: str, shape: Shape) -> Position:
+        """That of the element with this `number` in C order."""
+        digits = []
+        for axis, size in enumerate(shape):
+            unit, is_first = prod(shape[axis + 1 :]), set(shape[:axis]) <= {1}
+            digits.append(self.index(f"(U){number}" + f" / {unit}" * (unit != 1) + f" % {size}" * (not is_first), size))
+        return tuple(digits)
 
     def function(self, parameters: str, result: str) -> str:
-        lines = [f"const {kind} {name} = {expression};" for (kind, expression), name in self.names.items()]
+        lines = [f"const {kind} {name} = {expression};" for (kind, expression), name in self._names.items()]
         return "\n        ".join([f"[&]({parameters}) {{", *lines, f"return {result};"]) + "\n    }"

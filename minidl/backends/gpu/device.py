@@ -22,18 +22,18 @@ _OR_CPU = 'To run without a GPU, use backend="cpu".'
 
 
 class Node(NamedTuple):
-    """A kernel launch in a graph. It waits for the earlier nodes whose numbers are in `after`."""
+    """A kernel launch in a graph, with its arguments. It waits for the earlier nodes whose numbers are in `after`."""
 
     function: Any
     grid: tuple[int, int]
     threads: int
     shared_bytes: int
     addresses: Sequence[int]
-    rows: int
+    integers: Sequence[int]
     after: Collection[int]
 
 
-class Crowded(BackendError):
+class DeviceBusy(BackendError):
     """Others are using the device, so a later try may succeed."""
 
 
@@ -81,18 +81,18 @@ class Device:
             yield
         except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError) as error:
             if error.status in (_NO_MEMORY, _BUSY):
-                raise Crowded(f"GPU {self.number} is busy or full ({error}).") from error
+                raise DeviceBusy(f"GPU {self.number} is busy or full ({error}).") from error
             advice = _IF_FORKED if error.status == _NOT_INITIALIZED else "Check it with nvidia-smi."
             raise BackendError(f"GPU {self.number} failed ({error}). {advice} {_OR_CPU}") from error
 
-    def patiently(self, attempt: Callable[[], Result]) -> Result:
-        """Try again while the device is crowded, for as long as the user allows."""
+    def retrying(self, attempt: Callable[[], Result]) -> Result:
+        """Try again while the device is busy or full, for as long as the user allows."""
         deadline = time.monotonic() + (self._wait or 0)
         while True:
             try:
                 with self.active():
                     return attempt()
-            except Crowded as error:
+            except DeviceBusy as error:
                 if time.monotonic() >= deadline:
                     waited = f"It stayed so for {self._wait:g} s. " if self._wait else ""
                     raise BackendError(
@@ -116,7 +116,7 @@ class Device:
     def stream(self) -> Any:
         return self._cupy.cuda.Stream(non_blocking=True)
 
-    def mark(self, stream: Any) -> Any:
+    def record_event(self, stream: Any) -> Any:
         """An event that other streams can wait for: all that is in `stream` so far."""
         return stream.record(self._cupy.cuda.Event(disable_timing=True))
 
@@ -148,23 +148,23 @@ class Device:
         """A graph with `.launch(stream)`, in which nodes that do not wait for each other can run side by side."""
         origin = self.stream()
         origin.begin_capture()
-        start = self.mark(origin)
-        marks: list[Any] = []
-        tips: dict[int, Any] = {}  # streams, by their last node
+        start = self.record_event(origin)
+        events: list[Any] = []
+        tails: dict[int, Any] = {}  # streams, by their last node
         try:
             for number, node in enumerate(nodes):
                 # A stream is only a way to draw edges. Going on from a node that it waits for anyway adds none.
-                before = max((each for each in node.after if each in tips), default=-1)
-                stream = tips.get(before) or self.stream()
-                for event in [marks[each] for each in node.after if each != before] if node.after else [start]:
+                before = max((each for each in node.after if each in tails), default=-1)
+                stream = tails.get(before) or self.stream()
+                for event in [events[each] for each in node.after if each != before] if node.after else [start]:
                     stream.wait_event(event)
-                arguments = (*map(np.uint64, node.addresses), np.int32(node.rows))
+                arguments = (*map(np.uint64, node.addresses), *map(np.int32, node.integers))
                 with stream:
                     node.function(node.grid, (node.threads,), arguments, shared_mem=node.shared_bytes)
-                marks.append(self.mark(stream))
-                tips[number] = tips.pop(before, stream)
-            for tip in tips:
-                origin.wait_event(marks[tip])
+                events.append(self.record_event(stream))
+                tails[number] = tails.pop(before, stream)
+            for tail in tails:
+                origin.wait_event(events[tail])
         except BaseException:
             # The capture must end, or this thread could not use CUDA again. That fails too, and would hide the cause.
             with suppress(self._runtime.CUDARuntimeError):

@@ -1,25 +1,34 @@
-// The three loops that every kernel is one of: `each`, `fold` and `gemm`. What they compute comes as lambdas.
+// The loops that kernels are made of: `elementwise`, `reduce`, `gemm` and `scatter_add`. What they compute comes as lambdas.
 // I is the type of an index: int, or long long in a kernel that needs it. No sum's order depends on timing.
 
 #define INLINE __device__ __forceinline__
 
 extern __shared__ __align__(16) float shared[];
 
-template <int N> struct Values { float of[N]; };
-template <int N> struct Targets { float* of[N]; };
 template <int N> struct __align__(4 * N) Vector { float of[N]; };
 struct Element { const float* address; bool inside; };
 
 template <class I> INLINE I least(I a, I b) { return a < b ? a : b; }
-INLINE float maximum(float a, float b) { return a > b || a != a ? a : b; }  // unlike fmaxf, it passes NaN on
+template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }  // unlike fmaxf, it passes NaN on
+INLINE int negated(int a) { return 0u - a; }
+INLINE int to_int(float a) { return fabsf(a) < 2147483648.0f ? (int)a : (int)0x80000000u; }
+INLINE int floor_divide(int a, int b) { return b == 0 ? 0 : b == -1 ? negated(a) : a / b - (a % b && (a < 0) != (b < 0)); }
 
-struct Sum {
+struct SumFloat {
     static INLINE float start() { return 0.0f; }
     static INLINE float join(float a, float b) { return a + b; }
 };
-struct Max {
+struct MaxFloat {
     static INLINE float start() { return __uint_as_float(0xff800000u); }
     static INLINE float join(float a, float b) { return maximum(a, b); }
+};
+struct SumInt {
+    static INLINE int start() { return 0; }
+    static INLINE int join(int a, int b) { return (unsigned)a + b; }
+};
+struct MaxInt {
+    static INLINE int start() { return (int)0x80000000u; }
+    static INLINE int join(int a, int b) { return maximum(a, b); }
 };
 
 // Copies to shared memory that run in the background, in groups. An element that is not inside is 0, and is not read.
@@ -36,24 +45,14 @@ INLINE void close_group() {}
 template <int PENDING> INLINE void await_groups() {}
 #endif
 
-// Computes and stores PER elements; `locate` gives -1 for none. With no branch or store between them, the loads of
-// all PER are in flight together.
-template <class I, int PER, int N, class Locate, class Anchor, class Compute>
-INLINE void finish(Locate locate, Anchor anchor, Compute compute, Targets<N> targets) {
-    I at[PER];
-    Values<N> values[PER];
-#pragma unroll
-    for (int i = 0; i < PER; ++i) {
-        at[i] = locate(i);
-        const I safe = at[i] < 0 ? 0 : at[i];
-        values[i] = compute(safe, anchor(i, safe));
-    }
-#pragma unroll
-    for (int i = 0; i < PER; ++i) {
-        if (at[i] < 0) continue;
-#pragma unroll
-        for (int n = 0; n < N; ++n) targets.of[n][at[i]] = values[i].of[n];
-    }
+// Computes and stores PER elements; `locate` gives -1 for none, and `compute` gives the lambda that stores. With no
+// branch or store between them, the loads of all PER are in flight together.
+template <class I, int PER, int NEXT = 0, class Locate, class Anchor, class Compute>
+INLINE void finish(Locate locate, Anchor anchor, Compute compute) {
+    const I at = locate(NEXT), safe = at < 0 ? 0 : at;
+    const auto store = compute(safe, anchor(NEXT, safe));
+    if constexpr (NEXT + 1 < PER) finish<I, PER, NEXT + 1>(locate, anchor, compute);
+    if (at >= 0) store();
 }
 
 // The first of TAPS that `wins`, or 0.
@@ -65,38 +64,65 @@ template <int TAPS, class Wins> INLINE float first_tap(Wins wins) {
 }
 
 // Each thread makes PER elements alone, each from COUNT terms.
-template <class I, class Mode, int THREADS, int PER, int COUNT, class Term, class Compute, int N>
-INLINE void each(I size, Term term, Compute compute, Targets<N> targets) {
+template <class I, class Mode, int THREADS, int PER, int COUNT, class Term, class Compute>
+INLINE void elementwise(I size, Term term, Compute compute) {
     const I first = (I)blockIdx.x * (THREADS * PER) + (I)threadIdx.x;
     auto locate = [&](int i) -> I { return first + i * THREADS < size ? first + i * THREADS : -1; };
     auto anchor = [&](int, I at) {
-        float total = term(at, 0);
+        auto total = term(at, 0);
 #pragma unroll
         for (int r = 1; r < COUNT; ++r) total = Mode::join(total, term(at, r));
         return total;
     };
-    finish<I, PER>(locate, anchor, compute, targets);
+    finish<I, PER>(locate, anchor, compute);
 }
 
 // LANES threads in each of SPLITS blocks share the `count` terms of an element. So that loads coalesce, neighbouring
 // threads take neighbouring terms if ALONG, and else neighbouring elements.
-template <class I, class Mode, int THREADS, int LANES, bool ALONG, int SPLITS, class Term, class Compute, int N>
-INLINE void fold(I size, I count, Term term, Compute compute, Targets<N> targets) {
+template <class I, class Mode, int THREADS, int LANES, bool ALONG, int SPLITS, class Term, class Compute>
+INLINE void reduce(I size, I count, Term term, Compute compute) {
     constexpr int ELEMENTS = THREADS / LANES, APART = ALONG ? 1 : ELEMENTS;
     const int thread = threadIdx.x, lane = thread / APART % LANES;
     const I at = (I)blockIdx.x * ELEMENTS + (ALONG ? thread / LANES : thread % ELEMENTS);
-    float total = Mode::start();
+    auto total = Mode::start();
+    auto* totals = (decltype(total)*)shared;
     if (at < size) {
 #pragma unroll 8
         for (I r = (I)blockIdx.y * LANES + lane; r < count; r += SPLITS * LANES) total = Mode::join(total, term(at, r));
     }
 #pragma unroll
     for (int half = LANES / 2; half > 0; half /= 2) {
-        if (lane >= half && lane < 2 * half) shared[thread] = total;
+        if (lane >= half && lane < 2 * half) totals[thread] = total;
         __syncthreads();  // the upper half's sums are there
-        if (lane < half) total = Mode::join(total, shared[thread + half * APART]);
+        if (lane < half) total = Mode::join(total, totals[thread + half * APART]);
     }
-    if (lane == 0 && at < size) finish<I, 1>([&](int) { return at; }, [&](int, I) { return total; }, compute, targets);
+    if (lane == 0 && at < size) finish<I, 1>([&](int) { return at; }, [&](int, I) { return total; }, compute);
+}
+
+struct Scattered { int to; float value; };
+
+// Adds `count` terms into each of `lines` lines of `length` elements. OWNERS threads divide a line's elements. Each goes
+// through the terms in order and adds its own, so none needs an atomic. SPLITS blocks share the terms.
+template <class I, int THREADS, int OWNERS, int SPLITS, class Term, class Locate>
+INLINE void scatter_add(I lines, I count, I length, Term term, Locate locate) {
+    const I thread = (I)blockIdx.x * THREADS + threadIdx.x, line = thread % lines, owner = thread / lines;
+    if (owner >= OWNERS) return;
+    for (I to = owner; to < length; to += OWNERS) *locate(line, to) = 0.0f;
+    const I piece = (count + SPLITS - 1) / SPLITS, begin = (I)blockIdx.y * piece, end = least(begin + piece, count);
+    // Terms for the same element, such as a padding token's, are added in a register, and may be too many for a float.
+    I current = owner;
+    double total = 0;
+#pragma unroll 8
+    for (I r = begin; r < end; ++r) {
+        const Scattered next = term(line, r);
+        if (next.to < 0 || next.to >= length || (unsigned)next.to % OWNERS != owner) continue;
+        if (next.to != current) {
+            *locate(line, current) += (float)total;
+            current = next.to, total = 0;
+        }
+        total += next.value;
+    }
+    *locate(line, current) += (float)total;
 }
 
 constexpr int GEMM_THREADS = 128;
@@ -109,7 +135,7 @@ template <int THREADS, int OWN_, int DEPTH, bool ALONG> struct Side {
     static constexpr int RUN = OWN < 4 ? OWN : 4;
     using Run = Vector<RUN>;
 
-    // A thread's values come in runs that interleave with the other threads', so a warp reads one unbroken stretch.
+    // A thread's values come in runs that interleave with the other threads', so a warp reads contiguous memory.
     static INLINE int column(int thread, int i) { return (i / RUN * THREADS + thread) * RUN + i % RUN; }
 
     static INLINE void read(const float* line, int thread, float* values) {
@@ -122,7 +148,7 @@ template <int THREADS, int OWN_, int DEPTH, bool ALONG> struct Side {
     }
 
     // Columns past `size` repeat the last one, which needs no test in the loop. Their products are never stored.
-    template <class I, class Find> static INLINE void fetch(float* tile, I batch, I first, I size, I step, Find find) {
+    template <class I, class Find> static INLINE void fetch(float* tile, I batch, I first, I size, I slab, Find find) {
         constexpr int MOST = ALONG ? GEMM_THREADS / 8 : GEMM_THREADS;
         constexpr int ACROSS = WIDTH < MOST ? WIDTH : MOST, DOWN = GEMM_THREADS / ACROSS;
         const int thread = threadIdx.x % GEMM_THREADS;
@@ -132,14 +158,14 @@ template <int THREADS, int OWN_, int DEPTH, bool ALONG> struct Side {
             if (top + down >= DEPTH) continue;
 #pragma unroll
             for (int across = 0; across < WIDTH; across += ACROSS) {
-                const Element element = find(batch, least<I>(first + left + across, size - 1), step, top + down);
+                const Element element = find(batch, least<I>(first + left + across, size - 1), slab, top + down);
                 start_copy(tile + (top + down) * PITCH + left + across, element.address, element.inside);
             }
         }
     }
 };
 
-// All of the multiplying: one step's tiles into a thread's block of sums, in plain float32.
+// All of the multiplying: one slab's tiles into a thread's block of sums, in plain float32.
 template <class A, class B, int DEPTH>
 INLINE void multiply(const float* tiles, int x, int y, float (&sums)[B::OWN][A::OWN]) {
 #pragma unroll
@@ -155,16 +181,15 @@ INLINE void multiply(const float* tiles, int x, int y, float (&sums)[B::OWN][A::
     }
 }
 
-// For each batch, result(m, n) is the sum of a(m, step, k) * b(n, step, k) over `steps` steps of DEPTH values of k.
-// SPLITS blocks share the steps. While one step is multiplied, the next STAGES - 1 are on their way.
+// For each batch, result(m, n) is the sum of a(m, slab, k) * b(n, slab, k) over `slabs` slabs of DEPTH values of k.
+// SPLITS blocks share the slabs. While one slab is multiplied, the next STAGES - 1 are on their way.
 template <class I, class A, class B, int DEPTH, int STAGES, int SPLITS, int PER, class FindA, class FindB, class Locate,
-          class Compute, int N>
-INLINE void gemm(I size_m, I size_n, I steps, FindA find_a, FindB find_b, Locate locate, Compute compute,
-                 Targets<N> targets) {
+          class Compute>
+INLINE void gemm(I size_m, I size_n, I slabs, FindA find_a, FindB find_b, Locate locate, Compute compute) {
     const unsigned tiles_m = (size_m + A::WIDTH - 1) / A::WIDTH, tiles_n = (size_n + B::WIDTH - 1) / B::WIDTH;
     const I first_n = (I)(blockIdx.x % tiles_n) * B::WIDTH, first_m = (I)(blockIdx.x / tiles_n % tiles_m) * A::WIDTH;
     const I batch = blockIdx.x / tiles_n / tiles_m;
-    const I share = (steps + SPLITS - 1) / SPLITS, begin = (I)blockIdx.y * share, end = least(begin + share, steps);
+    const I piece = (slabs + SPLITS - 1) / SPLITS, begin = (I)blockIdx.y * piece, end = least(begin + piece, slabs);
 
     // A warp is 8 threads by 4, so each of its reads from a tile is at most 128 different bytes.
     constexpr int WARPS_ACROSS = A::WIDTH / A::OWN / 8, STAGE = A::SIZE + B::SIZE;
@@ -174,16 +199,16 @@ INLINE void gemm(I size_m, I size_n, I steps, FindA find_a, FindB find_b, Locate
     float sums[B::OWN][A::OWN] = {};
     int stage = 0;
 #pragma unroll 1
-    for (I step = begin - (STAGES - 1); step < end; ++step) {
+    for (I slab = begin - (STAGES - 1); slab < end; ++slab) {
         await_groups<STAGES - 2>();
-        __syncthreads();  // this step's tiles are whole, and the last step's are free
-        if (const I ahead = step + STAGES - 1; ahead < end) {
+        __syncthreads();  // this slab's tiles are whole, and the last slab's are free
+        if (const I ahead = slab + STAGES - 1; ahead < end) {
             A::fetch(shared + stage * STAGE, batch, first_m, size_m, ahead, find_a);
             B::fetch(shared + stage * STAGE + A::SIZE, batch, first_n, size_n, ahead, find_b);
         }
         close_group();
         stage = stage == STAGES - 1 ? 0 : stage + 1;
-        if (step >= begin) multiply<A, B, DEPTH>(shared + stage * STAGE, x, y, sums);
+        if (slab >= begin) multiply<A, B, DEPTH>(shared + stage * STAGE, x, y, sums);
     }
 
     // The sums change hands in shared memory, so that the fused work and the stores run along m.
@@ -207,6 +232,6 @@ INLINE void gemm(I size_m, I size_n, I steps, FindA find_a, FindB find_b, Locate
             const I found = locate(batch, least<I>(first_m + m(i), size_m - 1), least<I>(first_n + n(i), size_n - 1));
             return first_m + m(i) < size_m && first_n + n(i) < size_n ? found : -1;
         };
-        finish<I, PER>(at, [&](int i, I) { return shared[n(i) * A::PITCH + m(i)]; }, compute, targets);
+        finish<I, PER>(at, [&](int i, I) { return shared[n(i) * A::PITCH + m(i)]; }, compute);
     }
 }

@@ -5,33 +5,38 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from minidl.graph import Shape
-from minidl.graph.primitives import ceil_div
+from minidl.graph.shapes import Shape, ceil_div
 
-PROCESSORS = 132  # an H100's
+SM_COUNT = 132  # the streaming multiprocessors of an H100
 THREADS = 256
 GEMM_THREADS, SKEW = 128, 4  # as in kernels.cuh
 SHARED_FLOATS = 48 * 1024 // 4  # what every device gives a block without being asked
 DEEPEST = 32
 
 
-class Folding(NamedTuple):
-    """`lanes` threads in each of `splits` blocks share one element's terms."""
+def reduction(size: int, count: int, along: bool) -> tuple[int, int]:
+    """How many threads, in each of how many blocks, share the `count` terms of each of `size` elements.
 
-    lanes: int
-    splits: int
-
-
-def folding(size: int, count: int, along: bool) -> Folding:
-    """For `size` elements of `count` terms each, which lie side by side in memory if `along`."""
+    With `along`, an element's terms lie side by side in memory.
+    """
     lanes = 1
     most = THREADS if along else THREADS // min(8, 1 << int(size - 1).bit_length())  # 8 floats fill a memory sector
-    while lanes < most and count > 8 * lanes and (size * lanes < PROCESSORS * 1024 or (along and lanes < 32)):
+    while lanes < most and count > 8 * lanes and (size * lanes < SM_COUNT * 1024 or (along and lanes < 32)):
         lanes *= 2
     blocks, each = ceil_div(size * lanes, THREADS), count // lanes
     # A second launch costs about as much as 32 terms. Very long sums are split for accuracy too.
-    wanted = max(min(4 * PROCESSORS // blocks, each // 16) if each > 32 else 1, each // 4096, 1)
-    return Folding(lanes, min(wanted, 4096))
+    wanted = max(min(4 * SM_COUNT // blocks, each // 16) if each > 32 else 1, each // 4096, 1)
+    return lanes, min(wanted, 4096)
+
+
+def scattering(lines: int, count: int, length: int) -> tuple[int, int]:
+    """How many threads divide a line's `length` destinations, and into how many pieces its `count` terms are split.
+
+    Each piece has a copy of the line, and no fewer terms than that has elements, so the work stays linear.
+    """
+    splits = max(1, min(count // max(length, 256), 4096))
+    wanted = max(1, min(length, SM_COUNT * 1024 // (lines * splits), 256))
+    return 1 << wanted.bit_length() - 1, splits
 
 
 class Tiling(NamedTuple):
@@ -78,29 +83,29 @@ def tilings(box: Shape) -> list[Tiling]:
 
 
 @lru_cache(maxsize=1024)
-def tiling(batch: int, m: int, n: int, k: Shape) -> Tiling:
-    """The tiling with the fewest estimated cycles on the busiest processor."""
+def tiling(batch: int, m: int, n: int, k: Shape, may_split: bool) -> Tiling:
+    """The tiling with the fewest estimated cycles on the busiest SM."""
     box = _box(k)
-    steps, depth = prod(map(ceil_div, k, box)), prod(box)
+    slabs, depth = prod(map(ceil_div, k, box)), prod(box)
 
     def cycles(each: Tiling) -> float:
         sums, loads = each.own_m * each.own_n, depth * (each.width_m + each.width_n) / GEMM_THREADS
-        step = depth * (sums + 1.5 * (each.own_m + each.own_n)) + 6 * loads + 40
-        block = ceil_div(steps, each.splits) * step + 20 * sums + 300
-        # The half block stands for the stalls that a processor with few blocks cannot hide.
-        busiest = ceil_div(each.tiles(batch, m, n) * each.splits, PROCESSORS) + 0.5
+        slab = depth * (sums + 1.5 * (each.own_m + each.own_n)) + 6 * loads + 40
+        block = ceil_div(slabs, each.splits) * slab + 20 * sums + 300
+        # The half block stands for the stalls that an SM with few blocks cannot hide.
+        busiest = ceil_div(each.tiles(batch, m, n) * each.splits, SM_COUNT) + 0.5
         second_launch = 4000 + each.splits * batch * m * n / 300 if each.splits > 1 else 0
         return busiest * block + second_launch
 
     def splits(each: Tiling) -> list[int]:
-        filling = {1, *(waves * PROCESSORS // each.tiles(batch, m, n) for waves in (1, 2, 3, 4, 6))}
-        return sorted({ceil_div(steps, ceil_div(steps, count)) for count in filling if count})
+        filling = {1, *(waves * SM_COUNT // each.tiles(batch, m, n) for waves in (1, 2, 3, 4, 6) if may_split)}
+        return sorted({ceil_div(slabs, ceil_div(slabs, count)) for count in filling if count})
 
     return min((each._replace(splits=count) for each in tilings(box) for count in splits(each)), key=cycles)
 
 
 def _box(k: Shape) -> Shape:
-    """The part of the summed axes that one step covers: the last ones whole, and a piece of the one before."""
+    """The part of the summed axes that one slab covers: the last ones whole, and a piece of the one before."""
     boxes = [
         (*[1] * axis, piece, *k[axis + 1 :])
         for axis, size in enumerate(k)

@@ -236,7 +236,7 @@ class FakeCuPy:
 
     def _launch(self, entry, grid, block, args, *, shared_mem=0):
         assert grid[0] < 2**31 and grid[1] < 2**16 and block[0] <= 1024 and shared_mem <= 48 * 1024
-        assert [type(each) for each in args] == [np.uint64] * (len(args) - 1) + [np.int32]
+        assert [type(each) for each in args] == [np.uint64] * (len(args) - 2) + [np.int32] * 2
         values = [np.array(each) for each in args]
 
         def run():

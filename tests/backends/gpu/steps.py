@@ -3,21 +3,18 @@
 import numpy as np
 
 from minidl.backends import Reference
-from minidl.graph import ROWS, Blob, Step, gradients, ops, primitives as p
+from minidl.graph import ROWS, Blob, Step, contractions, gradients, ops, primitives as p
 from tests.backends.gpu.stand_in import gpu_under_test
 from tests.backends.graphs import feed, variable, window
 
 
 def products(geometry, channels, filters, groups=1, name=""):
     """The outputs of a convolution and of both its gradients."""
-    kind = {"window": geometry, "channels": channels, "filters": filters, "groups": groups}
     x, y = feed(f"x{name}", channels, *geometry.size), feed(f"y{name}", filters, *geometry.out)
     w = variable(f"w{name}", filters, channels // groups, *geometry.kernel)
-    return {
-        f"forward{name}": Blob(p.Convolve(**kind), x, w),
-        f"back{name}": Blob(p.ConvolveBack(**kind), y, w),
-        f"weight{name}": Blob(p.ConvolveWeight(**kind), x, y),
-    }
+    forward = ops.convolve(x, w, geometry, groups)
+    back, weight = (contractions.transposed(forward.primitive, side, each.shape) for side, each in enumerate([x, w]))
+    return {f"forward{name}": forward, f"back{name}": Blob(back, y, w), f"weight{name}": Blob(weight, x, y)}
 
 
 def training():

@@ -80,7 +80,7 @@ TILINGS = tiling.tilings((2, 3, 3))
 def test_every_tiling(number, monkeypatch):
     """The rule gives small tiles to small sizes, so the large ones are forced here, with and without splits."""
 
-    def forced(batch, m, n, k):
+    def forced(batch, m, n, k, may_split):
         return TILINGS[number]._replace(box=(*[1] * (len(k) - 3), 2, 3, 3), splits=1 + number % 2 * 2)
 
     monkeypatch.setattr(tiling, "tiling", forced)
@@ -95,7 +95,7 @@ def test_reductions_of_every_shape():
     }
     outputs |= {"split": ops.sum(long, (0, 2)), "split rows": ops.max(long, (1, 2)), "count": ops.count(x)}
     program = assert_matches(Step(outputs), rows=37, fewer=[2])
-    assert any(isinstance(buffer, kernels.Partial) for buffer in program.plan.passing)
+    assert any(isinstance(buffer, kernels.Partial) for buffer in program.plan.temporary)
 
 
 @pytest.mark.parametrize("seed", only(0, slow=range(1, 6)))
@@ -117,7 +117,7 @@ def test_nan_and_infinity_pass_as_in_the_reference():
     x = feed("x", 2, 40)
     pooled = ops.max_pool(x, window((40,), 3, 2, 1))
     outputs = {"relu": ops.relu(x), "max": ops.max(x, 2), "pooled": pooled, "floor": ops.maximum(-np.inf, x)}
-    step = Step(outputs | {"winner": Blob(p.Winner(pooled.primitive.window), x, pooled), "huge": x + np.inf})
+    step = Step(outputs | {"argmax": Blob(p.Argmax(pooled.primitive.window), x, pooled), "huge": x + np.inf})
     feeds = random_feeds(step, 1, 3)
     feeds["x"][0, 0, 0, [0, 7]], feeds["x"][0, 1, 1], feeds["x"][0, 2, 0, 39] = np.nan, -np.inf, np.inf
     assert_close(*(each.compile(step, 3).run(feeds, 1, 3) for each in (gpu_under_test(), Reference())))
@@ -162,10 +162,10 @@ def test_indices_past_32_bits():
 
 PLANTED = {
     "a wrong index in the multiply": ("B::read(tiles + A::SIZE + k *", "B::read(tiles + A::SIZE + k / 2 *"),
-    "a wrong index in a tile": ("step, top + down)", "step, top)"),
+    "a wrong index in a tile": ("slab, top + down)", "slab, top)"),
     "a store past the end": ("first + i * THREADS < size ?", "first + i * THREADS <= size ?"),
-    "no barrier between steps": ("__syncthreads();  // this step's", "//"),
-    "no barrier after the last step": ("__syncthreads();  // the tiles are free", "//"),
+    "no barrier between slabs": ("__syncthreads();  // this slab's", "//"),
+    "no barrier after the last slab": ("__syncthreads();  // the tiles are free", "//"),
     "no barrier before the stores": ("__syncthreads();  // the sums are there", "//"),
     "no barrier in a reduction": ("__syncthreads();  // the upper half's", "//"),
     "too short a wait for copies": ("await_groups<STAGES - 2>", "await_groups<STAGES - 1>"),

@@ -37,7 +37,7 @@ def test_results_do_not_depend_on_where_a_run_stops():
 def test_one_arena_gives_the_same_bits_in_less_room(monkeypatch):
     step, spread, packed = training(), StandIn(), StandIn()
     feeds, apart = random_feeds(step, 3, 6), started(spread, step, 6)
-    monkeypatch.setattr(program_module, "SPREAD_UP_TO", 0)
+    monkeypatch.setattr(program_module, "ARENA_FROM", 0)
     together = started(packed, step, 6)
     assert packed.cupy.used_bytes() < spread.cupy.used_bytes()
     expected = results(apart, step, feeds, 3, 6)
@@ -77,7 +77,7 @@ def test_independent_kernels_are_branches_of_the_graph():
 
 
 def test_the_stand_in_finds_a_missing_edge(monkeypatch):
-    monkeypatch.setattr(program_module, "waits", lambda launches: [set() for _ in launches])
+    monkeypatch.setattr(program_module, "dependencies", lambda launches: [set() for _ in launches])
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_matches(training(), rows=6, backend=StandIn())
 
