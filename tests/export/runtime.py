@@ -6,16 +6,21 @@ import pytest
 TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int32)": np.int32}
 
 
-def check_export(net, inputs, folder, tolerance=1e-4, **options):
-    """`inputs` holds arrays of at least 37 rows by blob name. Returns the model."""
+def opened(content):
+    """The checked model, and a session that runs it."""
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    path = folder / "model.onnx"
-    net.export(path, **options)
-    model = onnx.load(path)
+    model = onnx.load_from_string(content)
     onnx.checker.check_model(model, full_check=True)
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = 1
-    session = runtime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    return model, runtime.InferenceSession(content, settings, providers=["CPUExecutionProvider"])
+
+
+def check_export(net, inputs, folder, tolerance=1e-4, **options):
+    """`inputs` holds arrays of at least 37 rows by blob name. Returns the model."""
+    pytest.importorskip("onnx")
+    net.export(folder / "model.onnx", **options)
+    model, session = opened((folder / "model.onnx").read_bytes())
     for rows in (1, 37):
         feeds = {each.name: np.asarray(inputs[each.name][:rows], TYPES[each.type]) for each in session.get_inputs()}
         expected = net.predict(feeds, options.get("top"))

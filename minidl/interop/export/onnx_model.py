@@ -1,16 +1,17 @@
 """The ONNX file around the nodes: its inputs, outputs, constants and versions."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from minidl.errors import ConfigError, import_extra
-from minidl.graph import ROWS, Shape, Step, primitives as p
+from minidl.graph import ROWS, Blob, Step, primitives as p
 from minidl.graph.passes import simplified
+from minidl.graph.scans import Loop, with_loops
 from minidl.interop.export.names import Names
-from minidl.interop.export.onnx_graph import DOUBLE, FLOAT, Graph
+from minidl.interop.export.onnx_graph import TYPES, Body, Graph, Node
 from minidl.interop.export.onnx_patterns import fused
 from minidl.interop.export.onnx_primitives import translated
 
@@ -29,55 +30,81 @@ def onnx_bytes(
     """
     onnx = import_extra("onnx", "onnx")
     step = simplified(step)
-    feeds = step.feeds()
+    feeds = {blob.primitive.name: blob for blob in step.blobs() if isinstance(blob.primitive, p.Feed)}
     inputs = {name: feeds[name] for name in order if name in feeds}
     if not inputs:
         raise ConfigError(f"{list(step.outputs)} does not depend on the data, so there is nothing to export.")
-    outputs = _output_names(step, inputs)
-    graph = _graph(step, list(inputs), outputs, {**parameters, **compiled}, offsets)
-    nodes, arrays = graph.needed_for(outputs.values())
+    outputs = _outputs(step, inputs)
+    graph = Graph(list(inputs), outputs, {**parameters, **compiled})
+    _translate(graph, with_loops(step.blobs()), offsets)
+    graph.nodes += [Node("Identity", [graph.name(blob)], [name], {}) for name, blob in outputs.items()]
+    whole, used = Body(graph.nodes, inputs, outputs).pruned()
+    arrays = {name: array for name, array in graph.arrays.items() if name in used}
     if (size := sum(array.nbytes for array in arrays.values())) > _MOST_BYTES:
         raise ConfigError(f"The parameters take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export to .npz.")
 
-    def declared(name: str, shape: Shape) -> Any:
-        sizes = ["rows" if size == ROWS else size for size in shape]
-        return onnx.helper.make_tensor_value_info(name, DOUBLE if name in offsets else FLOAT, sizes)
+    def declared(name: str, blob: Blob) -> Any:
+        sizes = ["rows" if size == ROWS else size for size in blob.shape]
+        return onnx.helper.make_tensor_value_info(name, TYPES["float64" if name in offsets else blob.dtype], sizes)
+
+    def encoded(body: Body, constants: Arrays) -> Any:
+        nodes = []
+        for node in body.nodes:
+            attributes = {key: encoded(x, {}) if isinstance(x, Body) else x for key, x in node.attributes.items()}
+            nodes.append(onnx.helper.make_node(node.operator, node.inputs, node.outputs, node.outputs[0], **attributes))
+        ends = ([declared(*each) for each in blobs.items()] for blobs in (body.inputs, body.outputs))
+        tensors = [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()]
+        return onnx.helper.make_graph(nodes, "minidl", *ends, tensors)
 
     model = onnx.helper.make_model_gen_version(  # with the oldest IR version that has the opset
-        onnx.helper.make_graph(
-            [onnx.helper.make_node(n.operator, n.inputs, [n.output], n.output, **n.attributes) for n in nodes],
-            "minidl",
-            [declared(name, shape) for name, shape in inputs.items()],
-            [declared(outputs[name], blob.shape) for name, blob in step.outputs.items()],
-            [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
-        ),
-        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
-        producer_name="minidl",
+        encoded(whole, arrays), opset_imports=[onnx.helper.make_opsetid("", OPSET)], producer_name="minidl"
     )
     if classes is not None:
         onnx.helper.set_model_props(model, {"classes": json.dumps(classes, default=str)})
     return model.SerializeToString()
 
 
-def _output_names(step: Step, inputs: Iterable[str]) -> dict[str, str]:
+def _outputs(step: Step, inputs: Collection[str]) -> dict[str, Blob]:
     """An output keeps its name unless an input has it."""
     names = Names([*inputs, *step.outputs])
-    return {name: names.new(name) if name in inputs else name for name in step.outputs}
+    return {names.new(name) if name in inputs else name: blob for name, blob in step.outputs.items()}
 
 
-def _graph(step: Step, inputs: list[str], outputs: dict[str, str], parameters: Arrays, offsets: Arrays) -> Graph:
-    graph = Graph(inputs, outputs.values(), parameters)
-    for blob in step.blobs():
-        graph.layer = blob.origin.layer
-        if isinstance(blob.primitive, p.Feed):
-            graph.values[blob] = name = blob.primitive.name
+def _translate(graph: Graph, items: Iterable[Blob | Loop], offsets: Arrays) -> None:
+    for item in items:
+        if isinstance(item, Loop):
+            _translate_loop(graph, item)
+            continue
+        graph.layer = item.origin.layer
+        if isinstance(item.primitive, p.Feed):
+            graph.values[item] = name = item.primitive.name
             if name in offsets:
-                offset = graph.constant(np.asarray(offsets[name], np.float64))
-                graph.values[blob] = graph.node("Cast", graph.node("Sub", name, offset), to=FLOAT)
-        elif blob.has_rows or isinstance(blob.primitive, p.Uniform) or not all(map(graph.is_fixed, blob.inputs)):
-            graph.values[blob] = fused(graph, blob) or translated(graph, blob)
+                shifted = graph.node("Sub", name, np.asarray(offsets[name], np.float64))
+                graph.values[item] = graph.cast(shifted, "float32")
+        elif item.has_rows or isinstance(item.primitive, p.Uniform) or not all(map(graph.is_fixed, item.inputs)):
+            graph.values[item] = fused(graph, item) or translated(graph, item)
         else:
-            graph.fixed.add(blob)
-    for name, blob in step.outputs.items():
-        graph.output(outputs[name], blob)
-    return graph
+            graph.fixed.add(item)
+
+
+def _translate_loop(graph: Graph, loop: Loop) -> None:
+    graph.layer, carries = loop.recurrence.origin.layer, loop.carries
+    entries = [blob for blob in loop.body if isinstance(blob.primitive, p.Current)]
+    stacks = [blob for blob in loop.exits if isinstance(blob.primitive, p.Stack)]
+    sources = [graph.name(blob.inputs[0]) for blob in (*carries, *entries)]
+    if not entries:  # ONNX takes the length from a sequence
+        entries.append(Blob(p.Constant((), 0.0)))
+        sources.append(graph.expanded(0.0, (loop.scan.length,)))
+    graph.values |= {blob: graph.new_name("step") for blob in (*carries, *entries)}
+    inputs = {graph.values[blob]: blob for blob in (*carries, *entries)}
+    with graph.subgraph() as nodes:
+        _translate(graph, [blob for blob in loop.body if blob not in graph.values], {})
+        outputs = {graph.node("Identity", x): x for x in (*carries.values(), *(blob.inputs[0] for blob in stacks))}
+
+    results = {blob: graph.new_name("Scan") for blob in (*carries, *stacks)}
+    attributes: dict[str, Any] = {"body": Body(nodes, inputs, outputs), "num_scan_inputs": len(entries)}
+    for side, axes in (("input", [x.ndim for x in entries]), ("output", [x.ndim - 1 for x in stacks])):
+        if axes:
+            attributes |= {f"scan_{side}_axes": axes, f"scan_{side}_directions": [int(loop.scan.reverse)] * len(axes)}
+    graph.nodes.append(Node("Scan", sources, list(results.values()), attributes))
+    graph.values |= {blob: results[blob if blob in stacks else blob.inputs[0]] for blob in loop.exits}

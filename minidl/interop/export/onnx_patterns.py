@@ -6,39 +6,37 @@ from math import prod
 
 import numpy as np
 
-from minidl.graph import Blob, Step, primitives as p
+from minidl.graph import Blob, Step, ops, primitives as p
 from minidl.graph.passes import simplified
 from minidl.interop.export.onnx_graph import Graph
-from minidl.interop.export.onnx_primitives import pooled, product
-from minidl.layers.neurons import sigmoid
-from minidl.layers.structure import softmax
+from minidl.interop.export.onnx_products import pooled, product
 
 
 def fused(graph: Graph, blob: Blob) -> str | None:
     match blob.primitive, blob.inputs, [each.primitive for each in blob.inputs]:
-        case p.Map("add"), (y, bias), [p.Convolve() | p.ConvolveBack() as kind, _] if _is_bias(graph, bias, y):
-            if y.ndim == 2 or not kind.flat:
+        case p.Map("add"), (y, bias), [p.Contraction(convolution=kind), _] if _is_bias(graph, bias, y):
+            if y.has_rows and (kind or y.ndim == 2):
                 return product(graph, y, graph.reshaped(bias, y.shape[1:2]))
         case p.Map("add"), _, [_, p.Slice()]:
             return _concatenation(graph, blob)
-        case p.Map("multiply"), (total, share), [p.Pool("sum", window), _] if graph.is_fixed(share):
+        case p.Map("multiply"), (total, scale), [p.Pool("sum", window), _] if graph.is_fixed(scale):
             mean, factor = (
                 pooled(graph, total.inputs[0], window, "AveragePool"),
-                graph.array(share) * prod(window.kernel),
+                graph.array(scale) * prod(window.kernel),
             )
             same = total.shape == blob.shape and np.allclose(factor, 1, rtol=2e-7, atol=0)
             return mean if same else graph.node("Mul", mean, factor)
         case p.Map("divide"), _, [_, p.Reduce("sum", (axis,))]:
-            if x := _argument(blob, partial(softmax, axis=axis)):
+            if x := _argument(blob, partial(ops.softmax, axis=axis)):
                 return graph.node("Softmax", *x, axis=axis)
         case p.Map("divide"), _, [p.Map("where"), _]:
-            if x := _argument(blob, sigmoid):
+            if x := _argument(blob, ops.sigmoid):
                 return graph.node("Sigmoid", *x)
     return None
 
 
 def _is_bias(graph: Graph, bias: Blob, y: Blob) -> bool:
-    return graph.is_fixed(bias) and bias.shape == (1, y.shape[1], *[1] * (y.ndim - 2))
+    return graph.is_fixed(bias) and y.ndim > 1 and bias.shape == (1, y.shape[1], *[1] * (y.ndim - 2))
 
 
 def _argument(blob: Blob, function: Callable[[Blob], Blob]) -> list[Blob]:
