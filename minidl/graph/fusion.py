@@ -18,7 +18,8 @@ from minidl.graph.step import Step
 _CHEAP = {"copy", "relu", "abs", "add", "subtract", "multiply", "maximum", "less", "less_equal", "equal", "where"}
 _RECOMPUTE_UP_TO = 4  # cheap maps: fewer cycles than a trip to memory
 _INLINE_UP_TO = 64  # bounds the depth to which a code generator recurses
-_RESULTS_UP_TO = 16  # bounds a kernel's code and arguments
+_JOIN_UP_TO = 56  # bounds a kernel's code, which a tile repeats for each of its vectors
+_RESULTS_UP_TO = 16  # bounds its arguments
 
 COPIES = p.Carry | p.Final | p.Stack
 """To a kernel, each of these is a copy of its first input. A `Stack` is stored at the present time of its last axis."""
@@ -118,6 +119,13 @@ def operands(blob: Blob) -> Sequence[Blob]:
     return blob.inputs[:1] if isinstance(blob.primitive, COPIES) else blob.inputs
 
 
+def _cost(blob: Blob) -> int:
+    """Of computing one element from its inputs, in cheap maps."""
+    if isinstance(blob.primitive, p.Map):
+        return 1 if blob.primitive.function in _CHEAP else _RECOMPUTE_UP_TO + 1
+    return _RECOMPUTE_UP_TO + 1 if isinstance(blob.primitive, p.Uniform) else int(isinstance(blob.primitive, p.View))
+
+
 def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
     readers: dict[Blob, set[Blob]] = defaultdict(set)
     stored = set(required)
@@ -143,8 +151,7 @@ def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
         if blob in stored or isinstance(blob.primitive, p.Constant):
             continue
         is_view = isinstance(blob.primitive, p.View)
-        is_cheap = is_view or getattr(blob.primitive, "function", None) in _CHEAP
-        total = (1 if is_cheap else _RECOMPUTE_UP_TO + 1) + sum(cost[x] for x in set(blob.inputs))
+        total = _cost(blob) + sum(cost[x] for x in set(blob.inputs))
         leaves = {leaf for x in blob.inputs if x.shape == blob.shape for leaf in large_leaves[x]}
         if is_view and row_size(blob.inputs[0].shape) >= row_size(blob.shape):
             leaves = {blob}
@@ -166,6 +173,7 @@ class _Grouping:
         self._stored, self._may_join = stored, may_join
         self._maker: dict[Blob, Kernel] = {}
         self._scattered: dict[Kernel, set[Blob]] = defaultdict(set)  # read at other indices than the one being written
+        self._cost: dict[Kernel, int] = defaultdict(int)
         self._read: set[Blob] = set()
 
     def add(self, items: Sequence[Blob | Loop], ends: Collection[Blob]) -> None:
@@ -180,7 +188,9 @@ class _Grouping:
             kernel.writes = kernel.writes or [blob for blob in kernel.results if blob in written]
 
     def _add_blob(self, blob: Blob) -> None:
-        leaves = list(self._leaves(blob))
+        reached = list(self._reached(blob))
+        leaves = [(x, aligned) for x, aligned in reached if x in self._stored]
+        cost = _cost(blob) + sum(_cost(x) for x, _ in reached if x not in self._stored and x.shape == blob.shape)
         elsewhere = {leaf for leaf, aligned in leaves if not aligned}
         makers = {self._maker[leaf] for leaf, _ in leaves if leaf in self._maker}
         level = max((kernel.level for kernel in makers), default=0)
@@ -191,6 +201,7 @@ class _Grouping:
             and self._may_join(blob)
             and not is_anchor(blob)
             and len(latest[0].results) < _RESULTS_UP_TO
+            and self._cost[latest[0]] + cost <= _JOIN_UP_TO
             and elsewhere.isdisjoint(latest[0].results)
             and not isinstance(latest[0].results[0].primitive, p.AllReduce | p.ScatterAdd | p.Recurrence)
         ):
@@ -200,6 +211,7 @@ class _Grouping:
             kernel = Kernel([blob], level=level + 1)
             self.kernels.append(kernel)
         self._maker[blob] = kernel
+        self._cost[kernel] += cost
         kernel.reads = list(dict.fromkeys(kernel.reads + [x for x, _ in leaves if self._maker.get(x) is not kernel]))
         self._scattered[kernel] |= elsewhere
 
@@ -222,8 +234,8 @@ class _Grouping:
         self.kernels.append(kernel)
         self._maker |= dict.fromkeys(loop.exits, kernel)
 
-    def _leaves(self, root: Blob) -> Iterator[tuple[Blob, bool]]:
-        """The stored blobs that `root` is computed from, and whether each is read at the index being written."""
+    def _reached(self, root: Blob) -> Iterator[tuple[Blob, bool]]:
+        """The blobs that `root` is computed from, up to stored ones, and whether each is at the index being written."""
         pending = [(root, True)]
         seen = set()
         while pending:
@@ -233,9 +245,8 @@ class _Grouping:
                 visit = (x, aligned and (isinstance(blob.primitive, COPIES) or (follows and x.shape == blob.shape)))
                 if visit not in seen:
                     seen.add(visit)
-                    if x in self._stored:
-                        yield visit
-                    else:
+                    yield visit
+                    if x not in self._stored:
                         pending.append(visit)
 
     def with_safe_updates(self, updates: dict[Key, Blob], key_of: Callable[[Blob], Key]) -> list[Kernel]:

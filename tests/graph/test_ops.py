@@ -90,6 +90,7 @@ def test_the_forms_of_einsum(backend, subscripts, shapes):
         [(7,), (ROWS, 2, 7, 3)],
         [(ROWS, 1, 33, 40), (ROWS, 3, 40, 70)],
         [(7,), (7,)],
+        pytest.param([(ROWS, 201, 210), (ROWS, 210, 230)], marks=pytest.mark.slow),
     ],
 )
 def test_matrix_products(backend, shapes):

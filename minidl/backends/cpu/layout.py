@@ -31,7 +31,7 @@ def channels_last(rank: int) -> MemoryFormat:
 
 @dataclass(frozen=True)
 class Layout:
-    """A memory format made concrete. Each panel holds all the other axes, for `panel` indices of the fastest.
+    """A memory format made concrete. Each panel holds all the other axes but the rows, for `panel` indices of the fastest.
 
     The spare lanes of a padded axis hold garbage. A `border` before and after each axis holds zeros, and whoever
     writes the blob writes them. A partial sum has several `copies`, one after another.
@@ -57,16 +57,24 @@ class Layout:
         strides: dict[int | None, int] = {}
         stride = 1
         for axis in reversed(self.order):
-            if self.shape[axis] == ROWS and self.align > 1 and stride % (16 * CACHE_LINE) == 0:
-                stride += CACHE_LINE  # or all rows would compete for the same few sets of the cache
-            strides[axis] = stride
-            stride *= self.extent(axis)
-        return strides | {None: stride}
+            if self.shape[axis] != ROWS:
+                strides[axis] = stride
+                stride *= self.extent(axis)
+        strides[None] = stride
+        if ROWS in self.shape:
+            # Without the extra line, all rows would compete for the same few sets of the cache.
+            size = stride * self._panels
+            strides[0] = size + CACHE_LINE * (self.align > 1 and size % (16 * CACHE_LINE) == 0)
+        return strides
 
     @property
     def size(self) -> int:
         """Of one row, or of one copy."""
-        return self.strides[None] * (ceil_div(self.shape[self.order[-1]], self.panel) if self.panel else 1)
+        return self.strides[0] if ROWS in self.shape else self.strides[None] * self._panels
+
+    @property
+    def _panels(self) -> int:
+        return ceil_div(self.shape[self.order[-1]], self.panel) if self.panel else 1
 
     @property
     def origin(self) -> int:

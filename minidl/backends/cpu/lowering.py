@@ -15,6 +15,7 @@ from minidl.graph.index import Index, Nest, Position, variables_in
 from minidl.graph.shapes import ceil_div
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
+_WORTH_PACKING = 200  # the least side of such matrices
 _TRANSPOSING = 16  # multiply-adds that take as long as transposing one value
 
 
@@ -51,7 +52,8 @@ class Lowering:
 
     def _convolution(self, blob: Blob) -> Blob:
         product, inputs, back = blob.primitive, blob.inputs, None
-        assert isinstance(product, p.Contraction) and (convolution := product.convolution)
+        assert isinstance(product, p.Contraction) and product.convolution
+        convolution, plain = product.convolution, product.nest
         uses = self._partition.rows if self._training else math.inf
         if way := self._use_winograd and winograd.choose(blob, self._processor, uses):
             product, back = way.contraction(product), way.back(convolution.roles[2])
@@ -70,8 +72,7 @@ class Lowering:
         if blob.origin.part != "forward" or convolution.roles != "xwy":
             return Blob(back, result)
         x, weight = blob.inputs
-        assert isinstance(blob.primitive, p.Contraction)
-        weight = self._as(weight, self._format(blob.primitive.nest, blob.primitive.nest.b, lanes))
+        weight = self._as(weight, self._format(plain, plain.b, lanes))
         return Blob(replace(back, direct=convolution.window), result, x, weight)
 
     def _matrix_product(self, blob: Blob) -> Blob:
@@ -100,6 +101,8 @@ class Lowering:
             self._weight_lanes.setdefault(weight, lanes)
         if side == 0:
             product, inputs = _swapped(product), inputs[::-1]
+        if blob.has_rows and inputs[1].has_rows:
+            inputs = self._packed(product.nest, inputs, lanes)
         if not blob.scan and not dot and (split := self._split_sum(product, lanes)):
             return ops.sum(self._product(split, inputs, lanes), -1)
         return self._product(product, inputs, lanes, usual if dot else None, blob.scan is not None)
@@ -115,6 +118,17 @@ class Lowering:
         if not nest.out[-1 if x.has_rows else min(1, len(nest.out) - 1)].factor(lanes):  # what readers seldom expect
             cost += _TRANSPOSING / abs(math.prod(nest.summed.values()))
         return cost
+
+    def _packed(self, nest: Nest, inputs: tuple[Blob, ...], lanes: str) -> tuple[Blob, ...]:
+        """Large matrices are copied into the order in which tiles read them, as BLIS does."""
+        (a, b), sizes = inputs, nest.sizes
+        others = [sizes[name] for name in variables_in(nest.a) - variables_in(nest.b) - {"r"}]
+        if min(sizes[lanes], math.prod(others), *nest.summed.values()) < _WORTH_PACKING:
+            return inputs
+        in_panels = self._format(nest, nest.b, lanes)._replace(panel=self._processor.panel(sizes[lanes]))
+        return self._as(a, self._format(nest, nest.a, list(nest.summed)[-1])._replace(panel=0)), self._copy(
+            b, in_panels
+        )
 
     def _split_sum(self, product: p.Contraction, lanes: str) -> p.Contraction | None:
         """Few rows and outputs make too few tasks. Then slices of the sum go along one more axis of the result."""
@@ -149,7 +163,7 @@ class Lowering:
         lowered = Product(product.shape, tuple(nests), dot is not None)
         if (dot or lanes) in variables_in(nest.a):
             a = self._as(a, self._format(nest, nest.a, dot or lanes)._replace(panel=0))
-        elif not a.inputs and any(map(any, border_for(lowered, a.shape))):
+        if not a.inputs and any(map(any, border_for(lowered, a.shape))):
             a = self._once(p.Map("copy"), a)
         result = Blob(lowered, a, self._as(b, self._format(nest, nest.b, dot or lanes)))
         self.needs[result] = self._format(nest, nest.out, lanes)
@@ -176,7 +190,7 @@ class Lowering:
         if isinstance(blob.primitive, p.Feed | p.AllReduce):
             return self._copy(blob, wanted) if wanted.panel else blob
         pinned = self.needs.setdefault(blob, wanted)
-        return blob if pinned.panel == wanted.panel else self._copy(blob, wanted)
+        return blob if pinned.panel == wanted.panel or blob.has_rows else self._copy(blob, wanted)
 
     def _copy(self, blob: Blob, wanted: MemoryFormat) -> Blob:
         with made_by(blob.origin):

@@ -7,6 +7,7 @@ vectors of `b` and multiplies them by single values of `a`, read where they lie:
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cache
 from math import prod
 
 from minidl.backends.cpu.buffers import Site
@@ -40,7 +41,9 @@ class Tiling:
 
         width = processor.lanes if dot else processor.panel(sizes["n"])
         vectors = _DOT_COLUMNS if dot else width // processor.lanes
-        steps = _best_tile({name: usual[name] for name in free}, vectors, processor.registers)
+        steps = dict(
+            zip(free, _best_tile(tuple(usual[name] for name in free), vectors, processor.registers), strict=True)
+        )
         tiled = sorted((Loop(name, sizes[name], steps[name]) for name in free), key=lambda loop: loop.size == ROWS)
         leading = tiled[:1] if tiled and tiled[0].size != ROWS else []
         rest = sorted(tiled[len(leading) :], key=lambda loop: loop.size != ROWS)
@@ -60,14 +63,15 @@ class Tiling:
             self.segment = first._replace(step=ceil_div(first.size, ceil_div(panel, PRIVATE_CACHE // 4)))
 
 
-def _best_tile(sizes: dict[str, int], vectors: int, registers: int) -> dict[str, int]:
+@cache
+def _best_tile(sizes: tuple[int, ...], vectors: int, registers: int) -> tuple[int, ...]:
     """The tile's length along each loop, by a rough count of cycles. Timing would make results vary."""
     most = min((registers - vectors - 1) // vectors, 16)
 
     def cycles(lengths: tuple[int, ...]) -> float:
         blocks = [
             [(length, size // length), *[(size % length, 1)] * (size % length > 0)]
-            for length, size in zip(lengths, sizes.values(), strict=True)
+            for length, size in zip(lengths, sizes, strict=True)
         ]
         total, shapes = 0.0, list(itertools.product(*blocks))
         for shape in shapes:
@@ -78,9 +82,9 @@ def _best_tile(sizes: dict[str, int], vectors: int, registers: int) -> dict[str,
         return total * (1 + 0.005 * len(shapes) + 0.002 / (lengths or [1])[-1])
 
     options: list[tuple[int, ...]] = [()]
-    for size in sizes.values():
+    for size in sizes:
         options = [(*some, length) for some in options for length in range(1, min(size, most // prod(some)) + 1)]
-    return dict(zip(sizes, min(options, key=cycles), strict=True))
+    return min(options, key=cycles)
 
 
 class Products:

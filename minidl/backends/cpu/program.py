@@ -66,6 +66,7 @@ class CPUProgram(Program):
         self._list_calls()
         self._preparation, self._segments = self._list_tasks(preparation), self._list_tasks(stages)
         self._prepared = False
+        self._last_call = -1, -1
         self._times = 0
         self._base = self._storage.memory.ctypes.data
 
@@ -90,16 +91,13 @@ class CPUProgram(Program):
     def run(
         self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0
     ) -> dict[str, np.ndarray]:
-        inputs = [np.ascontiguousarray(feeds[name], blob.dtype) for name, blob in self._storage.feeds.items()]
-        # Kernels check no bounds.
-        for array, blob in zip(inputs, self._storage.feeds.values(), strict=True):
-            if array.size < steps * size_of(blob.shape, rows):
-                raise ValueError(f"{array.shape} is too small for {steps} steps of {rows} rows of {blob}")
-        if rows > self._partition.rows:
-            raise ValueError(f"{rows} rows, in a program for {self._partition.rows}")
-        outputs = {
-            name: np.empty((steps, *with_rows(blob.shape, rows)), blob.dtype) for name, blob in self._outputs.items()
-        }
+        if (steps, rows) != self._last_call:
+            self._measure_call(steps, rows)
+        inputs = [np.ascontiguousarray(feeds[name], dtype) for name, dtype, _ in self._feed_sizes]
+        for array, (name, _, size) in zip(inputs, self._feed_sizes, strict=True):
+            if array.size < size:  # kernels check no bounds
+                raise ValueError(f"{array.shape} is too small for {steps} steps of {rows} rows of {name!r}")
+        outputs = {name: np.empty(shape, dtype) for name, dtype, shape in self._output_shapes}
         arrays = [*inputs, *outputs.values()]
         if not self._prepared:
             self._preparation[0].plan.run(self._bases(arrays), 0, 1, rows, iteration, first_row)
@@ -125,6 +123,15 @@ class CPUProgram(Program):
             self._times = 0
         seconds = nanoseconds / (1e9 * steps * self._partition.threads)
         return [(kernel.results[0], time) for kernel, time in zip(self._routines, seconds.tolist(), strict=True)]
+
+    def _measure_call(self, steps: int, rows: int) -> None:
+        """Kept for the next call, since on one row this takes as long as a small net."""
+        if rows > self._partition.rows:
+            raise ValueError(f"{rows} rows, in a program for {self._partition.rows}")
+        feeds, outputs = self._storage.feeds.items(), self._outputs.items()
+        self._feed_sizes = [(name, np.dtype(x.dtype), steps * size_of(x.shape, rows)) for name, x in feeds]
+        self._output_shapes = [(name, np.dtype(y.dtype), (steps, *with_rows(y.shape, rows))) for name, y in outputs]
+        self._last_call = steps, rows
 
     def _bases(self, arrays: list[np.ndarray]) -> list[int]:
         return [self._base, *[array.ctypes.data for array in arrays]]

@@ -190,8 +190,9 @@ def _contiguous_axis(blob: Blob, kernel: Kernel, layouts: Layouts) -> int | None
     match blob.primitive:
         case p.Map("copy") | p.Slice():
             return _contiguous_axis(blob.inputs[0], kernel, layouts)
-        case p.Rearrange(_, axes) if (axis := _contiguous_axis(blob.inputs[0], kernel, layouts)) is not None:
-            return axes.index(axis)
+        case p.Rearrange(_, axes):
+            axis = _contiguous_axis(blob.inputs[0], kernel, layouts)
+            return axes.index(axis) if axis is not None and axis in axes else None
     return None
 
 

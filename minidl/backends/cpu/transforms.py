@@ -12,7 +12,7 @@ from minidl.graph.index import replaced
 
 # An output's rounding error is about 2⁻²³ of its tile's products. Below these shares of them, it is mostly error in
 # one lane, or has lost too many digits in all.
-_LOST_IN_ONE, _LOST_IN_ALL = 2**-17, 2**-10
+_LOST_IN_ONE, _LOST_IN_ALL = 2**-17, 2**-8
 
 
 def transform_tile(inputs: list[Buffer], transform: Transform, sites: list[Site]) -> list[Vector]:

@@ -3,15 +3,16 @@ import os
 import platform
 import subprocess
 import sys
+from functools import reduce
 
 import numpy as np
 import pytest
 
 from minidl.backends import CPU
-from minidl.backends.cpu import OPTIONAL_PASSES, compiler, program
+from minidl.backends.cpu import OPTIONAL_PASSES, compiler, program, winograd
 from minidl.backends.cpu.processor import Processor, host
-from minidl.graph import Step, gradients, ops
-from tests.backends.graphs import CASES, check, feed, random_expression, random_step, variable, window
+from minidl.graph import ROWS, Step, gradients, ops
+from tests.backends.graphs import CASES, check, dense, feed, random_expression, random_step, trained, variable, window
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -82,11 +83,61 @@ def test_the_weight_gradient_of_a_long_signal_is_accurate():
     np.testing.assert_allclose(computed(gradient, x), x.sum(dtype=float), rtol=5e-5)
 
 
+@pytest.mark.parametrize("taps", [3, 4, 5])
+@pytest.mark.parametrize("outlier", [1.0, 1e4, 1e8, np.inf, np.nan])
+def test_a_convolution_sees_nothing_beyond_its_window(taps, outlier):
+    """Winograd's tiles mix neighbours. Zeros must stay exactly 0, or a ReLU would open on rounding errors."""
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(32, 200)), np.float32(random.normal(size=(40, 32, taps)) / np.sqrt(32 * taps))
+    for start in range(11, 100, 21):
+        x[:, start : start + 9] = 0
+    x[5, 110:190:17] = outlier
+    step = Step({"y": ops.convolve(feed("x", 32, 200), ops.constant(weight), window((200,), taps, pad=taps // 2))})
+    assert winograd.choose(step.outputs["y"], host(), math.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(np.float32(x), [(0, 0), (taps // 2,) * 2]), taps, 1)
+    found, expected = computed(step.outputs["y"], x), np.einsum("cot,fct->fo", np.float64(windows), weight)
+    reach = abs(windows).max(axis=(0, 2))
+    np.testing.assert_allclose(found[:, reach < 9], expected[:, reach < 9], rtol=0, atol=2e-4)
+    assert (reach == 0).sum() >= 15
+    assert not found[:, reach == 0].any()
+
+
 def test_nan_and_infinity_pass_through_max_pooling_and_relu():
     x = [[np.nan, 1, 2, np.nan, -np.inf, -np.inf, np.inf, 0, -3]]
     pooled = ops.max_pool(feed("x", 1, 9), window((9,), 2, stride=2, ceil=True))
     np.testing.assert_array_equal(computed(pooled, x), [[np.nan, np.nan, -np.inf, np.inf, -3]])
     np.testing.assert_array_equal(computed(ops.relu(pooled), x), [[np.nan, np.nan, 0, np.inf, 0]])
+
+
+def lines_of_code(step, monkeypatch):
+    """In the distinct kernels, which is what takes time to compile."""
+    sources = {}
+
+    def note(routines, processor):
+        sources.update((each.name, each.source()) for each in routines)
+        raise StopIteration
+
+    monkeypatch.setattr(program, "Library", note)
+    with pytest.raises(StopIteration):
+        CPU().compile(step, 61)
+    return sum(source.count("\n") for source in sources.values())
+
+
+def test_a_long_run_of_maps_is_not_repeated_for_each_vector_of_a_tile(monkeypatch):
+    def lines(count):
+        y = reduce(lambda y, _: ops.tanh(y), range(count), dense(feed("x", 32), "w", 200))
+        return lines_of_code(Step({"y": y}), monkeypatch)
+
+    assert lines(100) < 2 * lines(10)
+
+
+def test_the_code_of_a_scan_does_not_grow_with_its_length(monkeypatch):
+    def lines(length):
+        start, weight = ops.full((ROWS, 16), 0), variable("w", 16, 16)
+        _, y = ops.scan(lambda h, x: (ops.tanh(h @ weight + x),) * 2, start, feed("x", 16, length))
+        return lines_of_code(trained(y), monkeypatch)
+
+    assert lines(16_000) < 1.5 * lines(160)
 
 
 @pytest.mark.slow
@@ -100,7 +151,7 @@ def test_narrower_vectors(name, features):
     assert result.returncode == 0, result.stdout[-3000:]
 
 
-@pytest.mark.parametrize("name", ["wide 3 taps", "functions", "gather", "overlapping max pooling"])
+@pytest.mark.parametrize("name", ["wide 3 taps", "functions", "gather", "overlapping max pooling", "integers", "scan"])
 def test_kernels_build_for_aarch64(name, monkeypatch):
     arm, built = Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), []
 
