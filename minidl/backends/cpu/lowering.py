@@ -16,7 +16,8 @@ from minidl.graph.shapes import ceil_div
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
 _WORTH_PACKING = 200  # the least side of such matrices
-_TRANSPOSING = 16  # multiply-adds that take as long as transposing one value
+# Multiply-adds that take as long as transposing one value, and as its readers take to fetch it with a stride.
+_TRANSPOSING, _STRIDED = 16, 256
 
 
 class Lowering:
@@ -116,7 +117,7 @@ class Lowering:
             uses = [rows if n == ROWS else n for name, n in nest.loops if name not in variables_in(position)]
             cost += _TRANSPOSING / math.prod(uses)
         if not nest.out[-1 if x.has_rows else min(1, len(nest.out) - 1)].factor(lanes):  # what readers seldom expect
-            cost += _TRANSPOSING / abs(math.prod(nest.summed.values()))
+            cost += _STRIDED / abs(math.prod(nest.summed.values()))
         return cost
 
     def _packed(self, nest: Nest, inputs: tuple[Blob, ...], lanes: str) -> tuple[Blob, ...]:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from functools import reduce
 
-from minidl.backends.cpu.buffers import Buffer, Site
+from minidl.backends.cpu.buffers import Buffer, Site, inside
 from minidl.backends.cpu.code import Accumulator, Code, Vector
 from minidl.backends.cpu.primitives import Transform
 from minidl.graph import Window
@@ -12,7 +12,7 @@ from minidl.graph.index import replaced
 
 # An output's rounding error is about 2⁻²³ of its tile's products. Below these shares of them, it is mostly error in
 # one lane, or has lost too many digits in all.
-_LOST_IN_ONE, _LOST_IN_ALL = 2**-17, 2**-8
+_LOST_IN_ONE, _LOST_IN_ALL = 2**-20, 2**-8
 
 
 def transform_tile(inputs: list[Buffer], transform: Transform, sites: list[Site]) -> list[Vector]:
@@ -73,8 +73,17 @@ def _convolve(x: Buffer, weight: Buffer, window: Window, sites: list[Site], tota
     for total in totals:
         total.set(0)
     with ExitStack() as loops:
-        *tap, channel = (loops.enter_context(code.loop(size)) for size in (*window.kernel, x.layout.shape[1]))
-        factor = weight.load(sites[0].at((filters, channel, *tap)))
-        for site, total in zip(sites, totals, strict=True):
-            position, guards = under_tap(window, (row, channel, *site.position[2:]), tuple(tap))
-            total.set(x.load_or(site.at(position, *guards), 0).multiply_add(factor, total.get()))
+        tap = tuple(loops.enter_context(code.loop(size)) for size in window.kernel)
+        # Taps in the padding read the nearest value, and are dropped after the loop over channels.
+        taps = [under_tap(window, site.position, tap) for site in sites]
+        nearest = [
+            tuple(code.least(code.greatest(at, 0), n - 1) for at, n in zip(each.position[2:], window.size, strict=True))
+            for each in taps
+        ]
+        sums = [Accumulator(code, total.get()) for total in totals]
+        with code.loop(x.layout.shape[1]) as channel:
+            factor = weight.load(sites[0].at((filters, channel, *tap)))
+            for position, total in zip(nearest, sums, strict=True):
+                total.set(x.load(Site((row, channel, *position))).multiply_add(factor, total.get()))
+        for (position, guards), total, more in zip(taps, totals, sums, strict=True):
+            total.set(code.select(inside(code, Site(position, guards=guards)), more.get(), total.get()))

@@ -92,7 +92,11 @@ def choose(blob: Blob, processor: Processor, uses: float) -> Winograd | None:
     """The cheapest way, if it clearly beats the plain one. The weight is transformed once for `uses` rows."""
     assert isinstance(blob.primitive, p.Contraction) and blob.primitive.convolution
     convolution, window = blob.primitive.convolution, blob.primitive.convolution.window
-    if convolution.groups > 1 or any(x.ndim != 2 + window.rank for x in (blob, *blob.inputs)):
+    if (
+        convolution.groups > 1
+        or convolution.filters == 1
+        or any(x.ndim != 2 + window.rank for x in (blob, *blob.inputs))
+    ):
         return None
     if blob.origin.part == "forward" and convolution.roles != "xwy":
         return None  # what a layer gives must be checked for lost digits, which only a convolution's output is
