@@ -133,24 +133,24 @@ class Column:
         out = self.empty(len(rows)) if out is None else out
         if (array := self.in_memory()) is not None:
             return self._blanked(gather(array, rows, out))
-        ascending = bool((rows[1:] > rows[:-1]).all())
-        order = np.arange(len(rows)) if ascending else np.argsort(rows)
-        rows = rows if ascending else rows[order]
+        if not (rows[1:] > rows[:-1]).all():
+            distinct, inverse = np.unique(rows, return_inverse=True)
+            return gather(self.take(distinct, self.empty(len(distinct), compact=True), stop), inverse, out)
         bounds = np.searchsorted(rows, self.starts)
         for index in np.flatnonzero(np.diff(bounds)):
             part, these = self.parts[index], slice(bounds[index], bounds[index + 1])
-            local, places = rows[these] - self.starts[index], order[these]
+            local, target = rows[these] - self.starts[index], out[these]
             with part.reader() as read:
                 for run in _runs(local, part.chunk_rows, self.stored[index].shape[1:]):
                     if stop is not None and stop.is_set():
                         raise CancelledError
                     first, count = int(local[run.start]), int(local[run.stop - 1] - local[run.start]) + 1
-                    if ascending and count == run.stop - run.start:
-                        read(first, out[places[run.start] :][:count])
+                    if count == run.stop - run.start:
+                        read(first, target[run])
                     else:
                         span = self.empty(count, compact=True)
                         read(first, span)
-                        out[places[run]] = span[local[run] - first]
+                        target[run] = span[local[run] - first]
         return self._blanked(out)
 
     def _blanked(self, values: np.ndarray) -> np.ndarray:
@@ -163,8 +163,12 @@ def _runs(rows: np.ndarray, chunk_rows: int, row_shape: tuple[int, ...]) -> Iter
     """Cut ascending rows into runs that are each best read at once."""
     span = chunk_rows * max(1, rows_within(READ_VALUES, row_shape) // chunk_rows)
     span = min(span, rows_within(TALLEST_READ_VALUES, row_shape))
-    gap = max(chunk_rows, rows_within(GAP_VALUES, row_shape))
-    cuts = np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // span) > 0)) + 1
+    first, last = int(rows[0]), int(rows[-1])
+    if last - first + 1 == len(rows):  # no gaps, which spares some passes over the rows
+        cuts = np.arange(span - first % span, len(rows), span)
+    else:
+        gap = max(chunk_rows, rows_within(GAP_VALUES, row_shape))
+        cuts = np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // span) > 0)) + 1
     return itertools.starmap(slice, itertools.pairwise([0, *cuts.tolist(), len(rows)]))
 
 

@@ -136,6 +136,11 @@ class Dataset:
         self.columns = {top: column.current() for top, column in self.columns.items()}
         return self.changed()
 
+    def refuse_change(self) -> None:
+        """Raise if the files have changed since `current` gave this dataset."""
+        for part in (part for column in self.columns.values() for part in column.stored):
+            part.refuse_change()
+
     def precise(self) -> "Dataset":
         """With float64 for those tops where, by a sample, float32 is coarse beside a column's spread."""
         columns = dict(self.columns)

@@ -89,11 +89,12 @@ class Digests:
     ) -> Iterator[tuple[int, np.ndarray, Arrays]]:
         start = 0
         for block, is_wanted in zip(blocks, wanted, strict=True):
-            these = slice(start, start := start + self.sampler.edges[block + 1] - self.sampler.edges[block])
+            first, last = self.sampler.edges[block : block + 2].tolist()
+            these = slice(start, start := start + last - first)
             if stop is not None and stop.is_set():
                 raise CancelledError
             if is_wanted:
-                numbers, raw = selection.pick(self.rows, self.sampler.members([block])), {}
+                numbers, raw = selection.spelled_out(self.rows[first:last]), {}
                 for top, column in self.dataset.columns.items():
                     raw[top] = (
                         held[top][these].astype(column.dtype, copy=False) if top in held else column.take(numbers)
@@ -107,8 +108,10 @@ class Digests:
 
     def _inflated(self, blocks: list[int]) -> Arrays:
         """The rows of the tops that are stored in chunks."""
-        numbers = selection.pick(self.rows, self.sampler.members(blocks))
         chunked = {top: column for top, column in self.dataset.columns.items() if column.chunk_rows > 1}
+        if not chunked:
+            return {}
+        numbers = selection.pick(self.rows, self.sampler.members(blocks))
         return {top: column.take(numbers, column.empty(len(numbers), compact=True)) for top, column in chunked.items()}
 
     @cached_property
@@ -140,6 +143,8 @@ def _digest(values: np.ndarray) -> int:
     assign(rounded := np.empty(values.shape, np.float32), values)
     with np.errstate(invalid="ignore"):
         rest = values - rounded.astype(values.dtype)
+    if not rest.any():
+        return _hash(rounded)
     rest = np.nan_to_num(rest.view(np.int64) if rest.dtype == np.uint64 else rest).astype(float)
     return _hash(rest, seed=_hash(rounded)) if rest.any() else _hash(rounded)
 

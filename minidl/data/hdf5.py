@@ -16,7 +16,8 @@ from minidl.data.holes import source_files, unwritten_rows
 from minidl.data.names import as_names
 from minidl.data.netcdf import coding_of
 from minidl.data.opening import opened, reading
-from minidl.data.parts import Part, Read, assign, changed_error, read_raw, stamps
+from minidl.data.parts import Part, Read, assign, read_raw
+from minidl.data.stamps import changed_error, same_file, stamps, unchanged
 from minidl.errors import DataError, did_you_mean
 from minidl.text import brief, shown
 
@@ -39,7 +40,8 @@ class DatasetPart(Part):
     """An h5py dataset that the user keeps open; or with `fields`, a field of a compound one."""
 
     def __init__(self, name: str, dataset: h5py.Dataset, fields: Sequence[str] = (), reverse: bool = False) -> None:
-        if objection := foreign.objection(dataset):
+        self._has_attributes = bool(h5py.h5a.get_num_attrs(dataset.id))  # most have none, and shards may be many
+        if self._has_attributes and (objection := foreign.objection(dataset)):
             raise DataError(f"{name} {objection}.")
         self.fields, item = fields, _element(name, dataset.id.get_type(), fields)[0]
         super().__init__(name, dataset.shape and dataset.shape + item.shape, item.base, reverse)
@@ -49,13 +51,8 @@ class DatasetPart(Part):
         if dataset.chunks is not None:  # they count only if it is costly to read less than a chunk
             split_rows = any(chunk < size for chunk, size in zip(dataset.chunks[1:], dataset.shape[1:], strict=True))
             self.chunks = dataset.chunks + item.shape if _load_filters(name, dataset) or split_rows else None
-        names = foreign.column_names(dataset)
-        if (
-            not fields
-            and np.ndim(names) == 1
-            and self.shape[1:]
-            and len(names) in (self.shape[1], math.prod(self.shape[1:]))
-        ):
+        names: Any = foreign.column_names(dataset) if self._has_attributes and not fields else None
+        if np.ndim(names) == 1 and self.shape[1:] and len(names) in (self.shape[1], math.prod(self.shape[1:])):
             self.names = as_names(names)
 
     @property
@@ -97,10 +94,10 @@ class FilePart(DatasetPart):
         self.path, self.inner, self.dataset = path, inner, None
         self.files = list(dict.fromkeys([path, *self.files]))
         self.stamps = stamps(self.files)
-        self.origin = (path.stat().st_dev, self.stamps[0][0], dataset.name, *fields)
+        self.origin = ((status := path.stat()).st_dev, status.st_ino, dataset.name, *fields)
         if file.mode == "r" and not file.swmr_mode:  # or a writer is at work, and the disk may be behind
-            self.identity = (self.stamps, inner)
-        self.coding = None if fields else coding_of(dataset, self.dtype)
+            self.identity = (*self.stamps, inner)
+        self.coding = coding_of(dataset, self.dtype) if self._has_attributes and not fields else None
         if self._is_unused_fill(dataset):
             self.coding = None
         plain = self.identity and len(self.files) == 1 and not self.holes[0] and self.dtype.kind in "iuf"
@@ -123,11 +120,9 @@ class FilePart(DatasetPart):
 
     def current(self) -> Part:
         """A file may be corrected or moved into place again, but must keep its shape."""
-        now = stamps(self.files)
-        if now == self.stamps:
+        if unchanged(self.stamps, self.files):
             return self
-        if not all(now):
-            lost = shown(self.files[now.index(())])
+        if lost := next((shown(path) for path in self.files if not path.exists()), None):
             raise DataError(f"{self.name} was there when the net was built, but is not now: {lost} is missing.")
         with opened(self.path) as file:
             part = FilePart(self.path, file, self.inner, self.reverse)
@@ -142,7 +137,7 @@ class FilePart(DatasetPart):
 
     @contextmanager
     def reader(self) -> Iterator[Read]:
-        self._refuse_change()
+        self.refuse_change()
         try:
             if (offset := self.offset) is not None and (not self.reverse or math.prod(self.shape[1:]) == 1):
                 with reading(self.name), self.path.open("rb", buffering=0) as plain:
@@ -153,12 +148,11 @@ class FilePart(DatasetPart):
                     _load_filters(self.name, dataset)  # this may be another process than the one that built the part
                     yield self._reader_of(dataset)
         finally:
-            self._refuse_change()
+            self.refuse_change()
 
-    def _refuse_change(self) -> None:
+    def refuse_change(self) -> None:
         """A file that was open for writing from the start need only stay the same file."""
-        now = stamps(self.files)
-        if now != self.stamps and (self.identity or now[0][:1] != self.stamps[0][:1]):
+        if not (unchanged(self.stamps, self.files) if self.identity else same_file(self.stamps[0], self.path)):
             raise changed_error(self.name)
 
 

@@ -59,16 +59,16 @@ def _gaps(covered: Iterable[range], size: int) -> list[range]:
 
 def source_files(name: str, dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
     """The files that a dataset draws on, its own first, after checking that each has what it should."""
-    files = [Path(dataset.file.filename).absolute()]
+    files = [Path(os.fsdecode(h5py.h5f.get_name(dataset.id))).absolute()]
     if not dataset.is_virtual:
-        return files + _external_files(name, dataset)
+        return files + _external_files(name, dataset) if dataset.external else files
     if depth > DEEPEST_NESTING:
         raise DataError(f"{name} is a virtual dataset whose sources lead in a circle, or over {DEEPEST_NESTING} deep.")
     for file_name, inner in dict.fromkeys((each.file_name, each.dset_name) for each in dataset.virtual_sources()):
         if "%b" in file_name + inner:  # a pattern: the dataset ends where its matches do
             continue
         cause = f"{name} is a virtual dataset, and its source {inner!r} in {shown(file_name)}"
-        path = _locate(file_name.replace("%%", "%"), Path(dataset.file.filename))
+        path = _locate(file_name.replace("%%", "%"), files[0])
         if path is None:
             raise DataError(f"{cause} is missing: there is no such file. Put it back, beside the virtual dataset's.")
         with opened(path) as file:
@@ -82,9 +82,8 @@ def source_files(name: str, dataset: h5py.Dataset, depth: int = 0) -> list[Path]
 
 def _external_files(name: str, dataset: h5py.Dataset) -> list[Path]:
     """External storage is raw bytes in other files, one after the other."""
-    files: list[Path] = []
-    left = (dataset.size or 0) * dataset.id.get_type().get_size()
-    for file_name, offset, room in dataset.external or ():
+    files, left = list[Path](), (dataset.size or 0) * dataset.id.get_type().get_size()
+    for file_name, offset, room in dataset.external:
         if needed := min(room, left):
             path = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()), file_name).absolute()
             cause = f"{name} keeps its values in {shown(path)}"

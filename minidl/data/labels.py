@@ -163,6 +163,8 @@ class Labels:
 
 def _all_below(values: np.ndarray, count: int) -> bool:
     """A quick proof that all are whole numbers from 0 on, which matters when each position has a label."""
+    if values.dtype.kind in "iu":
+        return bool(values.min(initial=0) >= 0 and values.max(initial=0) < count)
     with np.errstate(invalid="ignore"):
         small = values.astype(np.min_scalar_type(count))
     return bool(small.max(initial=0) < count and (small == values).all())

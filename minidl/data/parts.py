@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from minidl.data.netcdf import Coding
+from minidl.data.stamps import changed_error, same_file, stamps, unchanged
 from minidl.errors import DataError
 
 RESIDENT_BYTES = 2**28  # a column up to this size may stay in memory whole
@@ -61,8 +62,11 @@ class Part(ABC):
         return None
 
     def current(self) -> "Part":
-        """This part, or a new one if its files have changed. A part refuses to read files that have."""
+        """This part, or a new one if its files have changed."""
         return self
+
+    def refuse_change(self) -> None:  # noqa: B027
+        """Raise if they have. Each read does."""
 
 
 class ArrayPart(Part):
@@ -100,7 +104,7 @@ class MapPart(ArrayPart):
         self.stamps = stamps(self.files if whole.mode == "r" else [])
         if any(self.stamps):
             start = array.ctypes.data - whole.ctypes.data + whole.offset
-            self.identity = (self.stamps, start, array.strides, array.dtype.str)
+            self.identity = (*self.stamps, start, array.strides, array.dtype.str)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrayPart, (self.name, np.asarray(self.array)), {"reverse": self.reverse}  # pickling copies the rows
@@ -108,22 +112,25 @@ class MapPart(ArrayPart):
     def current(self) -> Part:
         return MapPart(self.name, self.array, self.whole, self.reverse) if self._is_rewritten() else self
 
+    def refuse_change(self) -> None:
+        if self._is_rewritten():
+            raise changed_error(self.name)
+
     def in_memory(self) -> np.ndarray | None:
         return None if self.identity or self._drops_pages() else super().in_memory()
 
     def _read(self, start: int, out: np.ndarray) -> None:
-        if self._is_rewritten():  # first, since reading past the end of a shortened file kills the process
-            raise changed_error(self.name)
+        self.refuse_change()  # first, since reading past the end of a shortened file kills the process
         super()._read(start, out)
-        if self._is_rewritten():
-            raise changed_error(self.name)
+        self.refuse_change()
         if self._drops_pages():
             self.whole.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
 
     def _is_rewritten(self) -> bool:
         """A file that was deleted or replaced is not: the map holds on to the old one."""
-        then, now = (self.stamps[0], stamps(self.files)[0]) if self.identity else ((), ())
-        return then[:1] == now[:1] and then != now
+        return (
+            bool(self.identity) and same_file(self.stamps[0], self.files[0]) and not unchanged(self.stamps, self.files)
+        )
 
     def _drops_pages(self) -> bool:
         """Each page read would stay in this process's memory. Those of a copy-on-write map must: they hold changes."""
@@ -163,26 +170,6 @@ def array_part(name: str, array: Any) -> Part:
             return MapPart(name, array, owner)
         owner = getattr(owner, "base", None)
     return ArrayPart(name, array)
-
-
-def stamps(files: Sequence[Path]) -> list[tuple[int, ...]]:
-    """What changes when a file does, inode first; empty for a missing file. Not the device: nodes differ on that."""
-
-    def stamp(path: Path) -> tuple[int, ...]:
-        try:
-            status = path.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    return [stamp(path) for path in files]
-
-
-def changed_error(name: str) -> DataError:
-    return DataError(
-        f"{name} was replaced, rewritten or removed while it was in use, and none of its new rows were used. "
-        "Leave the file alone, or use a copy of it, and run again."
-    )
 
 
 def unmasked(values: Any) -> np.ndarray:

@@ -152,6 +152,14 @@ def test_a_file_that_changes_during_solve_stops_it_before_a_new_row_is_used(tmp_
     assert weights(net) == weights(trained(classifier(source((X, Y), batch_size=500)), done))
 
 
+def test_new_permissions_or_links_are_no_change(tmp_path, small_memory):
+    path = saved(tmp_path / "a.h5", X, Y)
+    acts = {1: lambda: path.chmod(0o400), 20: lambda: os.link(path, tmp_path / "backup.h5")}
+    every = md.Every(1, lambda solver: acts.get(solver.iteration, list)())
+    net = trained(classifier(source(path, batch_size=500)), 50, callbacks=[every])
+    assert weights(net) == weights(trained(classifier(source((X, Y), batch_size=500)), 50))
+
+
 def test_a_file_that_changes_during_a_pass_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr("minidl.data.dataset.READ_VALUES", 400)
     chunks = source(path := saved(tmp_path / "a.h5", X, Y)).dataset().chunks(100)
