@@ -8,8 +8,10 @@ import numpy as np
 
 from minidl.data import selection
 from minidl.data.column import READ_VALUES, Arrays, Column
+from minidl.data.netcdf import is_numeral
 from minidl.data.parts import TEXT, rows_within
 from minidl.errors import DataError
+from minidl.text import brief
 
 FEWEST_BLANK_ROWS = 16
 LEAST_BLANK_SHARE = 0.1
@@ -63,8 +65,17 @@ def described(columns: Mapping[str, Column], raw: Arrays, numbers: np.ndarray, m
     else:
         found = "infinity (or a value too large for float32)"
     at = f" at index {place[1:]}" if place[1:] else ""
-    named = f", in the column {column.names[place[1]]!r}" if column.names and len(place) == 2 else ""
+    named = f", in the column {brief(column.names[place[1]])}" if column.names and len(place) == 2 else ""
     return Bad(mask, f"{column.where(numbers[index])} holds {found}{at}{named}")
+
+
+def text_error(column: Column, row: np.ndarray, place: str) -> DataError:
+    """One column of words makes text of a whole table, so look for that one."""
+    index = next((index for index, text in enumerate(row) if not is_numeral(text)), 0)
+    named = (
+        f" in the column {brief(column.names[index])}" if len(column.names or ()) == len(row) and column.names else ""
+    )
+    return DataError(f"{place} holds the text {brief(row[index])}{named}. Only class labels can be text.")
 
 
 def refuse_unwritten(column: Column, rows: selection.Rows) -> None:

@@ -23,7 +23,6 @@ from minidl.data.sampler import WINDOW_ROWS, WINDOW_VALUES
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import DataError, did_you_mean
 from minidl.graph.primitives import ceil_div
-from minidl.text import brief
 
 TRIAL_ROWS = 16
 KEPT_LABEL_BYTES = 2**25
@@ -232,8 +231,7 @@ class Dataset:
             if top in self.labels:
                 values = self.labels[top].encode(values, where)
             elif values.dtype == TEXT:
-                word = next((each for each in values[:1].flat if not each[:1].isdigit()), values.flat[0])
-                raise DataError(f"{where(0)} holds the text {brief(word)}. Only class labels can be text.")
+                raise checks.text_error(self.columns[top], values[:1].ravel(), where(0))
             elif top in self.offsets:
                 values = precision.subtract(values, self.offsets[top])
             result[top] = np.ascontiguousarray(values, np.float32)

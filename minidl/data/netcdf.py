@@ -49,12 +49,12 @@ def coding_of(dataset: h5py.Dataset, dtype: np.dtype) -> Coding | None:
     stored = np.dtype(dtype.str.replace("i", "u")) if unsigned else dtype
     with np.errstate(all="ignore"):  # a fill is cast as the values were: a float64 -999.9 marks float32's nearest
         numbers = [
-            np.array(float(fill) if isinstance(fill, str | bytes) else fill) for fill in filter(_is_number, fills)
+            np.array(float(fill) if isinstance(fill, str | bytes) else fill) for fill in filter(is_numeral, fills)
         ]
         held = (each for each in numbers if dtype.kind == "f" or each in (each.astype(dtype), each.astype(stored)))
         fills = [each.astype(stored)[()] for each in held if np.isfinite(each)]
     packing = [attributes.get(key, [default]) for key, default in (("scale_factor", 1), ("add_offset", 0))]
-    scale, offset = (float(each[0]) if len(each) == 1 and _is_number(each[0]) else None for each in packing)
+    scale, offset = (float(each[0]) if len(each) == 1 and is_numeral(each[0]) else None for each in packing)
     if not (fills or unsigned or (scale, offset) != (1, 0)):
         return None
     in_double = any(getattr(each, "dtype", None) == np.float64 for each in packing)
@@ -75,7 +75,8 @@ def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _is_number(value: Any) -> bool:
+def is_numeral(value: Any) -> bool:
+    """A number, or text that spells one."""
     try:
         float(value)
     except (TypeError, ValueError):

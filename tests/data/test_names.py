@@ -72,6 +72,11 @@ def test_a_missing_or_ambiguous_column_is_an_error(tmp_path):
         net.predict(FRAME[["a", "b", "c", "a"]])
 
 
+def test_a_column_of_words_is_named():
+    with pytest.raises(md.DataError, match="holds the text 'x' in the column 'b'"):
+        values(source((FRAME.assign(b="x"), Y)))
+
+
 def test_columns_without_names_go_by_position():
     named, numbered = classifier(source((FRAME, Y))), classifier(source((pd.DataFrame(X), Y)))
     expected = named.predict(X)
