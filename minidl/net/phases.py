@@ -11,7 +11,8 @@ from minidl.data import Dataset, Reading, selection
 from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Blob, Shape, Step
-from minidl.graph.primitives import Feed, describe
+from minidl.graph.primitives import Feed
+from minidl.graph.shapes import describe
 from minidl.layers import Crop, GlobalPooling, InnerProduct, Layer
 from minidl.layers.data import BatchedData, DataLayer, Input
 from minidl.layers.saved import SavedData

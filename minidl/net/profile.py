@@ -10,8 +10,9 @@ import numpy as np
 
 from minidl.backends import Backend
 from minidl.graph import Origin, Step, gradients
-from minidl.graph.primitives import multiply_adds, with_rows
-from minidl.graph.rewrites import simplified
+from minidl.graph.passes import simplified
+from minidl.graph.primitives import multiply_adds
+from minidl.graph.shapes import with_rows
 from minidl.text import table
 from minidl.wiring import Graph
 
@@ -72,7 +73,7 @@ def profile(graph: Graph, layers: Sequence[str], backend: Backend, rows: int) ->
         seconds[blob.origin] += median
     operations: Counter[Origin] = Counter()
     for blob in simplified(step).blobs():
-        operations[blob.origin] += 2 * multiply_adds(blob.primitive, rows)
+        operations[blob.origin] += 2 * multiply_adds(blob.primitive, rows) * blob.repeats
 
     origins = [Origin(layer, part) for layer in layers for part in ("forward", "backward")]
     spent = {origin: seconds[origin] for origin in origins if seconds[origin]}

@@ -11,7 +11,7 @@ import numpy as np
 from minidl.data import Chunk, Dataset
 from minidl.errors import DataError
 from minidl.graph import Step
-from minidl.graph.primitives import row_size
+from minidl.graph.shapes import row_size
 from minidl.net.cache import ProgramCache
 from minidl.net.parameters import BoundProgram, Weights
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from math import prod
 
 from minidl.graph import ordered
-from minidl.graph.primitives import describe, multiply_adds, row_size
+from minidl.graph.primitives import multiply_adds
+from minidl.graph.shapes import describe, row_size
 from minidl.layers.base import Layer
 from minidl.layers.saved import type_name
 from minidl.layers.scores import Score
@@ -22,7 +23,7 @@ def summary(layers: Sequence[Layer], graph: Graph, batch_size: int) -> str:
         (learnt if parameter.kind == "learnt" else kept)[parameter.layers[0]] += prod(parameter.shape)
     work: Counter[str] = Counter()
     for blob in ordered(graph.blobs.values()):
-        work[blob.origin.layer] += multiply_adds(blob.primitive, rows=1)
+        work[blob.origin.layer] += multiply_adds(blob.primitive, rows=1) * blob.repeats
 
     rows, memory = [], 0
     for layer in layers:
