@@ -7,11 +7,10 @@ import numpy as np
 
 from minidl.errors import ShapeError, WiringError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, last_axes, per_axis
-from minidl.layers.structure import piece
+from minidl.layers.spatial import Sizes, along, last_axes, per_axis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +71,8 @@ def _per_row(values: Blob, like: Blob) -> Blob:
 
 
 def _cut(x: Blob, offset: Shape | None, size: Shape) -> Blob:
-    kept = x.ndim - len(size)
-    corner = offset or [(n - k) // 2 for n, k in zip(x.shape[kept:], size, strict=True)]
-    return ops.crop(x, [*[0] * kept, *corner], x.shape[:kept] + size)
+    corner = offset or [(n - k) // 2 for n, k in zip(x.shape[-len(size) :], size, strict=True)]
+    return ops.crop(x, [*[0] * (x.ndim - len(size)), *corner], x.shape[: -len(size)] + size)
 
 
 def _cut_each_row(x: Blob, starts: list[Blob], size: Shape) -> Blob:
@@ -123,11 +121,10 @@ class Pad(Layer):
         if self.mode == "reflect" and max(before, after) >= size:
             raise ShapeError(f"axis {axis} of {describe(x.shape)} is too short to reflect {max(before, after)} values.")
 
-        def border(edge: int, mirrored: int, width: int) -> list[Blob]:
-            if not width:
-                return []
-            if self.mode == "reflect":
-                return [ops.flip(piece(x, axis, mirrored, mirrored + width), axis)]
-            return [ops.broadcast(piece(x, axis, edge, edge + 1), (*x.shape[:axis], width, *x.shape[axis + 1 :]))]
+        def border(width: int, edge: slice, mirrored: slice) -> list[Blob]:
+            shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+            return [ops.broadcast(along(x, axis, edge if self.mode == "edge" else mirrored), shape)] if width else []
 
-        return ops.concatenate([*border(0, 1, before), x, *border(size - 1, size - 1 - after, after)], axis)
+        start = border(before, slice(1), slice(before, 0, -1))
+        end = border(after, slice(-1, None), slice(-2, -2 - after, -1))
+        return ops.concatenate([*start, x, *end], axis)

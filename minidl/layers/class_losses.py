@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import ClassVar, Literal
 
 import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.metrics import Confusion
-from minidl.layers.neurons import sigmoid, softplus
+from minidl.layers.neurons import softplus
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Loss, Metric, binary_labels, class_labels, matched, row_sum
-from minidl.layers.structure import log_softmax, softmax
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +43,7 @@ class ClassLoss(Loss):
         return one_hot if scope.labels_checked else one_hot + (label - label), label >= 0  # keeps a NaN
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
-        return sigmoid(inputs[0]) if self.one_score_each(inputs[0].shape) else softmax(inputs[0])
+        return ops.sigmoid(inputs[0]) if self.one_score_each(inputs[0].shape) else ops.softmax(inputs[0])
 
     def classify(self, predictions: np.ndarray) -> np.ndarray:
         if not self.one_score_each(predictions.shape):
@@ -91,7 +89,8 @@ class SoftmaxLoss(ClassLoss):
         return self.cross_entropy(scores, wanted), ops.sum(weights, 1, keepdims=True)
 
     def cross_entropy(self, scores: Blob, wanted: Blob) -> Blob:
-        logs = log_softmax(scores)
+        shifted = scores - ops.max(scores, 1, keepdims=True)
+        logs = shifted - ops.log(ops.sum(ops.exp(shifted), 1, keepdims=True))
 
         def rule(g: Blob) -> list[Blob]:
             return [g * (ops.exp(logs) * ops.sum(wanted, 1, keepdims=True) - wanted), -g * logs]
@@ -214,7 +213,6 @@ class WassersteinLoss(ClassLoss):
         self.require("ground_metric", np.ndim(self.ground_metric) == 2 and self.ground_metric.min() >= 0, "costs ≥ 0")
         self.require_number("sharpness", least=0, most=30 / max(self.ground_metric.max(), 1e-30))  # float32's range
         self.require_whole("iterations")
-        self.require("iterations", self.iterations <= 1000, "at most 1000, since each is a part of the graph")
 
     def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
         if scores.ndim != 2 or self.ground_metric.shape != scores.shape[1:] * 2:
@@ -224,12 +222,12 @@ class WassersteinLoss(ClassLoss):
             )
         target, counts = self.targets(scope, scores, label)
         target = ops.where(counts, target, 1 / scores.shape[1])
-        source, kernel = softmax(scores), np.exp(-self.sharpness * self.ground_metric)
-        weight = ops.constant(kernel)
+        source, kernel = ops.softmax(scores), np.exp(-self.sharpness * self.ground_metric)
 
-        def columns(u: Blob) -> Blob:
-            return target / ops.inner_product_back(u, weight)
+        def step(u: Blob, _: None) -> tuple[Blob, None]:
+            u = source / ((target / (u @ kernel)) @ kernel.T)
+            return u / ops.sum(u, 1, keepdims=True), None  # the plan ignores the scale of u, which could drift away
 
-        u = reduce(lambda u, _: source / ops.inner_product(columns(u), weight), range(self.iterations), source)
-        cost = u * ops.inner_product(columns(u), ops.constant(kernel * self.ground_metric))
+        u, _ = ops.scan(step, source, length=self.iterations)
+        cost = u * ((target / (u @ kernel)) @ (kernel * self.ground_metric).T)
         return row_sum(cost * counts), ops.broadcast(counts, (ROWS, 1))

@@ -84,7 +84,7 @@ class SiLU(Neuron):
     beta: float = 1.0
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return x * sigmoid(x * self.beta)
+        return x * ops.sigmoid(x * self.beta)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Sigmoid(Neuron):
     """`1 / (1 + exp(-x))`."""
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return sigmoid(x)
+        return ops.sigmoid(x)
 
 
 @dataclass(frozen=True)
@@ -130,14 +130,8 @@ class Abs(Neuron):
         return abs(x)
 
 
-def sigmoid(x: Blob) -> Blob:
-    small = ops.exp(-abs(x))  # never overflows
-    y = ops.where(x > 0, 1, small) / (1 + small)
-    return ops.with_gradient(y, [x], lambda g: [g * y * (1 - y)])
-
-
 def softplus(x: Blob) -> Blob:
-    return ops.with_gradient(ops.relu(x) + ops.log(1 + ops.exp(-abs(x))), [x], lambda g: [g * sigmoid(x)])
+    return ops.with_gradient(ops.relu(x) + ops.log(1 + ops.exp(-abs(x))), [x], lambda g: [g * ops.sigmoid(x)])
 
 
 def safe_sqrt(x: Blob) -> Blob:

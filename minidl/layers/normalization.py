@@ -7,7 +7,7 @@ from typing import Literal
 
 from minidl.errors import ConfigError, ShapeError
 from minidl.graph import Blob, Window, ops
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.pooling import channel_lines, from_channel_lines
@@ -114,7 +114,7 @@ def _batch_moments(x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
 
 def _first(x: Blob, axes: Sequence[int]) -> Blob:
     """The first value along `axes`. Subtracting it before a mean keeps a large offset out of the float32 sum."""
-    return ops.stop_gradient(ops.crop(x, [0] * x.ndim, [1 if axis in axes else n for axis, n in enumerate(x.shape)]))
+    return ops.stop_gradient(x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))])
 
 
 def centred(x: Blob, axes: Sequence[int]) -> Blob:

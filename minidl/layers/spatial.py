@@ -7,7 +7,7 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import Blob, Shape, Window
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 
 Sizes = int | tuple[int, ...]
@@ -17,6 +17,10 @@ MAX_RANK = 3
 
 def per_axis(sizes: Sizes, rank: int) -> tuple[int, ...]:
     return sizes if isinstance(sizes, tuple) else (sizes,) * rank
+
+
+def along(x: Blob, axis: int, index: slice) -> Blob:
+    return x[(slice(None),) * axis + (index,)]
 
 
 def need_axes(x: Blob, least: int) -> None:

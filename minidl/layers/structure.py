@@ -13,11 +13,11 @@ import numpy as np
 from minidl.data import Labels
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, per_axis
+from minidl.layers.spatial import Sizes, along, per_axis
 
 _OPERATIONS: dict[str, Callable[[Blob, Blob], Blob]] = {
     "add": operator.add,
@@ -104,13 +104,7 @@ class Slice(AlongAxis):
         points = range(size // pieces, size, size // pieces) if self.points is None else per_axis(self.points, 1)
         if any(point >= size for point in points):
             raise ShapeError(f"points={self.points} lie beyond axis {axis} of {describe(x.shape)}.")
-        return [piece(x, axis, start, stop) for start, stop in itertools.pairwise([0, *points, size])]
-
-
-def piece(x: Blob, axis: int, start: int, stop: int) -> Blob:
-    """`start:stop` along one axis, with zeros beyond its ends."""
-    corner = [start if each == axis else 0 for each in range(x.ndim)]
-    return ops.crop(x, corner, (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))
+        return [along(x, axis, slice(*ends)) for ends in itertools.pairwise([0, *points, size])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,22 +218,12 @@ class Identity(Layer):
         return x
 
 
-def log_softmax(x: Blob, axis: int = 1) -> Blob:
-    shifted = x - ops.stop_gradient(ops.max(x, axis, keepdims=True))
-    return shifted - ops.log(ops.sum(ops.exp(shifted), axis, keepdims=True))
-
-
-def softmax(x: Blob, axis: int = 1) -> Blob:
-    powers = ops.exp(x - ops.stop_gradient(ops.max(x, axis, keepdims=True)))
-    return powers / ops.sum(powers, axis, keepdims=True)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Softmax(AlongAxis):
     """`exp(x)` over its sum along `axis`."""
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return softmax(x, within_row(self.axis, x))
+        return ops.softmax(x, within_row(self.axis, x))
 
 
 @dataclass(frozen=True, kw_only=True)

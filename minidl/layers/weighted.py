@@ -5,7 +5,7 @@ from math import prod
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.initializers import Initializer, Start, Xavier
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope

@@ -11,7 +11,7 @@ from typing import Literal
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.borders import Crop, Pad
 from minidl.layers.convolution import Convolution

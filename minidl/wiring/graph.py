@@ -9,7 +9,8 @@ from typing import NamedTuple
 from minidl.data import Labels
 from minidl.errors import BackendError, ConfigError, MinidlError, ShapeError, WiringError
 from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops
-from minidl.graph.primitives import Feed, describe, row_size
+from minidl.graph.primitives import Feed
+from minidl.graph.shapes import describe, row_size
 from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.scope import Parameter, Registry, Scope

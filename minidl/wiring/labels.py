@@ -15,8 +15,7 @@ import numpy as np
 
 from minidl.data import IGNORED, Labels
 from minidl.errors import ConfigError, ShapeError
-from minidl.graph import ROWS, Blob, ops
-from minidl.graph.primitives import row_size
+from minidl.graph import Blob, ops
 from minidl.layers.base import Layer
 from minidl.layers.borders import Pad
 from minidl.layers.data import DataLayer
@@ -96,13 +95,8 @@ def forward_encoded(layer: Layer, scope: Scope, bottoms: Sequence[Blob], labels:
     order = np.array(sorted(range(len(stored)), key=stored.__getitem__))
     if not _takes_maximum(layer) or (np.diff(order) == 1).all():
         return layer.forward(scope, *bottoms)
-    ranks = _looked_up(np.argsort(order), bottoms[0] - IGNORED)
-    return _looked_up(order + IGNORED, layer.forward(scope, ranks))
-
-
-def _looked_up(table: np.ndarray, index: Blob) -> Blob:
-    flat = ops.reshape(index, (ROWS, row_size(index.shape)))
-    return ops.stop_gradient(ops.reshape(ops.gather(ops.constant(table[None]), flat, 1), index.shape))
+    ranks = ops.constant(np.argsort(order))[bottoms[0] - IGNORED]
+    return ops.stop_gradient(ops.constant(order + IGNORED)[layer.forward(scope, ranks)])
 
 
 def _takes_maximum(layer: Layer) -> bool:

@@ -98,6 +98,9 @@ def border_cases(rank, x):
     for mode, theirs in (("edge", "replicate"), ("reflect", "reflect")):
         case(md.Pad, x, partial(F.pad, pad=sides, mode=theirs), pad=before, pad_after=after, mode=mode)
     case(md.Pad, x, partial(F.pad, pad=sides, value=1.5), pad=before, pad_after=after, value=1.5)
+    widest = tuple(n - 1 for n in x[2:])
+    twin = partial(F.pad, pad=[n for n in widest[::-1] for _ in range(2)], mode="reflect")
+    case(md.Pad, x, twin, pad=widest, mode="reflect")
     centre = (..., *(slice((n - k) // 2, (n - k) // 2 + k) for n, k in zip(x[2:], size, strict=True)))
     case(md.Crop, x, lambda x: x[centre], training=False, size=size, mirror=True)
     case(md.Crop, [x, (3, 1, *size)], lambda x, other: x[centre], like="other", bottoms="x")

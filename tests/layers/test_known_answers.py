@@ -24,16 +24,10 @@ def test_pooled_lengths(length, kernel, stride, pooled):
 
 @on_each_backend
 def test_nan_and_infinity_pass_through_max_pooling(backend):
-    built = net(
-        md.Input(name="data", shape=(6, 1)),
-        md.Channels(name="c", axis=1),
-        md.Scale(name="s"),
-        md.Reshape(name="r", shape=6),
-        md.Pooling(name="pool", kernel=2),
-        backend=backend,
-    )
-    built.parameters["s/bias"] = [9, np.nan, -np.inf, -np.inf, np.inf, 0]
-    np.testing.assert_array_equal(built.predict(np.ones((1, 6, 1))).ravel(), [np.nan, -np.inf, np.inf])
+    x = np.array([[10, np.nan, -np.inf, -np.inf, np.inf, 1]])
+    trial = Trial(md.Pooling(name="pool", kernel=2), [x], training=False)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(trial.run(backend)["pool"].ravel(), [np.nan, -np.inf, np.inf])
 
 
 def test_argmax_of_nan_is_nan():
@@ -102,3 +96,10 @@ def test_wasserstein_moves_all_the_mass_onto_one_class():
     expected = (np.exp(scores) / np.exp(scores).sum(1, keepdims=True) * costs[[0, 1, 2, 0]]).sum(1).mean()
     loss = md.WassersteinLoss(name="l", bottoms=BOTTOMS, ground_metric=costs)
     assert score(loss, scores, np.array([0, 1, 2, 0]))["l"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_wasserstein_takes_any_number_of_iterations():
+    costs, target = np.abs(np.subtract.outer(range(3), range(3))), np.array([[0.5, 0.25, 0.258]] * 2)
+    losses = [md.WassersteinLoss(name="l", bottoms=BOTTOMS, ground_metric=costs, iterations=n) for n in (100, 20_000)]
+    few, many = (score(loss, noise(2, 3), target, backend="cpu")["l"] for loss in losses)
+    assert many == pytest.approx(few, rel=1e-5)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError, did_you_mean
 from minidl.graph import Blob, Shape
-from minidl.graph.primitives import Feed, describe
+from minidl.graph.primitives import Feed
+from minidl.graph.shapes import describe
 from minidl.interop.caffe.definition import Definition, described
 from minidl.interop.caffe.schema import Message, choice, new
 from minidl.interop.export.names import Names

@@ -12,7 +12,7 @@ import numpy as np
 from minidl.data import Dataset
 from minidl.errors import ConfigError, DataError, ShapeError, WiringError
 from minidl.graph import ROWS, Shape
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.definition import Definition, located
 from minidl.interop.caffe.layers import MeanImage

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minidl import layers as core
-from minidl.graph.primitives import describe, row_size
+from minidl.graph.shapes import describe, row_size
 from minidl.interop.caffe import layers as own, weighted
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.schema import Message, choice

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from minidl import layers as core
 from minidl.errors import ConfigError, ShapeError, did_you_mean
-from minidl.graph.primitives import describe, row_size
+from minidl.graph.shapes import describe, row_size
 from minidl.interop.caffe import layers as own, scores, weighted
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.schema import Message, choice

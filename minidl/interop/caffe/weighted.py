@@ -4,7 +4,7 @@ from typing import Any
 
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.interop.caffe import layers as own
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.schema import Message
