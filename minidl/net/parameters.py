@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from minidl.backends import Backend, Reference
-from minidl.backends.base import Exchange
+from minidl.backends.base import Copy, Exchange
 from minidl.errors import ConfigError, ShapeError, UnknownKey, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.graph.memory import too_large
@@ -41,7 +41,9 @@ os.register_at_fork(after_in_child=_renew_lock)
 class _Value:
     """An array, a program's copy of one, or both. A starting value is neither until it is first needed."""
 
-    def __init__(self, array: np.ndarray | None = None, copy: Any = None, is_offset: bool = False) -> None:
+    def __init__(
+        self, array: np.ndarray | None = None, copy: np.ndarray | Copy | None = None, is_offset: bool = False
+    ) -> None:
         self.array, self.copy, self.serial = array, copy, next(_serials)
         self.is_offset = is_offset  # a float64 mean, which is subtracted as the data is read: programs get zeros
 
@@ -305,14 +307,11 @@ class TrainingProgram(BoundProgram):
             self._parameters._newer, self._version, self._serials = None, None, {}
             self._parameters.restore(weights, self._updated)
 
-    def copy(self, name: str) -> Any:
-        return getattr(self.program, "copy", self.program.read)(name)
-
     def _hand_over(self) -> None:
         """A value that was assigned in the meantime wins over the program's."""
         version, present = self._parameters._present
         kept = (name for name in self._updated if present[name].serial == self._serials.get(name))
-        copies = {name: _Value(copy=self.copy(name)) for name in kept}
+        copies = {name: _Value(copy=self.program.copy(name)) for name in kept}
         self._parameters._replace(copies)
         self._serials |= {name: value.serial for name, value in copies.items()}
         if version == self._version:

@@ -10,7 +10,8 @@ from minidl.backends.reference import ReferenceProgram
 from minidl.errors import SnapshotError
 from minidl.graph import Blob, Shape, Step, gradients, ops
 from minidl.graph.hashing import key_of
-from minidl.graph.primitives import Feed, row_size, with_rows
+from minidl.graph.primitives import Feed
+from minidl.graph.shapes import row_size, with_rows
 from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.initializers import Draws
@@ -44,11 +45,11 @@ def of_layers(layers: Iterable[Layer], graph: Graph, backward: bool = False) -> 
     for layer in filter(has_code, layers):
         bottoms = {graph.blobs[name]: name for name in layer.bottoms}
         arguments = describe(layer, {})["arguments"] | dict.fromkeys(["name", "bottoms", "tops"])
-        kind = type(layer), repr(arguments), *(blob.shape for blob in bottoms)
+        kind = type(layer), repr(arguments), *((blob.shape, blob.dtype) for blob in bottoms)
         if kind in kinds and "'opaque'" not in kind[1]:  # two functions may have one name
             continue
         kinds.add(kind)
-        feeds = {blob: Blob(Feed(blob.shape, name)) for blob, name in bottoms.items()}
+        feeds = {blob: Blob(Feed(blob.shape, name, dtype=blob.dtype)) for blob, name in bottoms.items()}
         loss = [graph.losses[layer.name]] if layer.name in graph.losses else []
         results = [*(graph.blobs[top] for top in layer.tops), *loss]
         size = max(row_size(blob.shape) for blob in [*bottoms, *results])

@@ -145,7 +145,10 @@ class Trainer:
 
     def _keep_if_finite(self) -> bool:
         start = time.perf_counter()
-        weights, method = self._parameters.snapshot(), {name: self._bound.copy(name) for name in self._step.state}
+        weights, method = (
+            self._parameters.snapshot(),
+            {name: self._bound.program.copy(name) for name in self._step.state},
+        )
         finite = weights.are_finite() and all(map(is_finite, method.values()))
         now = time.perf_counter()
         self._check_at = now + max(CHECK_SECONDS, (now - start) / CHECK_FRACTION)

@@ -222,6 +222,29 @@ def own_gradient(rule):
     return own_layer(function)
 
 
+def own_loop(slope):
+    def step(last, x):
+        y = last / 2 + x
+        return (y := md.ops.with_gradient(md.ops.tanh(y), [y], lambda g, y=y: [g * slope(y)])), y
+
+    return own_layer(lambda x, w: md.ops.scan(step, x[..., 0], x)[1] + w)
+
+
+def own_lookup(index):
+    @dataclass(frozen=True, kw_only=True)
+    class Whole(md.Layer):
+        def forward(self, scope, x):
+            return md.ops.to_int(x)
+
+    @dataclass(frozen=True, kw_only=True)
+    class Own(md.Layer):
+        def forward(self, scope, x):
+            return scope.parameter("table", (9,), 0.1)[index(x)]
+
+    layers = [*regression().layers[:2], Whole(name="whole", bottoms="data"), Own(name="own")]
+    return [md.Net([*layers, *regression().layers[3:]], "reference")]
+
+
 def own_loss(function):
     @dataclass(frozen=True, kw_only=True)
     class Own(md.Loss):
@@ -249,6 +272,8 @@ def own_transform(function):
     [
         (own_layer, lambda x, w: x * 0.3 + w, lambda x, w: w + x * 3 / 10, lambda x, w: x * 0.3 - w),
         (own_gradient, lambda g, x: g * x, lambda g, x: x * g * 2 / 2, lambda g, x: g * abs(x)),
+        (own_loop, lambda y: 1 / (1 + y * y), lambda y: (y**2 + 1) ** -1, lambda y: 1 / (1 + abs(y))),
+        (own_lookup, lambda x: x + x, lambda x: 2 * x, lambda x: 3 * x),
         (own_loss, lambda error: error**2, lambda error: abs(error) * abs(error), abs),
         (own_transform, lambda x: x * 0.1, lambda x: x / 10, lambda x: x[..., ::-1] / 10),
         (own_method, 1, 1 + 1e-9, 1.01),

@@ -151,6 +151,21 @@ def test_a_mistyped_keyword(call, meant):
         call()
 
 
+def test_weights_stay_in_the_programs_layout_between_solves_and_validations(monkeypatch):
+    from minidl.backends.cpu.program import CPUProgram
+
+    training = solver(classifier("cpu"), md.Adam(), validate_every=2)
+    training.solve(max_iter=2)
+    arrays, write = [], CPUProgram.write
+    monkeypatch.setattr(CPUProgram, "read", lambda program, name: pytest.fail(f"{name} was read as an array"))
+    monkeypatch.setattr(
+        CPUProgram, "write", lambda *given: arrays.append(type(given[2]) is np.ndarray) or write(*given)
+    )
+    for total in (3, 8):
+        training.solve(max_iter=total)
+    assert arrays and not any(arrays)
+
+
 def test_progress_is_plain_lines_outside_a_terminal(capsys):
     md.Solver(classifier(), momentum(), validate_every=10).solve(max_iter=10)
     shown = capsys.readouterr().err
