@@ -8,6 +8,7 @@ from minidl.graph import ROWS, Blob, Step, gradients, ops, primitives as p
 from minidl.graph.shapes import with_rows
 from minidl.interop.export.onnx_model import onnx_bytes
 from tests.backends.graphs import RESULTS, feed, random_expression, variable
+from tests.backends.integers import check_integers
 from tests.export.runtime import opened, operators
 
 
@@ -67,6 +68,16 @@ def test_slices_with_any_step_and_padding():
     x = feed("x", 7)
     views = [(size, start, step) for size in (1, 3, 9) for start in (-4, 0, 2, 6, 9) for step in (-3, -1, 1, 2)]
     check({str(each): Blob(p.Slice((ROWS, each[0]), (0, each[1]), (1, each[2])), x) for each in views})
+
+
+def test_integers_are_exact_from_input_to_output():
+    def run(step, feeds):
+        _, session = opened(onnx_bytes(step, feeds, {}, None, {}, {}))
+        found = session.run(None, {name: x[0] for name, x in feeds.items()})
+        return {name: x[None] for name, x in zip(step.outputs, found, strict=True)}
+
+    pytest.importorskip("onnx")
+    check_integers(run)
 
 
 def test_a_lookup_and_a_loop_stay_small():

@@ -9,7 +9,8 @@ from minidl.graph.fusion import fuse
 from tests.backends.gpu import nvrtc
 from tests.backends.gpu.stand_in import FakeCuPy, StandIn, gpu_under_test
 from tests.backends.gpu.steps import assert_close, assert_matches, products, random_feeds, training
-from tests.backends.graphs import CASES, check, feed, random_step, variable, window
+from tests.backends.graphs import CASES, check, feed, random_expression, random_step, variable, window
+from tests.backends.integers import check_integers
 
 PRODUCTS = {
     "signal": (window((41,), 5, pad=2), 3, 10),
@@ -31,7 +32,7 @@ def only(*quick, slow):
     return [*quick, *(pytest.param(case, marks=pytest.mark.slow) for case in slow)]
 
 
-@pytest.mark.parametrize("name", only(*list(CASES)[14:], slow=list(CASES)[:14]))
+@pytest.mark.parametrize("name", only(*list(CASES)[14::2], slow=[*list(CASES)[:14], *list(CASES)[15::2]]))
 def test_each_primitive_matches_the_reference(name):
     check(gpu_under_test(), CASES[name](), rows=7, used_rows=4 + len(name) % 2 * 3)
 
@@ -42,7 +43,14 @@ def test_random_graphs_match_the_reference(seed):
     check(gpu_under_test(), random_step(seed), rows, used_rows=rows - seed % 2 * (rows // 2), seed=seed)
 
 
-@pytest.mark.parametrize("name", ["batch norm and a residual", "gather", "random", "updates that read each other"])
+@pytest.mark.parametrize("seed", only(0, slow=range(1, 16)))
+def test_random_expressions_match_the_reference(seed):
+    check(gpu_under_test(), random_expression(seed), rows=5, used_rows=3 + seed % 3, seed=seed)
+
+
+@pytest.mark.parametrize(
+    "name", ["batch norm and a residual", "gather", "random", "scan", "updates that read each other"]
+)
 def test_fusion_can_be_off(name, monkeypatch):
     monkeypatch.setattr(plan, "fuse", lambda step: fuse(step, enabled=False))
     check(StandIn(), CASES[name]())
@@ -55,6 +63,24 @@ def test_products(name):
 
 def test_one_row_through_an_inner_product():
     assert_matches(Step(products(window((), ()), 300, 70)), rows=1)
+
+
+EINSUMS = [
+    ("rhik,rhkj->rhij", (ROWS, 2, 19, 35), (ROWS, 2, 35, 21)),
+    ("kj,rikt->rjit", (20, 9), (ROWS, 3, 20, 5)),
+    ("rik,rjk->ji", (ROWS, 17, 300), (ROWS, 9, 300)),
+    ("rik,jk->rji", (ROWS, 18, 1), (20, 6)),
+    ("ri,rj->rij", (ROWS, 18), (ROWS, 20)),
+]
+
+
+@pytest.mark.parametrize(("subscripts", "a", "b"), EINSUMS)
+def test_products_with_rows_in_either_operand_are_tiled(subscripts, a, b):
+    inputs = [Blob((p.Feed if ROWS in shape else p.Variable)(shape, name)) for name, shape in [("a", a), ("b", b)]]
+    y = ops.einsum(subscripts, *inputs)
+    assert Plan(Step({"y": y}), 64).launches[0].name.startswith("gemm")
+    back = gradients(ops.sum(y * Blob(p.Feed(y.shape, "direction"))), inputs)
+    assert_matches(Step({"y": y, "a": back[0], "b": back[1]}), rows=7, fewer=[2])
 
 
 def random_window(rng, dilations):
@@ -111,6 +137,39 @@ def test_pooling_and_its_gradients(seed):
             (back,) = gradients(ops.sum(y * feed(f"y{name}", *y.shape[1:])), [rounded])
             outputs |= {f"{pool.__name__} {name}": y, f"{pool.__name__} {name} back": back}
     assert_matches(Step(outputs), rows=3)
+
+
+def test_scatters_of_every_shape():
+    def scattered(name, values, index, axis, shape):
+        wide = ops.to_int(feed(f"index {name}", *index) * shape[axis])  # a third of them are in range
+        return ops.scatter_add(feed(name, *values), wide, axis, shape)
+
+    outputs = {
+        "split": scattered("a", (700, 3), (700, 1), 1, (1, 9, 3)),
+        "a long table": scattered("b", (5, 2), (5, 1), 1, (1, 1000, 2)),
+        "each row's own": scattered("c", (2, 600), (2, 600), 2, (ROWS, 2, 7)),
+        "one place": ops.scatter_add(feed("d", 4, 3), np.zeros((1, 4, 1), int), 1, (ROWS, 1, 3)),
+    }
+    program = assert_matches(Step(outputs), rows=5, fewer=[1])
+    assert sum(isinstance(buffer, kernels.Partial) for buffer in program.plan.temporary) == 2
+
+
+def test_a_scatter_keeps_a_long_sum_accurate():
+    step = Step({"y": ops.scatter_add(ops.full((ROWS, 20_000), 0.1), feed("index", 1), 1, (1, 20_000))})
+    found = gpu_under_test().compile(step, 1).run({"index": np.zeros((1, 1, 1))}, 1, 1)["y"]
+    assert found[0, 0, 0] == pytest.approx(2000, rel=1e-6)
+
+
+def test_the_work_of_a_scatter_follows_the_indices_plus_the_table():
+    def work(count, length):
+        owners, splits = tiling.scattering(64, count, length)
+        return owners * count + splits * length
+
+    assert all(work(count, length) <= 260 * (count + length) for count in (10, 10**4, 10**7) for length in (10, 10**7))
+
+
+def test_integers_are_exact_from_feed_to_output():
+    check_integers(lambda step, feeds: gpu_under_test().compile(step, 1).run(feeds, 1, 1))
 
 
 def test_nan_and_infinity_pass_as_in_the_reference():

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from minidl.backends import Reference
-from minidl.backends.gpu import program as program_module
+from minidl.backends.gpu import plan, program as program_module
 from minidl.backends.gpu.plan import Plan
 from minidl.graph import Origin, Step, made_by, ops
 from tests.backends.gpu import stand_in
 from tests.backends.gpu.stand_in import StandIn, gpu_under_test
-from tests.backends.gpu.steps import assert_close, assert_matches, random_feeds, results, started, training
-from tests.backends.graphs import feed, variable
+from tests.backends.gpu.steps import assert_close, assert_matches, products, random_feeds, results, started, training
+from tests.backends.graphs import feed, trained, variable, window
 
 
 def assert_same_bits(found, expected):
@@ -122,6 +122,36 @@ def test_two_programs_that_exchange_equal_one():
         thread.join()
     joined = found[1] | {"y": np.concatenate([found[0]["y"], found[1]["y"]], axis=1)}
     assert_close(joined, results(started(Reference(), step, 6), step, feeds, 3, 6))
+
+
+def recurrence(length, reverse=False):
+    weight = variable("w", 4, 4) * 0.3
+
+    def step(state, x):
+        hidden = ops.tanh(state[0] @ weight + x)
+        return (hidden, state[1] * 0.5 + ops.sum(hidden, 1)), hidden
+
+    (_, total), ys = ops.scan(step, (feed("start", 4), feed("total")), feed("x", 4, length), reverse=reverse)
+    return trained(ys + total[:, None, None])
+
+
+@pytest.mark.parametrize(("length", "reverse", "arena_from"), [(101, False, 0), (96, True, 2**31)])
+def test_a_long_scan_replays_one_graph(length, reverse, arena_from, monkeypatch):
+    monkeypatch.setattr(program_module, "ARENA_FROM", arena_from)
+    program = assert_matches(recurrence(length, reverse), rows=3, steps=2, fewer=[2])
+    assert sum(segment.repeats > 1 for segment in program.plan.segments) == 2
+
+
+def test_neither_the_source_nor_the_graphs_grow_with_a_scan():
+    short, long = (Plan(recurrence(length), 3) for length in (1000, 100_000))
+    assert len(long.source) < 1.1 * len(short.source)
+    assert len(long.launches) < 5 * plan.UNROLLED_LAUNCHES
+
+
+def test_the_phases_of_a_strided_gradient_run_side_by_side():
+    back = products(window((8, 8), 3, 2, 1), 3, 4)["back"]
+    launches = Plan(Step({"y": ops.sum(back)}), 2).launches
+    assert plan.dependencies(launches)[:5] == [set(), set(), set(), set(), {0, 1, 2, 3}]
 
 
 def test_names_never_enter_the_source():
