@@ -68,9 +68,7 @@ class Product:
             first = list(itertools.islice(itertools.product(*ranges), _SECTOR))
             return len({sum(map(int.__mul__, strides, each)) // _SECTOR for each in first}) / max(len(first), 1)
 
-        return sectors(self.k) < sectors(
-            self.batch | (self.m, self.n)[side] if self.is_thin else (self.m, self.n)[side]
-        )
+        return sectors(self.k) < sectors(self.kept if self.is_thin else (self.m, self.n)[side])
 
     @property
     def is_thin(self) -> bool:
