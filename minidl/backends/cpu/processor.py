@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 import numba
 
-from minidl.system import available_memory, default_threads  # noqa: F401
-
 CACHE_LINE = 16  # in float32 values, as all sizes here are
 PRIVATE_CACHE = 128 * 1024  # what a core can expect to keep in its second-level cache
 

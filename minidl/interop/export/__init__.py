@@ -10,10 +10,11 @@ from minidl.interop.export.weights import mat_bytes, npz_bytes
 __all__ = ["FORMATS", "encoder"]
 
 Encoder = Callable[..., bytes]
-"""A file's content, given the arguments of `onnx_bytes`."""
+"""A file's content, given the step that predicts, the order of its inputs, the parameters, the classes, the inputs'
+offsets, and the values that a program gets for the step's variables."""
 
 FORMATS: dict[str, Encoder] = {
-    ".onnx": onnx_bytes,
+    ".onnx": lambda step, inputs, _, classes, offsets, variables: onnx_bytes(step, inputs, variables, classes, offsets),
     ".npz": lambda step, inputs, parameters, *_: npz_bytes(parameters),
     ".mat": lambda step, inputs, parameters, *_: mat_bytes(parameters),
 }

@@ -21,13 +21,8 @@ _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a file, less room for the nod
 Arrays = Mapping[str, np.ndarray]
 
 
-def onnx_bytes(
-    step: Step, order: Iterable[str], parameters: Arrays, classes: Any, offsets: Arrays, compiled: Arrays
-) -> bytes:
-    """`order` is that of the inputs. One that has an offset is float64, and is rounded only after that is subtracted.
-
-    `compiled` has the values that programs get in place of some `parameters`.
-    """
+def onnx_bytes(step: Step, order: Iterable[str], variables: Arrays, classes: Any, offsets: Arrays) -> bytes:
+    """`order` is that of the inputs. One with an offset is float64, and is rounded only after that is subtracted."""
     onnx = import_extra("onnx", "onnx")
     step = simplified(step)
     feeds = {blob.primitive.name: blob for blob in step.blobs() if isinstance(blob.primitive, p.Feed)}
@@ -35,7 +30,7 @@ def onnx_bytes(
     if not inputs:
         raise ConfigError(f"{list(step.outputs)} does not depend on the data, so there is nothing to export.")
     outputs = _outputs(step, inputs)
-    graph = Graph(list(inputs), outputs, {**parameters, **compiled})
+    graph = Graph(list(inputs), outputs, variables)
     _translate(graph, with_loops(step.blobs()), offsets)
     graph.nodes += [Node("Identity", [graph.name(blob)], [name], {}) for name, blob in outputs.items()]
     whole, used = Body(graph.nodes, inputs, outputs).pruned()

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.backends.cpu import nests, processor, team, winograd
+from minidl.backends.cpu import processor, team, winograd
 from minidl.backends.cpu.schedule import work
 from minidl.graph import Step, ops
+from minidl.graph.access import output_nests
 from tests.backends.graphs import CASES, check, convolved, dense, feed, normalised, trained, variable, window
 
 
@@ -87,20 +88,20 @@ def test_each_large_stage_has_work_for_many_threads_at_a_small_batch():
 @pytest.mark.parametrize(("size", "taps"), [((64,), 3), ((63,), 4), ((64,), 5), ((64,), 7), ((12, 13), 3)])
 def test_winograd_stays_within_1e_5_of_the_scale(size, taps):
     y = convolved(feed("x", 128, *size), "w", 128, taps, pad=taps // 2)
-    assert winograd.choose(y.inputs[0].primitive, processor.host(), 64)
+    assert winograd.choose(y.inputs[0], processor.host(), 64)
     check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1, tolerance=1e-5)
 
 
 @pytest.mark.usefixtures("guarded")
 def test_winograd_along_an_axis_of_one_position():
     y = convolved(feed("x", 128, 1, 30), "w", 128, (3, 1), pad=(4, 0))
-    assert winograd.choose(y.inputs[0].primitive, processor.host(), 64).axis == 0
+    assert winograd.choose(y.inputs[0], processor.host(), 64).axis == 0
     check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1)
 
 
 def test_the_code_of_a_deconvolution_does_not_grow_with_its_stride():
     frame = window((128, 128), 64, stride=32, pad=16)
-    assert len(nests.nests(ops.deconvolve(feed("x", 2, 4, 4), variable("w", 2, 2, 64, 64), frame).primitive)) <= 4
+    assert len(output_nests(ops.deconvolve(feed("x", 2, 4, 4), variable("w", 2, 2, 64, 64), frame).primitive)) <= 4
 
 
 @pytest.mark.parametrize("backend", [md.CPU(), md.Reference()])
