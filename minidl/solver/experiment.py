@@ -39,6 +39,7 @@ class Experiment:
             raise ConfigError("This net has no loss in its training phase. Add one, such as md.SoftmaxLoss.")
         self.core, self.recipe, self._recorded = core, recipe, recorded
         self.data = TrainingData(self.dataset, recorded)
+        self.test_data: Dataset | None = None  # as it was when the present `solve` began
         self._fingerprint: Json = None  # of the data that the run has trained on
         self._layers = [layer for layer in core.training_layers if not isinstance(layer, DataLayer)]
         names = {layer.name for layer in self._layers}
@@ -59,6 +60,7 @@ class Experiment:
         """Before each `solve`, since the data may have changed."""
         graph = self.recipe.graph
         assert graph.loss is not None
+        self.test_data = self.core.test.data and self.core.test.data.current()
         offsets = self.core.parameters.snapshot().offsets_among(graph.parameters)
         self.data.refresh(offsets, Step({"loss": graph.loss}, graph.updates).feeds())
         if self._recorded and has_trained and self._fingerprint and (found := self.data.differences(self._fingerprint)):

@@ -85,6 +85,8 @@ class Loop:
         if not solver.validate_every or state.iteration in state.history.validation_iterations[-1:]:
             return
         self._trainer.checkpoint()
+        if test_data := self._trainer.experiment.test_data:
+            test_data.refuse_change()  # or the scores of one run would come from different rows
         report = solver.evaluate()
         scores = {name: float(score) for name, score in report.items() if np.ndim(score) == 0}
         self._trainer.add_validation(scores, on_interval=self._is_due(solver.validate_every))

@@ -34,7 +34,7 @@ class Trainer:
     ) -> None:
         self.state, self.ranks = state, ranks
         self.schedule, self._schedule_of = schedule(state), schedule  # it may depend on the validations
-        self._experiment, self._parameters = experiment, experiment.core.parameters
+        self.experiment, self._parameters = experiment, experiment.core.parameters
         since = {each.name: state.since.get(each.name, state.iteration) for each in experiment.recipe.graph.learnt}
         self._step = step = TrainingStep(experiment.recipe, since)
         state.since = {name: since[name] for name in step.learnt}
@@ -113,7 +113,7 @@ class Trainer:
         step, unfinished = self.state.iteration * parts, np.zeros(0)
         end = step + iterations * parts
         if self._stream is None:
-            self._stream = self._experiment.stream(step, self._part)
+            self._stream = self.experiment.stream(step, self._part)
         try:
             self._bound.begin()
             while step < end:
@@ -174,4 +174,4 @@ class Trainer:
                 bad, back = min(guess, state.iteration + 1), 2 * back
                 self._roll_back()
         self._close_stream()
-        return explain(self._experiment, self._step, self.schedule, state)
+        return explain(self.experiment, self._step, self.schedule, state)

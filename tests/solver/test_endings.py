@@ -1,5 +1,6 @@
 """However `solve` ends, the last whole iteration is saved, and the run goes on as an unbroken one would."""
 
+import h5py
 import numpy as np
 import pytest
 
@@ -89,6 +90,23 @@ def test_a_bad_test_row(tmp_path):
         solver(classifier(test=test), snapshots=tmp_path, validate_every=5, callbacks=[spoil]).solve(max_iter=20)
     history = solver(classifier(), snapshots=tmp_path, validate_every=5).solve(max_iter=10)
     assert saved_iterations(tmp_path) == [5, 10] and history.validation_iterations.tolist() == [0, 5, 10]
+
+
+def test_a_test_file_that_is_replaced_during_solve(tmp_path):
+    def write(seed):
+        with h5py.File(tmp_path / "new.h5", "w") as file:
+            file["data"], file["label"] = signals(seed=seed)
+        (tmp_path / "new.h5").replace(tmp_path / "rows.h5")
+
+    write(0)
+    layers = [each for each in classifier().layers if each.phase != "test"]
+    net = md.Net(
+        [md.HDF5Data(name="test", source=tmp_path / "rows.h5", batch_size=6, phase="test"), *layers], "reference"
+    )
+    callbacks = [md.Every(3, lambda solver: solver.iteration == 3 and write(1))]
+    with pytest.raises(md.DataError, match=r"rows\.h5"):
+        solver(net, snapshots=tmp_path / "run", validate_every=5, callbacks=callbacks).solve(max_iter=20)
+    assert saved_iterations(tmp_path / "run") == [5]
 
 
 def test_a_sudden_divergence_is_saved_but_no_soaring_run(tmp_path):
