@@ -49,7 +49,7 @@ class AlongAxis(Layer):
 class ElementWise(WithNeuron):
     """Combines two or more bottoms from left to right, each times its number in `coefficients` if those are given.
 
-    The shapes must be equal, unless `broadcast=True` lets axes of size 1 stretch.
+    The shapes must be equal, unless `broadcast=True` lets axes of size 1 repeat.
     """
 
     operation: Literal["add", "subtract", "multiply", "divide", "max"] = "add"

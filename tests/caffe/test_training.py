@@ -150,7 +150,7 @@ def test_the_bilinear_filler(line):
 
 SCORES, LABELS = noise(4, 3, 2, 5), np.arange(40).reshape(4, 1, 2, 5) % 4
 PICKED = np.take_along_axis(np.log(np.exp(SCORES).sum(1, keepdims=True)) - SCORES, LABELS % 3, 1)[LABELS != 3].sum()
-SHARES, CLASSES = 1 / (1 + np.exp(-noise(4, 30))), np.array([0, 2, 1, 0])
+PROBABILITIES, CLASSES = 1 / (1 + np.exp(-noise(4, 30))), np.array([0, 2, 1, 0])
 SIGNS = 2 * np.eye(3)[CLASSES] - 1
 
 
@@ -160,16 +160,22 @@ SIGNS = 2 * np.eye(3)[CLASSES] - 1
         ("SoftmaxWithLoss", "loss_param { ignore_label: 3 }", SCORES, LABELS, PICKED / 30),
         ("SoftmaxWithLoss", "loss_param { ignore_label: 3 normalization: FULL }", SCORES, LABELS, PICKED / 40),
         ("SoftmaxWithLoss", "loss_param { ignore_label: 3 normalize: false }", SCORES, LABELS, PICKED / 4),
-        ("EuclideanLoss", "loss_weight: 3", SCORES, SHARES, 3 * ((SCORES.reshape(4, 30) - SHARES) ** 2).sum() / 8),
+        (
+            "EuclideanLoss",
+            "loss_weight: 3",
+            SCORES,
+            PROBABILITIES,
+            3 * ((SCORES.reshape(4, 30) - PROBABILITIES) ** 2).sum() / 8,
+        ),
         (
             "SigmoidCrossEntropyLoss",
             "",
             noise(4, 30),
-            SHARES,
-            (np.logaddexp(0, noise(4, 30)) - SHARES * noise(4, 30)).sum() / 4,
+            PROBABILITIES,
+            (np.logaddexp(0, noise(4, 30)) - PROBABILITIES * noise(4, 30)).sum() / 4,
         ),
         ("HingeLoss", "hinge_loss_param { norm: L2 }", X, CLASSES, (np.maximum(0, 1 - SIGNS * X) ** 2).sum() / 4),
-        ("MultinomialLogisticLoss", "", SHARES, CLASSES, -np.log(SHARES[range(4), CLASSES]).mean()),
+        ("MultinomialLogisticLoss", "", PROBABILITIES, CLASSES, -np.log(PROBABILITIES[range(4), CLASSES]).mean()),
     ],
 )
 def test_losses(kind, options, scores, labels, expected):

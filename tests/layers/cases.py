@@ -43,7 +43,7 @@ def positive(*shape):
     return random.uniform(0.5, 2, shape)
 
 
-def shares(*shape):
+def probabilities(*shape):
     values = random.uniform(0.1, 1, shape)
     return values / values.sum(1, keepdims=True)
 
@@ -261,22 +261,22 @@ def wasserstein(scores, target):
 WEIGHTS = [1, 2, 0.5, 3]
 case(md.SoftmaxLoss, [TABLE, labels(4, 5)], softmax_loss)
 case(md.SoftmaxLoss, [TABLE, labels(4, 5, 1)], lambda x, y: softmax_loss(x, y[:, 0], WEIGHTS), class_weights=WEIGHTS)
-case(md.SoftmaxLoss, [TABLE, shares(5, 4)], softmax_loss)
+case(md.SoftmaxLoss, [TABLE, probabilities(5, 4)], softmax_loss)
 case(md.SoftmaxLoss, [IMAGE, labels(4, 3, 2, 5)], softmax_loss)
 case(md.SoftmaxLoss, [IMAGE, labels(5, 3, 2, 5)], partial(softmax_loss, ignore_index=4), ignore_label=4)
 twin = partial(softmax_loss, weights=WEIGHTS, ignore_index=0, label_smoothing=0.2)
 case(md.SoftmaxLoss, [IMAGE, labels(4, 3, 2, 5)], twin, class_weights=WEIGHTS, ignore_label=0, smoothing=0.2)
-case(md.MultinomialLogisticLoss, [shares(5, 4), labels(4, 5)], lambda p, y: (p, F.nll_loss(p.log(), y)))
+case(md.MultinomialLogisticLoss, [probabilities(5, 4), labels(4, 5)], lambda p, y: (p, F.nll_loss(p.log(), y)))
 case(md.HingeLoss, [TABLE, labels(4, 5)], partial(hinge, norm=1))
 case(md.HingeLoss, [(5, 1), labels(2, 5)], partial(hinge, norm=2), norm=2)
 case(md.BinaryCrossEntropyLoss, [(5, 1), labels(2, 5)], binary)
 case(
     md.BinaryCrossEntropyLoss, [TABLE, labels(2, 5, 4)], partial(binary, pos_weight=torch.tensor(3)), positive_weight=3
 )
-case(md.BinaryCrossEntropyLoss, [TABLE, shares(5, 4)], binary, soft_labels=True)
+case(md.BinaryCrossEntropyLoss, [TABLE, probabilities(5, 4)], binary, soft_labels=True)
 case(md.DiceLoss, [IMAGE, labels(4, 3, 2, 5)], dice)
 case(md.DiceLoss, [(3, 1, 2, 5), labels(2, 3, 2, 5)], dice)
-case(md.WassersteinLoss, [TABLE, shares(5, 4)], wasserstein, ground_metric=COSTS, sharpness=2, iterations=5)
+case(md.WassersteinLoss, [TABLE, probabilities(5, 4)], wasserstein, ground_metric=COSTS, sharpness=2, iterations=5)
 case(md.SquareLoss, [IMAGE, IMAGE], lambda a, b: (a, F.mse_loss(a, b, reduction="sum") / 2 / 3))
 case(md.SquareLoss, [(5, 1), (5,)], lambda a, b: (a, 3 * F.mse_loss(a[:, 0], b) / 2), weight=3)
 case(md.AbsoluteLoss, [TABLE, TABLE], lambda a, b: (a, F.l1_loss(a, b, reduction="sum") / 5))

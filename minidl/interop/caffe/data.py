@@ -3,13 +3,12 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from minidl.data import Dataset
 from minidl.errors import ConfigError, DataError, ShapeError, WiringError
 from minidl.graph import ROWS, Shape
 from minidl.graph.shapes import describe
@@ -51,7 +50,7 @@ class DataOptions:
     given: Sequence[Layer] | None
     shapes: Mapping[str, Shape] | None
     may_measure: bool  # there are no trained weights, which would depend on the very mean that they were trained with
-    _opened: dict[int, Dataset] = field(default_factory=dict)
+    _phase: Phase | None = None  # the last one made of `given`, whose open files the next one can use
 
     def add_data(self, b: Builder, found: Mapping[int, Message]) -> None:
         """Add the data layers `found` to a phase; if they are the other phase's, only their tops and transforms."""
@@ -63,7 +62,8 @@ class DataOptions:
             )
         if self.given is not None:
             phase: Any = b.phase
-            for name, blob in Phase(phase, arrange(self.given, phase), self._opened, 0, None).graph.blobs.items():
+            self._phase = Phase(phase, arrange(self.given, phase), 0, None, self._phase)
+            for name, blob in self._phase.graph.blobs.items():
                 b.feed(name, blob.shape)
         for position, source in found.items():
             with b.at(position, source, named=False):
