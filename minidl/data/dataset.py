@@ -22,7 +22,7 @@ from minidl.data.reading import Reading, column_names, is_format_1
 from minidl.data.sampler import WINDOW_ROWS, WINDOW_VALUES
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import DataError, did_you_mean
-from minidl.graph.primitives import ceil_div
+from minidl.graph.shapes import ceil_div
 
 TRIAL_ROWS = 16
 KEPT_LABEL_BYTES = 2**25

@@ -40,8 +40,8 @@ class DatasetPart(Part):
     """An h5py dataset that the user keeps open; or with `fields`, a field of a compound one."""
 
     def __init__(self, name: str, dataset: h5py.Dataset, fields: Sequence[str] = (), reverse: bool = False) -> None:
-        self._has_attributes = bool(h5py.h5a.get_num_attrs(dataset.id))  # most have none, and shards may be many
-        if self._has_attributes and (objection := foreign.objection(dataset)):
+        has_attributes = bool(h5py.h5a.get_num_attrs(dataset.id))  # most have none, and shards may be many
+        if has_attributes and (objection := foreign.objection(dataset)):
             raise DataError(f"{name} {objection}.")
         self.fields, item = fields, _element(name, dataset.id.get_type(), fields)[0]
         super().__init__(name, dataset.shape and dataset.shape + item.shape, item.base, reverse)
@@ -51,9 +51,12 @@ class DatasetPart(Part):
         if dataset.chunks is not None:  # they count only if it is costly to read less than a chunk
             split_rows = any(chunk < size for chunk, size in zip(dataset.chunks[1:], dataset.shape[1:], strict=True))
             self.chunks = dataset.chunks + item.shape if _load_filters(name, dataset) or split_rows else None
-        names: Any = foreign.column_names(dataset) if self._has_attributes and not fields else None
+        names: Any = foreign.column_names(dataset) if has_attributes and not fields else None
         if np.ndim(names) == 1 and self.shape[1:] and len(names) in (self.shape[1], math.prod(self.shape[1:])):
             self.names = as_names(names)
+        self.coding = coding_of(dataset, self.dtype) if has_attributes and not fields else None
+        if self._is_unused_fill(dataset):
+            self.coding = None
 
     @property
     def unwritten(self) -> list[range]:  # type: ignore[override]
@@ -84,26 +87,6 @@ class DatasetPart(Part):
 
         return read
 
-
-class FilePart(DatasetPart):
-    """A dataset in a file that is opened for each read. A plain one is read without HDF5, by its offset."""
-
-    def __init__(self, path: Path, file: h5py.File, inner: str, reverse: bool) -> None:
-        dataset, fields = _find(file, path, inner)
-        super().__init__(f"{shown(path)}, dataset {inner!r}", dataset, fields, reverse)
-        self.path, self.inner, self.dataset = path, inner, None
-        self.files = list(dict.fromkeys([path, *self.files]))
-        self.stamps = stamps(self.files)
-        self.origin = ((status := path.stat()).st_dev, status.st_ino, dataset.name, *fields)
-        if file.mode == "r" and not file.swmr_mode:  # or a writer is at work, and the disk may be behind
-            self.identity = (*self.stamps, inner)
-        self.coding = coding_of(dataset, self.dtype) if self._has_attributes and not fields else None
-        if self._is_unused_fill(dataset):
-            self.coding = None
-        plain = self.identity and len(self.files) == 1 and not self.holes[0] and self.dtype.kind in "iuf"
-        plain = plain and dataset.id.get_type() == h5py.h5t.py_create(self.dtype)
-        self.offset = dataset.id.get_offset() if plain else None
-
     def _is_unused_fill(self, dataset: h5py.Dataset) -> bool:
         """Every netCDF variable has a fill value. One integer for each row stays an integer, unless one is missing."""
         coding, rows = self.coding, self.shape[0]
@@ -117,6 +100,23 @@ class FilePart(DatasetPart):
             if np.isin(values, coding.fills).any():
                 return False
         return True
+
+
+class FilePart(DatasetPart):
+    """A dataset in a file that is opened for each read. A plain one is read without HDF5, by its offset."""
+
+    def __init__(self, path: Path, file: h5py.File, inner: str, reverse: bool) -> None:
+        dataset, fields = _find(file, path, inner)
+        super().__init__(f"{shown(path)}, dataset {inner!r}", dataset, fields, reverse)
+        self.path, self.inner, self.dataset = path, inner, None
+        self.files = list(dict.fromkeys([path, *self.files]))
+        self.stamps = stamps(self.files)
+        self.origin = ((status := path.stat()).st_dev, status.st_ino, dataset.name, *fields)
+        if file.mode == "r" and not file.swmr_mode:  # or a writer is at work, and the disk may be behind
+            self.identity = (*self.stamps, inner)
+        plain = self.identity and len(self.files) == 1 and not self.holes[0] and self.dtype.kind in "iuf"
+        plain = plain and dataset.id.get_type() == h5py.h5t.py_create(self.dtype)
+        self.offset = dataset.id.get_offset() if plain else None
 
     def current(self) -> Part:
         """A file may be corrected or moved into place again, but must keep its shape."""

@@ -10,7 +10,7 @@ import h5py
 
 from minidl.data.opening import opened
 from minidl.errors import DataError
-from minidl.graph.primitives import ceil_div
+from minidl.graph.shapes import ceil_div
 from minidl.text import shown
 
 DEEPEST_NESTING = 8

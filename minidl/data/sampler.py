@@ -13,7 +13,7 @@ import numpy as np
 
 from minidl.data import selection
 from minidl.graph.hashing import key_of, mix
-from minidl.graph.primitives import ceil_div
+from minidl.graph.shapes import ceil_div
 
 STRATA = 64
 WINDOW_VALUES = 2**25

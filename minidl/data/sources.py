@@ -22,8 +22,9 @@ def from_arrays(
     names = column_names(like)
     parts = {top: as_part(f"{name}, array {top!r}", array, names.get(top)) for top, array in arrays.items()}
     _line_up(list(parts.values()), fix="Transpose it, with .T, so that its rows come first.")
-    columns = {top: Column([part], Conversion(names.get(top))) for top, part in parts.items()}
-    return Dataset(columns, name, Reading(), **options)
+    decode = all(each.decode for each in like)  # for open h5py datasets
+    columns = {top: Column([part], Conversion(names.get(top), decode)) for top, part in parts.items()}
+    return Dataset(columns, name, Reading(decode=decode), **options)
 
 
 def from_hdf5(

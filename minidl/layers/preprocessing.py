@@ -7,7 +7,7 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.graph.primitives import describe
+from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
 

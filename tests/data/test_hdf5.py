@@ -239,7 +239,7 @@ def test_a_file_that_this_process_is_still_writing(tmp_path):
         assert whole(on_disk(tmp_path / "a.h5"))[:, 0].tolist() == [0, 1, 2, 9, 4]
 
 
-def test_a_mended_file_is_read_anew_and_a_reshaped_one_refused(tmp_path):
+def test_a_corrected_file_is_read_anew_and_a_reshaped_one_refused(tmp_path):
     data, label = numbered(5)
     dataset = on_disk(path := write(tmp_path / "a.h5", data * np.nan, label), batch_size=5, shuffle=False)
     with pytest.raises(DataError, match="NaN"):

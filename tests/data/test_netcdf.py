@@ -1,5 +1,6 @@
 """Packed and missing values, against xarray and netCDF4."""
 
+import h5py
 import numpy as np
 import pytest
 
@@ -37,8 +38,9 @@ def test_packed_shards_give_xarrays_values(tmp_path):
     expected, labels = np.concatenate([by_xarray(path) for path in paths]), np.tile(Y, len(paths))
     assert np.array_equal(values(source(paths)), expected)
     assert weights(trained(classifier(source(paths)))) == weights(trained(classifier(source((expected, labels)))))
-    with netCDF4.Dataset(paths[0]) as file:
-        assert np.array_equal(values(source((file["data"], file["label"]))), expected[: len(X)])
+    for library in (netCDF4.Dataset, h5py.File):
+        with library(paths[0]) as file:
+            assert np.array_equal(values(source((file["data"], file["label"]))), expected[: len(X)])
 
 
 @pytest.mark.parametrize("decode", [True, False])
@@ -47,6 +49,8 @@ def test_a_model_reads_as_it_was_trained(tmp_path, decode):
     classifier(source(path, decode=decode)).save(tmp_path / "model.h5")
     net = md.load(tmp_path / "model.h5", "reference")
     assert np.array_equal(net.predict(path, "scores"), net.predict(by_xarray(path, mask_and_scale=decode), "scores"))
+    with h5py.File(path) as file:
+        assert np.array_equal(net.predict(file["data"], "scores"), net.predict(path, "scores"))
 
 
 def with_gaps(path, dtype, **attributes):

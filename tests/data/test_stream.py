@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
-from minidl import ConfigError, DataError
+from minidl import BackendError, ConfigError, DataError
 from minidl.data import Labels, TrainingData
 from tests.data.helpers import batches, differences, in_memory, numbered, on_disk, row_numbers, streamed, whole, write
 
@@ -242,3 +242,12 @@ def test_a_child_process_can_use_a_dataset_while_its_parent_streams(tmp_path, re
         assert (receiver.recv() == expected).all()
     child.join()
     assert (batches(pickle.loads(pickle.dumps(dataset)), 60) == expected).all()
+
+
+def test_a_thread_that_cannot_start_is_minidls_own_error(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(BackendError, match="ulimit"):
+        streamed(in_memory(*numbered(9)))
