@@ -109,6 +109,10 @@ class Batches:
             if bad is None:
                 break
             if not self.dataset.skip_bad_rows or attempt == MOST_ATTEMPTS:
+                if self.digests and self.dataset.transform and not attempt:
+                    for window, these in spans:
+                        if window.number < self.sampler.windows_per_epoch:  # later, they may have been trained on
+                            self.digests.leave_out(self.sampler.blocks(window.number), numbers[these][bad.mask[these]])
                 raise bad.error()
             self.first_skipped, replaced = self.first_skipped or bad.fault, replaced | bad.mask
             for window, these in spans:
@@ -178,7 +182,7 @@ class Batches:
             room = spare[top].base if top in spare else column.empty(self.sampler.window_rows, compact=True)
             assert room is not None
             held[top] = column.take(members, room[: len(members)], self.stop)
-        if self.digests is not None:
+        if self.digests and not self.digests.in_memory:
             self.digests.add(blocks, held, self.stop)
         return Window(number, start, members, self.sampler.order(number, len(members)), held)
 

@@ -32,6 +32,8 @@ class Digests:
         self.dataset, self.sampler, self.rows = dataset, sampler, sampler.arranged(dataset.selected)
         self.values = np.zeros((len(sampler.edges) - 1, len(dataset.columns)), "<u8")
         self.bad: dict[int, str] = {}
+        self._spoilt: list[int] = []
+        self._lock = threading.Lock()  # a stream's threads add to all three
 
     @property
     def in_memory(self) -> bool:
@@ -42,6 +44,13 @@ class Digests:
         for block, numbers, raw in self._read(blocks, self.values[blocks].min(axis=1) == 0, held, stop):
             self._add(block, numbers, raw)
 
+    def leave_out(self, blocks: Sequence[int], numbers: np.ndarray) -> None:
+        """Count these rows of these blocks as bad. Only training finds the rows that a transform makes NaN of."""
+        self._spoilt += numbers.tolist()
+        has_one = [np.isin(selection.pick(self.rows, self.sampler.members([each])), numbers).any() for each in blocks]
+        for block, rows, raw in self._read(blocks, np.array(has_one), {}):
+            self._add(block, rows, raw)
+
     def record(self, hurry: bool) -> dict[str, Any]:
         """As JSON. Unless the files are huge, or there is no time, the blocks that training has not read are added."""
         columns = self.dataset.columns.values()
@@ -50,9 +59,9 @@ class Digests:
             for blocks in self._groups(self.values.min(axis=1) == 0):
                 with contextlib.suppress(DataError):  # what cannot be read has touched no weight
                     self.add(blocks, self._inflated(blocks))
-        values = self.values.copy()  # first, since another thread adds to both
-        bad = {str(block): mask for block, mask in self.bad.copy().items()}
-        return {"digests": _packed(values), "bad rows": bad, "files": None if self.in_memory else self._identity}
+        with self._lock:
+            values, bad = _packed(self.values), {str(block): mask for block, mask in self.bad.items()}
+        return {"digests": values, "bad rows": bad, "files": None if self.in_memory else self._identity}
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """Compare the blocks that a `record` of as many rows and tops knows. Unchanged files are not read."""
@@ -78,10 +87,13 @@ class Digests:
         return []
 
     def _add(self, block: int, numbers: np.ndarray, raw: Arrays) -> list[int]:
-        if (bad := self.dataset.bad_rows(raw, numbers)) is not None:
-            self.bad[block] = _packed(bad)
-        found = _digests(raw, bad)
-        self.values[block] = np.array(found, np.uint64)
+        with self._lock:
+            bad = self.dataset.bad_rows(raw, numbers)
+            if self._spoilt and (spoilt := np.isin(numbers, self._spoilt)).any():
+                bad = spoilt if bad is None else spoilt | bad
+            found = _digests(raw, bad)
+            self.values[block] = np.array(found, np.uint64)
+            self.bad |= {} if bad is None else {block: _packed(bad)}
         return found
 
     def _read(

@@ -55,16 +55,21 @@ class TrainingData:
         They are prepared about `values` values at a time.
         """
         self._hold()
-        digests = self._digests if self._digest and not self._digests.in_memory else None
+        digests = self._digests if self._digest else None
         return Stream(Batches(self._fed, self._sampler(seed), digests, part or slice(None), values), iteration)
 
     def sample(self, seed: int = 0) -> Arrays:
         """Up to 64 fixed good rows after `transform`, for comparisons within rounding. No offset is subtracted."""
         dataset, numbers = self.dataset.changed(skip_bad_rows=True), self._sample_rows()
-        numbers = numbers[~np.isin(numbers, self._unsampled_rows())]
-        dataset = dataset.changed(selected=numbers[: dataset.batch_size if dataset.transform else None])
+        numbers = numbers[~np.isin(numbers, self._unsampled_rows())][
+            : dataset.batch_size if dataset.transform else None
+        ]
+        prepared = [each for each in dataset.changed(selected=numbers).in_order(seed) if len(each[1])]
+        if spoilt := set(numbers.tolist()).difference(*(good.tolist() for _, good, _ in prepared)):
+            self._unsampled |= spoilt
+            return self.sample(seed)
         found = [{top: np.zeros((0, *shape), np.float32) for top, shape in dataset.shapes.items()}]
-        found += [dataset.encoded(arrays, good) for arrays, good, _ in dataset.in_order(seed) if len(good)]
+        found += [dataset.encoded(arrays, good) for arrays, good, _ in prepared]
         return {top: np.concatenate([each[top] for each in found]) for top in dataset.shapes}
 
     def fingerprint(self, hurry: bool = False) -> dict[str, Any]:

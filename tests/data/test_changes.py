@@ -88,6 +88,24 @@ def test_correcting_a_bad_row_is_the_same_experiment(tmp_path, small_memory, sto
         run(altered(X, 95, 0))
 
 
+@pytest.mark.parametrize("storage", ["memory", "plain"])
+def test_so_is_correcting_a_row_that_the_transform_made_bad(tmp_path, small_memory, storage):
+    def run(x, folder="run"):
+        layer = source(stored(tmp_path, storage, x), shuffle=False, transform=logarithm)
+        return trained(classifier(layer), 10, snapshots=tmp_path / folder)
+
+    def logarithm(batch, rng):
+        with np.errstate(divide="ignore"):
+            return {"data": np.log(abs(batch["data"]))}
+
+    for _ in range(2):
+        with pytest.raises(md.DataError, match=r"made NaN or infinity out of .* row 95,"):
+            run(altered(X, 95, 0))
+    with pytest.raises(md.SnapshotError, match="values of data differ"):
+        run(altered(X, 94, 1))
+    assert weights(run(X)) == weights(run(X, "unbroken"))
+
+
 def test_a_row_that_the_transform_fills_in_is_no_bad_row(tmp_path):
     def run(x):
         layer = source((x, Y), transform=lambda batch, rng: {"data": np.nan_to_num(batch["data"])})
