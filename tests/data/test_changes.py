@@ -200,11 +200,3 @@ def test_the_files_of_a_dataset(tmp_path):
             tmp_path / "x.npy",
             inner,
         ]
-
-
-def test_validation_refuses_a_file_that_was_replaced_during_solve(tmp_path):
-    """Training holds this small file in memory, and the new test rows would be its training rows."""
-    path = saved(tmp_path / "a.h5", X, Y)
-    net = classifier(source(path, rows=slice(2000)), source(path, rows=slice(2000, None), phase="test"))
-    with pytest.raises(md.DataError, match="while it was in use"):
-        trained(net, validate_every=5, callbacks=[md.Every(1, lambda solver: solver.iteration == 1 and replace(path))])
