@@ -10,12 +10,14 @@ import numpy as np
 from minidl.backends.base import Backend, Copy, Exchange, Program
 from minidl.graph import ROWS, Blob, Shape, Step, Window, hashing, primitives as p
 from minidl.graph.index import Nest, Position, variables_in
-from minidl.graph.passes import data_parallel
+from minidl.graph.padding import symbols
+from minidl.graph.passes import data_parallel, optimized
 from minidl.graph.scans import Loop, with_loops
 from minidl.graph.shapes import row_size, with_rows
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "copy": lambda x: x,
+    "mask": np.where,
     "to_float": lambda x: x,
     "to_int": lambda x: np.where(abs(x) < 2**31, x, p.LEAST_INTEGER),
     "relu": lambda x: np.maximum(x, 0),
@@ -34,7 +36,7 @@ class Reference(Backend):
 class ReferenceProgram(Program):
     def __init__(self, step: Step, exchange: Exchange | None = None) -> None:
         self._exchange = exchange
-        self._step = step
+        self._step = step = optimized(step) if symbols(step.blobs()) else step
         self._items = with_loops(step.blobs())
         self._variables = {name: np.zeros(shape) for name, shape in step.variables().items()}
 

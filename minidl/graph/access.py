@@ -8,6 +8,7 @@ from typing import NamedTuple
 from minidl.graph import primitives as p
 from minidl.graph.index import ZERO, Index, Nest, Position, offset
 from minidl.graph.shapes import ROWS, Shape
+from minidl.graph.sizes import in_tiles
 from minidl.graph.window import Window
 
 Guard = tuple[Index, int]
@@ -143,6 +144,10 @@ def _phases(nest: Nest, window: Window, axis: int) -> Iterator[Nest]:
                 o: Index.of(o) + Index.of(t) * (dilation // common) + first,
                 t: Index.of(t) * -(stride // common) + phase + ahead,
             }
-            moved = nest.at(values, dict([*nest.loops[:at], (q, len(phases)), *nest.loops[at:]]) | {o: inputs, t: taps})
+            moved = nest.at(
+                values,
+                dict([*nest.loops[:at], (q, len(phases)), *nest.loops[at:]])
+                | {o: in_tiles(window.size[axis], stride, value=inputs), t: taps},
+            )
             out = (*nest.out[: 2 + axis], Index.of(o) * stride + phase, *nest.out[3 + axis :])
             yield Nest(moved.loops, moved.a, moved.b, out)

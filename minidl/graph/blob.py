@@ -12,6 +12,7 @@ import numpy as np
 from minidl.errors import ConfigError, ShapeError
 from minidl.graph import contractions, primitives as p, slicing
 from minidl.graph.shapes import ROWS, Shape, describe
+from minidl.graph.sizes import Size, capacity, sizes_in
 
 
 class Origin(NamedTuple):
@@ -69,7 +70,7 @@ class Blob:
     @property
     def repeats(self) -> int:
         """How often it is computed in one step."""
-        return self.scan.length if self.scan else 1
+        return capacity(self.scan.length) if self.scan else 1
 
     def __repr__(self) -> str:
         return f"<{type(self.primitive).__name__} {describe(self.shape)} of {self.origin.layer!r}>"
@@ -163,6 +164,8 @@ def as_blob(value: Operand, dtype: p.DType = "float32") -> Blob:
     """A blob as it is; a number or an array as a fixed blob of `dtype`."""
     if isinstance(value, Blob):
         return value
+    if isinstance(value, Size):
+        return length(value)
     if np.ndim(value) == 0:
         return Blob(p.Constant((), float(value), dtype=dtype))
     array = np.asarray(value, dtype)
@@ -193,6 +196,8 @@ def promoted(*operands: Operand) -> list[Blob]:
 
 def apply(function: str, *operands: Operand) -> Blob:
     """`function` of each element. Operands of lower rank get leading axes, as in NumPy."""
+    rank = max((x.ndim for x in operands if isinstance(x, Blob)), default=1)
+    operands = tuple(length(x, rank) if isinstance(x, Size) else x for x in operands)
     if function == "where":
         blobs = [to_float(operands[0]), *promoted(*operands[1:])]
     else:
@@ -201,7 +206,24 @@ def apply(function: str, *operands: Operand) -> Blob:
     if function == "floor_divide" and blobs[0].dtype == "float32":
         return apply("floor", blobs[0] / blobs[1])
     rank = max(blob.ndim for blob in blobs)
-    return Blob(p.Map(function), *(with_rank(blob, rank) if blob.shape else blob for blob in blobs))
+    return Blob(p.Map(function), *with_same_sizes([with_rank(blob, rank) if blob.shape else blob for blob in blobs]))
+
+
+def length(size: Size, rank: int = 1) -> Blob:
+    """Each row's true size, shaped to broadcast against a blob of that rank."""
+    return Blob(p.Length((ROWS,), size, dtype="int32"))[(..., *[None] * (rank - 1))]
+
+
+def with_same_sizes(blobs: Sequence[Blob], apart: int | None = None) -> Sequence[Blob]:
+    """Where formulas for an axis differ, as `n` and `n // 2 * 2` do, the first stands for all. Rows must meet that."""
+    first = {(axis, n.capacity): n for x in reversed(blobs) for axis, n in sizes_in(x.shape) if axis != apart}
+
+    def agreeing(x: Blob) -> Blob:
+        sizes: dict[int, Any] = {axis: first.get((axis, n.capacity), n) for axis, n in sizes_in(x.shape)}
+        shape = tuple(sizes.get(axis, size) for axis, size in enumerate(x.shape))
+        return x if shape == x.shape else Blob(p.Reshape(shape), x)
+
+    return list(map(agreeing, blobs)) if first else blobs
 
 
 def with_rank(blob: Blob, rank: int) -> Blob:

@@ -13,9 +13,23 @@ from minidl.graph import primitives as p
 from minidl.graph.blob import Blob, made_by, ordered
 from minidl.graph.scans import Loop, with_loops
 from minidl.graph.shapes import Shape, row_size
+from minidl.graph.sizes import Extent
 from minidl.graph.step import Step
 
-_CHEAP = {"copy", "relu", "abs", "add", "subtract", "multiply", "maximum", "less", "less_equal", "equal", "where"}
+_CHEAP = {
+    "copy",
+    "relu",
+    "abs",
+    "add",
+    "subtract",
+    "multiply",
+    "maximum",
+    "less",
+    "less_equal",
+    "equal",
+    "where",
+    "mask",
+}
 _RECOMPUTE_UP_TO = 4  # cheap maps: fewer cycles than a trip to memory
 _INLINE_UP_TO = 64  # bounds the depth to which a code generator recurses
 _JOIN_UP_TO = 56  # bounds a kernel's code, which a tile repeats for each of its vectors
@@ -102,8 +116,9 @@ def fuse(step: Step, enabled: bool = True, keep: Collection[Blob] = ()) -> Fused
     outputs = {name: _copy(blob) for name, blob in step.outputs.items()}
     updates = {name: _copy(blob) for name, blob in step.updates.items()}
     ends = [*outputs.values(), *updates.values()]
-    order = ordered(ends)
-    stored = _choose_stored(order, {*ends, *keep}) if enabled else set(order)
+    hints = list(dict.fromkeys(x for blob in ordered(ends) for x in row_sizes(blob)))
+    order = ordered([*hints, *ends])
+    stored = _choose_stored(order, {*ends, *keep, *hints}) if enabled else set(order)
     grouping = _Grouping(stored, lambda blob: enabled and blob not in keep)
     grouping.add(with_loops(order), set(ends))
     kernels = grouping.with_safe_updates(updates, lambda x: x.primitive.name if type(x.primitive) is p.Variable else "")
@@ -117,6 +132,12 @@ def _copy(blob: Blob) -> Blob:
 
 def operands(blob: Blob) -> Sequence[Blob]:
     return blob.inputs[:1] if isinstance(blob.primitive, COPIES) else blob.inputs
+
+
+def row_sizes(blob: Blob) -> list[Blob]:
+    """The blobs that say where each row of this one ends, and of those that it is computed from."""
+    shapes = [blob.shape, *(x.shape for x in blob.inputs if is_anchor(blob)), (blob.scan.length,) if blob.scan else ()]
+    return list(dict.fromkeys(size.sizes for shape in shapes for size in shape if isinstance(size, Extent)))
 
 
 def _cost(blob: Blob) -> int:
@@ -190,6 +211,7 @@ class _Grouping:
     def _add_blob(self, blob: Blob) -> None:
         reached = list(self._reached(blob))
         leaves = [(x, aligned) for x, aligned in reached if x in self._stored]
+        leaves += [(x, False) for x in row_sizes(blob)]
         cost = _cost(blob) + sum(_cost(x) for x, _ in reached if x not in self._stored and x.shape == blob.shape)
         elsewhere = {leaf for leaf, aligned in leaves if not aligned}
         makers = {self._maker[leaf] for leaf, _ in leaves if leaf in self._maker}

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from minidl.graph import contractions, ops, primitives as p
 from minidl.graph.blob import Blob, Origin, made_by, ordered
@@ -92,7 +93,7 @@ class _Backward:
         if not exits:
             return []
         with made_by(Origin(loop.recurrence.origin.layer, "backward")):
-            scan = p.Scan(loop.scan.length, not loop.scan.reverse)
+            scan = replace(loop.scan, reverse=not loop.scan.reverse)
             carried = [carry for carry in loop.carries if carry in self._wanted]
             lasts = {carry: ops.full(carry.shape, 0) for carry in carried}
             for blob in (blob for blob in exits if isinstance(blob.primitive, p.Final)):

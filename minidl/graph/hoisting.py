@@ -5,7 +5,7 @@ after it, as one contraction. Element-wise work on rows stays, since it joins th
 """
 
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cache
 
 from minidl.graph import primitives as p
@@ -17,7 +17,7 @@ from minidl.graph.window import Window
 
 
 def hoisted(step: Step) -> Step:
-    if not any(blob.scan for blob in step.blobs()):
+    if not any(blob.scan and blob.scan.hoist for blob in step.blobs()):
         return step
     return _after_loops(_before_loops(step))
 
@@ -32,7 +32,7 @@ def _before_loops(step: Step) -> Step:
     sequences: dict[Blob, Blob] = {}  # for each blob of a body that depends on no carry
 
     def rule(blob: Blob) -> Blob:
-        if blob.scan is None or isinstance(blob.primitive, p.Carry | p.Recurrence):
+        if not (blob.scan and blob.scan.hoist) or isinstance(blob.primitive, p.Carry | p.Recurrence):
             return blob
         if isinstance(blob.primitive, p.Current):
             sequences[blob] = blob.inputs[0]
@@ -74,7 +74,7 @@ def _after_loops(step: Step) -> Step:
 
     def rule(blob: Blob) -> Blob:
         match blob.primitive, blob.inputs:
-            case p.Stack(), (value, recurrence):
+            case p.Stack(scan), (value, recurrence) if scan.hoist:
                 return stacked(value, recurrence)
             case p.Reduce("sum", axes), (x,) if x in products and axes == (x.ndim - 1,):
                 return _summed_over_time(x)
@@ -110,7 +110,7 @@ def _at_all_times(blob: Blob, sequence: Callable[[Blob], Blob]) -> Blob:
             if isinstance(primitive, p.ScatterAdd):
                 inputs[0], primitive = _repeated(inputs[0], length), replace(primitive, shape=shape)
         case p.Pool() | p.Argmax() | p.Unpool():
-            added = zip(astuple(primitive.window), [length, length, 1, 1, 0, 1], strict=True)
+            added = zip(vars(primitive.window).values(), [length, length, 1, 1, 0, 1], strict=True)
             primitive = replace(primitive, window=Window(*((*sizes, last) for sizes, last in added)))
             inputs = [_repeated(x, length) for x in inputs]
     return Blob(primitive, *inputs)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from minidl.graph.shapes import ROWS, Shape
+from minidl.graph.shapes import Shape, with_rows
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Nest:
         return {name: size for name, size in self.loops if name not in kept}
 
     def multiply_adds(self, rows: int) -> int:
-        return prod(rows if size == ROWS else size for _, size in self.loops)
+        return prod(with_rows(tuple(self.sizes.values()), rows))
 
     def at(self, values: Mapping[str, Index], sizes: Mapping[str, int]) -> "Nest":
         """With the variables in `values` replaced by indices over the loops in `sizes`."""

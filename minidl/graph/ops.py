@@ -7,14 +7,25 @@ from contextvars import ContextVar
 from functools import reduce
 from math import prod
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from minidl.errors import ConfigError, ShapeError
 from minidl.graph import contractions, primitives, scans
-from minidl.graph.blob import Blob, Operand, apply, as_blob, to_float as to_float, to_int as to_int, with_rank
+from minidl.graph.blob import (
+    Blob,
+    Operand,
+    apply,
+    as_blob,
+    length,
+    to_float as to_float,
+    to_int as to_int,
+    with_rank,
+    with_same_sizes,
+)
 from minidl.graph.shapes import ROWS, Shape, broadcast_shape, describe
+from minidl.graph.sizes import Size, capacity
 from minidl.graph.subscripts import parse_einsum
 from minidl.graph.window import Window
 
@@ -35,6 +46,9 @@ def constant(values: Operand) -> Blob:
 def positions(x: Blob, axis: int) -> Blob:
     """0, 1, 2, … along `axis` of `x`, shaped to broadcast against `x`."""
     (axis,) = _axes(x, axis)
+    if isinstance(x.shape[axis], Size):
+        shape = tuple(size if each in (0, axis) else 1 for each, size in enumerate(x.shape))
+        return to_float(Blob(primitives.Iota(shape, axis, dtype="int32")))
     return as_blob(np.arange(x.shape[axis]).reshape([-1 if each == axis else 1 for each in range(x.ndim)]))
 
 
@@ -102,7 +116,10 @@ def max(x: Blob, axes: Axes = None, keepdims: bool = False) -> Blob:
 
 
 def mean(x: Blob, axes: Axes = None, keepdims: bool = False) -> Blob:
-    return sum(to_float(x), axes, keepdims) * (1 / count(x, axes))
+    number = count(x, axes)
+    if isinstance(number, Blob) and number.has_rows and not keepdims:
+        number = sum(number, axes)  # drops those axes
+    return sum(to_float(x), axes, keepdims) * (1 / number)
 
 
 def softmax(x: Blob, axis: int = 1) -> Blob:
@@ -111,8 +128,10 @@ def softmax(x: Blob, axis: int = 1) -> Blob:
 
 
 def count(x: Blob, axes: Axes = None) -> Blob | float:
-    """How many values a sum over `axes` adds up: a blob if that depends on the number of rows."""
-    size = prod(x.shape[axis] for axis in _axes(x, axes))
+    """How many values a sum over `axes` adds up: a blob if that depends on the number of rows, or on their sizes."""
+    size: Any = prod(x.shape[axis] for axis in _axes(x, axes))
+    if isinstance(size, Size):
+        return to_float(length(size, x.ndim)) if capacity(size) > 0 else sum(to_float(length(-size)))
     return size if size > 0 else sum(full((ROWS,), -size))
 
 
@@ -165,7 +184,7 @@ def per_channel(values: Blob, like: Blob) -> Blob:
 
 def crop(x: Blob, start: Sequence[int], shape: Sequence[int]) -> Blob:
     """The box of `shape` whose corner is at `start`. What lies outside `x` is 0, so this pads too."""
-    if tuple(shape) == x.shape and not any(start):
+    if tuple(shape) == x.shape and all(first == 0 for first in start):
         return x
     return Blob(primitives.Slice(tuple(shape), tuple(start), (1,) * x.ndim), x)
 
@@ -178,6 +197,7 @@ def flip(x: Blob, axes: Axes) -> Blob:
 
 def concatenate(blobs: Sequence[Blob], axis: int) -> Blob:
     (axis,) = _axes(blobs[0], axis)
+    blobs = with_same_sizes(blobs, apart=axis)
     before, after = blobs[0].shape[:axis], blobs[0].shape[axis + 1 :]
     if any(x.ndim != blobs[0].ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after) for x in blobs):
         shapes = " and ".join(describe(x.shape) for x in blobs)
@@ -296,19 +316,28 @@ def scan(
     axis: int = -1,
     length: int | None = None,
     reverse: bool = False,
+    hoist: bool = True,
 ) -> tuple[Any, Any]:
     """A loop: `carry, y = step(carry, x)` for each `x` along `axis` of `sequences`, or else `length` times.
 
     Gives the last carry, and each `y` stacked along `axis`, in the sequences' order even with `reverse`. A carry,
     `x` or `y` is a blob, a tuple of blobs, or None. `step` is called once, so noise that it draws is the same at each
-    time: draw it outside, as one more sequence. A scan within a scan is unrolled.
+    time: draw it outside, as one more sequence. A scan within a scan is unrolled. Products that need no carry are
+    done for all times at once, unless `hoist=False`, which saves their memory.
     """
     timed = [_moved(x, axis, x.ndim - 1) for x in _listed(sequences)]
+    if timed and isinstance(times := timed[0].shape[-1], Size):
+        timed = [reshape(x, (*x.shape[:-1], times)) if isinstance(x.shape[-1], Size) else x for x in timed]
     lengths = {x.shape[-1] for x in timed} | (set() if length is None else {length})
-    if len(lengths) != 1 or not isinstance(count := min(lengths), Integral) or count < 1:
+    if len(lengths) != 1 or not isinstance(count := capacity(min(lengths)), Integral) or count < 1:
         given = " and ".join([*(describe(x.shape) for x in _listed(sequences)), f"length={length}"])
         raise ShapeError(f"a scan needs one length of at least 1, from its sequences or `length`, and got {given}.")
-    ys: Any = None
+    steps, ys = min(lengths), cast(Any, None)
+    loop = (
+        primitives.Scan(steps, reverse, hoist=True)
+        if isinstance(steps, Size)
+        else primitives.Scan(int(steps), reverse, hoist)
+    )
 
     def body(carries: list[Blob], xs: list[Blob]) -> tuple[list[Blob], list[Blob]]:
         nonlocal ys
@@ -327,7 +356,7 @@ def scan(
 
     trace, token = _unrolled if _in_body.get() else scans.traced, _in_body.set(True)
     try:
-        finals, stacks = trace(primitives.Scan(int(count), reverse), body, _listed(carry), timed)
+        finals, stacks = trace(loop, body, _listed(carry), timed)
     finally:
         _in_body.reset(token)
     return _like(carry, finals), _like(ys, [_moved(y, y.ndim - 1, axis) for y in stacks])

@@ -8,6 +8,7 @@ from minidl.errors import ConfigError
 from minidl.graph import primitives as p
 from minidl.graph.blob import Blob, made_by, to_float
 from minidl.graph.hoisting import hoisted
+from minidl.graph.padding import padded
 from minidl.graph.step import Step
 
 _FOLDED = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
@@ -17,7 +18,7 @@ def optimized(step: Step) -> Step:
     """What the tuned backends start from."""
     step = simplified(step)
     moved = hoisted(step)
-    return step if moved is step else simplified(moved)
+    return padded(step if moved is step else simplified(moved))
 
 
 def simplified(step: Step) -> Step:

@@ -12,13 +12,24 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph.index import Nest
-from minidl.graph.shapes import ROWS, Shape, broadcast_shape, ceil_div, describe, row_size, size_of, with_rows  # noqa: F401
+from minidl.graph.shapes import (  # noqa: F401
+    ROWS,
+    Shape,
+    broadcast_shape,
+    capacities,
+    ceil_div,
+    describe,
+    row_size,
+    size_of,
+    with_rows,
+)
+from minidl.graph.sizes import Size
 from minidl.graph.window import Geometry, Window
 
 DType = Literal["float32", "int32"]
 
 COMPARISONS = ("less", "less_equal", "equal")
-INTEGER_FUNCTIONS = ("copy", "relu", "abs", "add", "subtract", "multiply", "floor_divide", "maximum", "where")
+INTEGER_FUNCTIONS = ("copy", "relu", "abs", "add", "subtract", "multiply", "floor_divide", "maximum", "where", "mask")
 LEAST_INTEGER = -(2**31)
 
 
@@ -86,11 +97,26 @@ class Uniform(Source):
 
 
 @dataclass(frozen=True)
+class Length(Source):
+    """Each row's true `size`, as int32 of shape `(rows,)`. Backends never see it."""
+
+    size: Size
+
+
+@dataclass(frozen=True)
+class Iota(Source):
+    """0, 1, 2, … as int32 along `axis`, whose size varies. Backends never see it."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
 class Map(Primitive):
     """One function of each element. The inputs are scalars, or have the result's rank and are broadcast.
 
     One input: copy, relu, abs, floor, sqrt, exp, log, tanh, erf, cos, to_int, to_float. Two: add, subtract, multiply,
-    divide, floor_divide, maximum, less, less_equal, equal. Three: where. NaN passes through relu and maximum.
+    divide, floor_divide, maximum, less, less_equal, equal. Three: where, and mask, which is a where that
+    fills the padding of rows with a constant. NaN passes through relu and maximum.
 
     Inputs have one type, but for the condition of `where`, which is float32. Comparisons and `INTEGER_FUNCTIONS` take
     int32, which wraps around. floor_divide takes nothing else, and gives 0 for a divisor of 0. to_int rounds toward 0,
@@ -128,7 +154,7 @@ class View(Primitive):
     def result(self, *shapes: Shape) -> Shape:
         if ROWS in self.shape[1:] or (ROWS in shapes[0] and not self.keeps_rows(shapes[0])):
             raise ShapeError(f"{describe(shapes[0])} cannot become {describe(self.shape)}: rows stay whole and first.")
-        if any(size < 1 and size != ROWS for size in self.shape):
+        if any(size < 1 and size != ROWS for size in capacities(self.shape)):
             raise ShapeError(f"{describe(shapes[0])} cannot become {describe(self.shape)}: each size is at least 1.")
         return self.shape
 
@@ -151,10 +177,11 @@ class Rearrange(View):
 
 @dataclass(frozen=True)
 class Reshape(View):
-    """The same values in C order."""
+    """The same values in C order. If sizes vary, only rows for which both shapes hold as many can be given."""
 
     def result(self, *shapes: Shape) -> Shape:
-        if prod(shapes[0]) != prod(self.shape):
+        before, after = prod(shapes[0]), prod(self.shape)
+        if type(before) is not type(after) or prod(capacities(shapes[0])) != prod(capacities(self.shape)):
             raise ShapeError(f"{describe(shapes[0])} cannot be reshaped to {describe(self.shape)}: the sizes differ.")
         return super().result(*shapes)
 
@@ -318,6 +345,7 @@ class Scan:
 
     length: int
     reverse: bool = False
+    hoist: bool = True  # whether work may leave the loop, to be done for all times at once
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 from minidl.errors import ShapeError
 from minidl.graph.primitives import Rearrange, Slice, View
-from minidl.graph.shapes import ROWS, Shape, describe
+from minidl.graph.shapes import ROWS, Shape, ceil_div, describe
+from minidl.graph.sizes import Size, capacity, greater, lesser
 
 
 def spelled_out(key: Any, shape: Shape) -> list[Any]:
@@ -35,7 +36,16 @@ def views(entries: list[Any], shape: Shape) -> list[View]:
         if entry is not None:
             picks.append(_picked(entry, shape, len(picks)))
     sizes, start, step = (tuple(pick[each] for pick in picks) for each in range(3))
-    found: list[View] = [Slice(sizes, start, step)] if sizes != shape or any(start) else []
+    found: list[View] = [Slice(sizes, start, step)] if sizes != shape or set(start) - {0} else []
+    # A single position was taken as all from there on, which a row that is too short lacks.
+    taken = sizes
+    if taken != (
+        sizes := tuple(
+            size if axis in axes and (size == shape[axis] or capacity(size) > 1) else 1
+            for axis, size in enumerate(sizes)
+        )
+    ):
+        found.append(Slice(sizes, (0,) * len(sizes), (1,) * len(sizes)))
     if axes != list(range(len(shape))):
         found.append(Rearrange(tuple(1 if axis is None else sizes[axis] for axis in axes), tuple(axes)))
     return found
@@ -44,6 +54,8 @@ def views(entries: list[Any], shape: Shape) -> list[View]:
 def _picked(entry: Any, shape: Shape, axis: int) -> tuple[int, int, int]:
     if shape[axis] == ROWS:
         return ROWS, 0, 1
+    if isinstance(shape[axis], Size):
+        return _picked_from_varying(entry, shape[axis])
     try:
         picked = range(shape[axis])[entry]
     except (IndexError, TypeError, ValueError):
@@ -53,3 +65,20 @@ def _picked(entry: Any, shape: Shape, axis: int) -> tuple[int, int, int]:
     if not picked:
         raise ShapeError(f"the index {entry} picks nothing from axis {axis} of {describe(shape)}.")
     return len(picked), picked.start, picked.step if len(picked) > 1 else 1
+
+
+def _picked_from_varying(entry: Any, size: Any) -> tuple[int, int, int]:
+    """Ends are clipped as NumPy clips them, except where that would leave nothing."""
+
+    def counted(end: Any) -> Any:
+        return size + end if end < 0 else end
+
+    if not isinstance(entry, slice):
+        return (size - entry, entry, 1) if entry >= 0 else (size + entry + 1, size + entry, -1)
+    if (step := 1 if entry.step is None else entry.step) > 0:
+        start = 0 if entry.start is None else greater(counted(entry.start), 0)
+        stop = size if entry.stop is None else lesser(counted(entry.stop), size)
+    else:
+        start = size - 1 if entry.start is None else lesser(counted(entry.start), size - 1)
+        stop = -1 if entry.stop is None else greater(counted(entry.stop), -1)
+    return ceil_div((stop - start) * (1 if step > 0 else -1), abs(step)), start, step

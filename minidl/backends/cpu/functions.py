@@ -144,6 +144,7 @@ _OF_FLOATS: dict[str, Callable[..., Vector]] = {
     "equal": _comparison("oeq"),
     "where": lambda condition, a, b: a.code.select(condition.compare("une", 0), a, b),
 }
+_OF_FLOATS["mask"] = _OF_FLOATS["where"]
 _OF_INTEGERS: dict[str, Callable[..., Vector]] = {
     "copy": _OF_FLOATS["copy"],
     "to_float": lambda x: x.words("bitcast").floats("sitofp"),
@@ -158,6 +159,7 @@ _OF_INTEGERS: dict[str, Callable[..., Vector]] = {
     "less_equal": _integer_comparison("sle"),
     "equal": _integer_comparison("eq"),
     "where": _OF_FLOATS["where"],
+    "mask": _OF_FLOATS["where"],
 }
 FUNCTIONS = {"float32": _OF_FLOATS, "int32": _OF_INTEGERS}
 """By the type of the last input, and by name."""
