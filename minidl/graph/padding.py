@@ -43,9 +43,9 @@ def _why_not(blob: Blob) -> str | None:
         return None
     if symbols([blob]):
         return f"makes one {describe(blob.shape)} for all rows"
-    if blob.scan and isinstance(blob.scan.length, Size):
-        if isinstance(blob.primitive, p.Carry) or any(x.has_rows for x in blob.inputs):
-            return "carries or sums a value for all rows in a scan"
+    for_all_rows = isinstance(blob.primitive, p.Carry) or any(x.has_rows for x in blob.inputs)
+    if for_all_rows and blob.scan and isinstance(blob.scan.length, Size):
+        return "carries or sums a value for all rows in a scan"
     return None
 
 

@@ -12,17 +12,7 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph.index import Nest
-from minidl.graph.shapes import (  # noqa: F401
-    ROWS,
-    Shape,
-    broadcast_shape,
-    capacities,
-    ceil_div,
-    describe,
-    row_size,
-    size_of,
-    with_rows,
-)
+from minidl.graph.shapes import ROWS, Shape, broadcast_shape, capacities, describe
 from minidl.graph.sizes import Size
 from minidl.graph.window import Geometry, Window
 

@@ -83,6 +83,7 @@ def run(backend, net, shape, feeds, rows):
     return [each[0] for each in program.run({name: x[None] for name, x in feeds.items()}, 1, rows).values()]
 
 
+@pytest.mark.usefixtures("guarded")
 @on_each_backend
 @pytest.mark.parametrize("net", [convolutions, reductions, views, reshapes, attention, recurrence])
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The element-wise work of a kernel, written out for one vector at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
 
 from minidl.backends.cpu import pooling
 from minidl.backends.cpu.buffers import Buffer, Site, inside
@@ -9,6 +11,7 @@ from minidl.backends.cpu.functions import FUNCTIONS, constant
 from minidl.graph import Blob, access, hashing, primitives as p
 from minidl.graph.fusion import Kernel
 from minidl.graph.index import ZERO, Index, offset
+from minidl.graph.sizes import Extent
 
 Known = dict[tuple[Blob, Site], Vector]
 
@@ -29,6 +32,26 @@ class Elements:
         values = {blob: self.value(blob, site, known) for blob in self.kernel.results}
         for blob in self.kernel.writes:  # only now, because an update overwrites what the others read
             self.buffers[blob].store(self.stored_at(blob, site), values[blob])
+
+    def row_end(self, size: Extent, row: Index) -> Index:
+        """How many positions of an axis this row needs."""
+        true_size = self.buffers[size.sizes].load(Site((row,))).first_integer()
+        return self.code.divide(true_size + (size.per - 1), size.per)[0] * size.times
+
+    @contextmanager
+    def unless_padding(self, row: Index, starts: Iterable[tuple[Index, int]], sites: list[Site]) -> Iterator[None]:
+        """Skips and fills a block that starts past its row's end on some axis. `starts` has the axes' sizes too."""
+        code = self.code
+        tests = [code.test(at, "slt", self.row_end(size, row)) for at, size in starts if isinstance(size, Extent)]
+        live = reduce(lambda a, b: code.value(f"and i1 {a}, {b}"), tests) if tests else None
+        if live:
+            with code.when(code.value(f"xor i1 {live}, true")):
+                for blob in self.kernel.writes:
+                    if (fill := padding_fill(blob)) is not None:
+                        for site in sites:
+                            self.buffers[blob].store(self.stored_at(blob, site), constant(code, fill, blob.dtype))
+        with code.when(live):
+            yield
 
     def stored_at(self, result: Blob, site: Site) -> Site:
         return site.at((*site.position, self._time)) if isinstance(result.primitive, p.Stack) else site
@@ -67,3 +90,12 @@ class Elements:
             case p.Carry() | p.Final() | p.Stack(), (x, *_):
                 return self.value(x, site, known)
         raise NotImplementedError(blob)
+
+
+def padding_fill(blob: Blob) -> float | None:
+    """What a result's padding must hold; None if nothing reads it. All but maps may be linear in a mask."""
+    while blob.primitive == p.Map("copy"):
+        blob = blob.inputs[0]
+    if blob.primitive == p.Map("mask"):
+        return vars(blob.inputs[2].primitive)["value"]
+    return None if isinstance(blob.primitive, p.Map) else 0

@@ -31,7 +31,7 @@ def channels_last(rank: int) -> MemoryFormat:
 
 @dataclass(frozen=True)
 class Layout:
-    """A memory format made concrete. Each panel holds all the other axes but the rows, for `panel` indices of the fastest.
+    """A memory format made concrete. Each panel holds a row's other axes, for `panel` indices of the fastest.
 
     The spare lanes of a padded axis hold garbage. A `border` before and after each axis holds zeros, and whoever
     writes the blob writes them. A partial sum has several `copies`, one after another.

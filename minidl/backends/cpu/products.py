@@ -18,6 +18,7 @@ from minidl.backends.cpu.processor import CACHE_LINE, PRIVATE_CACHE, Processor
 from minidl.graph import ROWS, Blob, primitives as p
 from minidl.graph.index import ZERO, Index, Nest, substituted, variables_in
 from minidl.graph.shapes import ceil_div
+from minidl.graph.sizes import Extent
 
 Values = dict[str, Index]
 
@@ -41,9 +42,9 @@ class Tiling:
 
         width = processor.lanes if dot else processor.panel(sizes["n"])
         vectors = _DOT_COLUMNS if dot else width // processor.lanes
-        steps = dict(
-            zip(free, _best_tile(tuple(usual[name] for name in free), vectors, processor.registers), strict=True)
-        )
+        varies = any(isinstance(size, Extent) for size in sizes.values())  # then a tile stays within one row
+        lengths = tuple(1 if varies and name == "r" else usual[name] for name in free)
+        steps = dict(zip(free, _best_tile(lengths, vectors, processor.registers), strict=True))
         tiled = sorted((Loop(name, sizes[name], steps[name]) for name in free), key=lambda loop: loop.size == ROWS)
         leading = tiled[:1] if tiled and tiled[0].size != ROWS else []
         rest = sorted(tiled[len(leading) :], key=lambda loop: loop.size != ROWS)
@@ -111,19 +112,32 @@ class Products:
             for row in code.nest(tiling.by_row):
                 with code.loop(tiling.segment.blocks if tiling.segment else 1) as segment:
                     for blocks in code.nest(tiling.loops, tiling.split, self._rows):
-                        if self._dot:
-                            self._dot_tile(elements, tiling, row | blocks)
-                        else:
-                            self._tile(elements, tiling, row | blocks, segment)
+                        self._block(elements, tiling, row | blocks, segment)
 
-    def _tile(self, elements: Elements, tiling: Tiling, blocks: Blocks, segment: Index) -> None:
-        code, nest = elements.code, tiling.nest
-        a, b = (elements.buffers[x] for x in self._anchor.inputs)
-        start, width = blocks["n"]
-        columns = [(start + LANE + at, min(code.lanes, width - at)) for at in range(0, width, code.lanes)]
+    def _block(self, elements: Elements, tiling: Tiling, blocks: Blocks, segment: Index) -> None:
+        nest, lanes, (start, width) = tiling.nest, elements.code.lanes, blocks["n"]
+        columns = [(start + LANE + at, min(lanes, width - at)) for at in range(0, width, lanes)]
         cells = [(values | {"n": n}, count) for values in _positions(nest, blocks) for n, count in columns]
         ungrouped = nest.sizes.get("g", 1) == 1
         sites = [Site(substituted(nest.out, values), count, spare=ungrouped) for values, count in cells]
+        starts = [(at, nest.sizes[name]) for name, (at, _) in blocks.items() if self._anchor.has_rows]
+        with elements.unless_padding(cells[0][0].get("r", ZERO), starts, sites):
+            if self._dot:
+                self._dot_tile(elements, tiling, blocks, sites)
+            else:
+                self._tile(elements, tiling, blocks, segment, cells, sites)
+
+    def _tile(
+        self,
+        elements: Elements,
+        tiling: Tiling,
+        blocks: Blocks,
+        segment: Index,
+        cells: list[tuple[Values, int]],
+        sites: list[Site],
+    ) -> None:
+        code, nest = elements.code, tiling.nest
+        a, b = (elements.buffers[x] for x in self._anchor.inputs)
         totals = [Accumulator(code, 0) for _ in cells]
 
         so_far = elements.buffers[elements.kernel.writes[0]]  # holds the unfinished sums between segments
@@ -144,9 +158,11 @@ class Products:
                     elements.buffers[blob].prefetch(site)
 
         with ExitStack() as loops:
-            summed = {}
+            summed: Values = {}
             for loop in tiling.summed:
                 first, end = self._range(code, tiling, loop, blocks, segment)
+                if isinstance(loop.size, Extent) and "r" in nest.sizes:
+                    end = code.least(end, elements.row_end(loop.size, (cells[0][0] | summed)["r"]))
                 summed[loop.variable] = loops.enter_context(code.loop(end, first))
             for total, (values, count) in zip(totals, cells, strict=True):
                 vector, factor = (
@@ -188,7 +204,7 @@ class Products:
                 end = code.least(end, rest.at(corner) * -1 + size)
         return first, end
 
-    def _dot_tile(self, elements: Elements, tiling: Tiling, blocks: Blocks) -> None:
+    def _dot_tile(self, elements: Elements, tiling: Tiling, blocks: Blocks, sites: list[Site]) -> None:
         """Here the lanes run along the sum. A vector of results comes from folding one total for each lane."""
         code, nest = elements.code, tiling.nest
         a, b = (elements.buffers[x] for x in self._anchor.inputs)
@@ -213,8 +229,7 @@ class Products:
                         total.set(factor.multiply_add(vector, total.get()))
             for row, vectors in zip(totals, folded, strict=True):
                 vectors.append(_fold([total.get() for total in row], 1, _DOT_COLUMNS))
-        for values, vectors in zip(positions, folded, strict=True):
-            site = Site(substituted(nest.out, values | {"n": start + LANE}), width)
+        for site, vectors in zip(sites, folded, strict=True):
             elements.finish(site, _fold(vectors, _DOT_COLUMNS, code.lanes))
 
 

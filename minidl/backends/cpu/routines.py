@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from minidl.backends.cpu.buffers import Buffer
 from minidl.backends.cpu.code import Code
-from minidl.backends.cpu.elements import Elements
+from minidl.backends.cpu.elements import Elements, padding_fill
 from minidl.backends.cpu.formats import Layouts
 from minidl.backends.cpu.indexing import Scatter
 from minidl.backends.cpu.primitives import Product
@@ -15,6 +15,7 @@ from minidl.backends.cpu.sweeps import Sweep
 from minidl.graph import Blob, primitives as p
 from minidl.graph.fusion import Kernel, ScanKernel, operands
 from minidl.graph.index import ZERO, Index
+from minidl.graph.sizes import Extent
 
 
 class Routine:
@@ -73,12 +74,27 @@ class Routine:
         if isinstance(kernel, ScanKernel):
             code.parts = None
             write(kernel.before)
-            with code.loop(kernel.scan.length) as step:
-                write(kernel.body, Index(kernel.scan.length - 1) - step if kernel.scan.reverse else step)
+            length = _longest(Elements(code, kernel, buffers), kernel.scan.length)
+            with code.loop(length) as step:
+                write(kernel.body, length - 1 - step if kernel.scan.reverse else step)
             write(kernel.after)
         else:
             write([kernel])
         return code.function(self.name)
+
+
+def _longest(elements: Elements, length: int) -> Index:
+    """How many steps of a scan the rows of this call need."""
+    if not isinstance(length, Extent):
+        return Index(length)
+    code = elements.code
+    code.do(f"store i64 0, ptr {(most := code.slot('i64'))}")
+    with code.loop(code.rows) as row:
+        longer = code.greatest(
+            Index.of(code.value(f"load i64, ptr {most}", reuse=False)), elements.row_end(length, row)
+        )
+        code.do(f"store i64 {code.integer(longer)}, ptr {most}")
+    return code.least(Index.of(code.value(f"load i64, ptr {most}", reuse=False)), int(length))
 
 
 def _arithmetic(kernel: Kernel) -> object:
@@ -91,5 +107,16 @@ def _arithmetic(kernel: Kernel) -> object:
             numbers[blob] = len(numbers)
         return numbers[blob]
 
-    results = [visit(blob) for blob in kernel.results]
-    return steps, results, [numbers[blob] for blob in kernel.writes]
+    results, first = [visit(blob) for blob in kernel.results], kernel.results[0]
+    hints = [
+        (numbers.get(size.sizes), size.per, size.times) if isinstance(size, Extent) else None
+        for blob in (first, *first.inputs, *kernel.writes)
+        for size in (*blob.shape, blob.scan and blob.scan.length)
+    ]
+    return (
+        steps,
+        results,
+        hints,
+        [padding_fill(blob) for blob in kernel.writes],
+        [numbers[blob] for blob in kernel.writes],
+    )

@@ -16,9 +16,10 @@ from minidl.graph import Blob, ordered, primitives as p
 from minidl.graph.fusion import Fused, Kernel, ScanKernel
 from minidl.graph.memory import Lifetime, place
 from minidl.graph.shapes import ceil_div, size_of
+from minidl.graph.sizes import Extent
 
 VALUE_COST = 8  # multiply-adds that take as long as reading or writing one value
-_ROWS_IN_A_SCAN = 32  # at most: enough to fill the tiles, and few enough for their carries to stay in the cache
+_FEWEST_ROWS_IN_A_SCAN, _ROWS_IN_A_SCAN = 6, 32  # enough to fill a tile; few enough for the carries to stay in cache
 
 
 @dataclass
@@ -126,6 +127,8 @@ def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
         block = partition.block
     elif isinstance(kernel, ScanKernel) and kernel.by_rows:
         rounds = ceil_div(partition.rows, partition.threads * _ROWS_IN_A_SCAN)
+        if isinstance(kernel.scan.length, Extent):  # each block stops at its own longest row
+            rounds = max(rounds, min(4, partition.rows // (partition.threads * _FEWEST_ROWS_IN_A_SCAN)))
         block = ceil_div(partition.rows, partition.threads * rounds)
     elif (uses := _weight_uses(kernel)) is not None:
         block = min(partition.rows, max(partition.block, round(ROWS_FOR_A_WEIGHT / max(uses, 1))))

@@ -17,6 +17,7 @@ from minidl.backends.cpu.transforms import transform_tile
 from minidl.graph import ROWS, Blob, primitives as p
 from minidl.graph.fusion import Kernel
 from minidl.graph.index import ZERO, Index, replaced
+from minidl.graph.sizes import Extent
 
 _MODES = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 _ENOUGH_PARTS = 64
@@ -37,9 +38,9 @@ class Sweep:
 
         steps = _steps(primitive)
         trim = {primitive.axis: primitive.trim} if isinstance(primitive, Transform) else {}
-        axes = [
-            axis for axis in layouts.format(guide).order if axis < len(shape) and (shape[axis] != 1 or trim.get(axis))
-        ]
+        self._trim = [trim.get(axis, 0) for axis in range(len(shape))]
+        order = (axis for axis in layouts.format(guide).order if axis < len(shape))
+        axes = [axis for axis in order if shape[axis] != 1 or self._trim[axis]]
         self._lane_axis = next((axis for axis in reversed(axes) if shape[axis] > 1 and axis not in steps), None)
         self._read_axis = None  # if it differs from the lane axis, tiles are read along it and transposed in registers
         if self._lane_axis is not None:
@@ -74,8 +75,14 @@ class Sweep:
         for row in code.nest([Loop("0", ROWS)] if self._has_rows else []):
             for blocks in code.nest(self._outer, self._split):
                 sites = list(self._sites(code, row | blocks))
-                for site, value in self._anchor_values(elements, sites):
-                    elements.finish(site, value)
+                corner = [(row | blocks).get(str(axis), (ZERO, 1))[0] - trim for axis, trim in enumerate(self._trim)]
+                starts = zip(corner, elements.kernel.shape, strict=True) if self._has_rows else []
+                with elements.unless_padding(corner[0] if row else ZERO, starts, list(map(self._trimmed, sites))):
+                    for site, value in self._anchor_values(elements, sites):
+                        elements.finish(site, value)
+
+    def _trimmed(self, site: Site) -> Site:
+        return site.at(tuple(index - trim for index, trim in zip(site.position, self._trim, strict=True)))
 
     def _sites(self, code: Code, blocks: Blocks, corner: Site | None = None) -> Iterator[Site]:
         """Each vector in a block. Axes without a loop stay as in `corner`."""
@@ -114,12 +121,13 @@ class Sweep:
                 values = [gather(elements, self._anchor, axis, site) for site in sites]
             case p.AllReduce():
                 values = [inputs[0].load(site) for site in sites]
-            case Transform(axis, trim=trim) as transform:
-                values = transform_tile(inputs, transform, sites)
-                for site, value in zip(sites, values, strict=True):
-                    index = site.position[axis] - trim
+            case Transform(axis) as transform:
+                for site, value in zip(
+                    map(self._trimmed, sites), transform_tile(inputs, transform, sites), strict=True
+                ):
+                    index = site.position[axis]
                     with code.when(code.test(index, "sge", 0) if index.constant < 0 else None):
-                        yield site.at(replaced(site.position, axis, index)), value
+                        yield site, value
                 return
         yield from zip(sites, values, strict=True)
 
@@ -161,8 +169,13 @@ class Sweep:
                 step *= _TERMS_IN_A_TOTAL
             for block in code.nest([Loop(axis, size, step)]):
                 (at, length), inner = block[axis], loops[1:] if step == loops[0].step else loops
-                for total, value in zip(totals, over(inner, blocks | {axis: (start + at, length)}), strict=True):
-                    total.set(join(total.get(), value))
+                row, extent = blocks.get("0", (sites[0].position[0], 1))[0], result.inputs[0].shape[int(axis)]
+                end = (
+                    elements.row_end(extent, row) if isinstance(extent, Extent) and result.inputs[0].has_rows else None
+                )
+                with code.when(end and code.test(start + at, "slt", end)):
+                    for total, value in zip(totals, over(inner, blocks | {axis: (start + at, length)}), strict=True):
+                        total.set(join(total.get(), value))
             return [total.get() for total in totals]
 
         values = over(self._inner, {})

@@ -16,6 +16,7 @@ from minidl.backends.cpu.processor import Processor
 from minidl.graph import Blob, Window, primitives as p
 from minidl.graph.index import Index, Nest, replaced
 from minidl.graph.shapes import ceil_div
+from minidl.graph.sizes import in_tiles
 
 # Where the polynomials are evaluated, besides infinity, by the number of products. These gave the least error.
 _POINTS = {4: (0, 1, -1), 6: (0, 0.75, -0.75, 1.5, -1.5), 8: (0, 1, -1, 2, -2, 0.5, -0.5)}
@@ -39,14 +40,15 @@ class Winograd:
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.window.out[self.axis], self.outputs)
+        return in_tiles(self.window.out[self.axis], self.outputs)
 
     def to(self, role: str) -> Transform:
         """Transforms the input "x", the weight "w" or the output "y"."""
         matrix = self._matrices["xwy".index(role)]
         if role == "w":
             return self._along(self.points, matrix, self.taps)
-        return self._along(self.tiles * self.points, matrix, self.outputs, self.window.pad[self.axis] * (role == "x"))
+        size = in_tiles(self.window.out[self.axis], self.outputs, self.points)
+        return self._along(size, matrix, self.outputs, self.window.pad[self.axis] * (role == "x"))
 
     def back(self, role: str) -> Transform:
         """The transpose of `to`."""

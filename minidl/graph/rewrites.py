@@ -1,1 +1,0 @@
-from minidl.graph.passes import simplified  # noqa: F401

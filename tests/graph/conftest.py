@@ -1,0 +1,1 @@
+from tests.backends.cpu.guarded import guarded  # noqa: F401
