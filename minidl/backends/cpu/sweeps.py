@@ -173,7 +173,7 @@ class Sweep:
                 end = (
                     elements.row_end(extent, row) if isinstance(extent, Extent) and result.inputs[0].has_rows else None
                 )
-                with code.when(end and code.test(start + at, "slt", end)):
+                with code.when(code.test(start + at, "slt", end) if end else None):
                     for total, value in zip(totals, over(inner, blocks | {axis: (start + at, length)}), strict=True):
                         total.set(join(total.get(), value))
             return [total.get() for total in totals]
