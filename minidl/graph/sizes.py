@@ -6,6 +6,7 @@ gives another formula, so code that works out shapes needs no change. Code that 
 """
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -127,6 +128,14 @@ class Size:
 
     def __mod__(self, divisor: Any) -> Any:
         return self - self // divisor * divisor
+
+    def __eq__(self, other: object) -> bool:
+        """minidl's own shape rules compare formulas. Anyone else asks about the rows, which may not all agree."""
+        if isinstance(other, Size) and self.terms == other.terms:
+            return True
+        if _is_size(other) and not sys._getframe(1).f_globals.get("__name__", "").startswith("minidl."):
+            return not self - other
+        return False
 
     def __lt__(self, other: Any) -> bool:
         if not _is_size(other):

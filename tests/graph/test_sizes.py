@@ -131,6 +131,8 @@ def test_a_formula_gives_what_integers_give(steps, n):
         lambda x: x * x.shape[2] ** 0.5,
         lambda x: x if x.shape[2] > 5 else -x,
         lambda x: sum(x[..., at] for at in range(x.shape[2])),
+        lambda x: x if x.shape[2] % 2 == 0 else -x,
+        lambda x: x if x.shape[1:] != (3, 9) else -x,
         lambda x: x + np.ones(9),
         lambda x: x - ops.mean(x, 0, keepdims=True),
         lambda x: x * ops.scan(lambda count, _: (count + 1, None), 0, x)[0],
