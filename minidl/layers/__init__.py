@@ -1,6 +1,7 @@
 """Layers: immutable descriptions, each with one method, `forward`, written over symbolic blobs."""
 
 from minidl.layers import initializers, neurons
+from minidl.layers.attention import Attention, Embedding, Positions
 from minidl.layers.base import Layer
 from minidl.layers.borders import Crop, Pad
 from minidl.layers.class_losses import (
@@ -13,6 +14,7 @@ from minidl.layers.class_losses import (
 )
 from minidl.layers.convolution import Convolution, Deconvolution
 from minidl.layers.data import HDF5Data, Input, MemoryData
+from minidl.layers.group_norm import GroupNorm, InstanceNorm
 from minidl.layers.losses import AbsoluteLoss, ContrastiveLoss, GaussianKLLoss, HuberLoss, SquareLoss
 from minidl.layers.metrics import AUC, R2, RMSE, Accuracy, BinaryAccuracy, Confusion
 from minidl.layers.neurons import Activation, Neuron
@@ -20,6 +22,7 @@ from minidl.layers.noise import Dropout, RandomMask, RandomNormal
 from minidl.layers.normalization import LRN, BatchNorm, LayerNorm
 from minidl.layers.pooling import ChannelPooling, GlobalPooling, Pooling, Upsample
 from minidl.layers.preprocessing import Channels, Rescale, Standardize
+from minidl.layers.recurrent import GRU, LSTM, RNN
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Loss, Metric
 from minidl.layers.structure import (
@@ -40,13 +43,17 @@ from minidl.layers.weighted import InnerProduct, Scale
 
 __all__ = [
     "AUC",
+    "GRU",
     "LRN",
+    "LSTM",
     "R2",
     "RMSE",
+    "RNN",
     "AbsoluteLoss",
     "Accuracy",
     "Activation",
     "Argmax",
+    "Attention",
     "BatchNorm",
     "BinaryAccuracy",
     "BinaryCrossEntropyLoss",
@@ -61,15 +68,18 @@ __all__ = [
     "DiceLoss",
     "Dropout",
     "ElementWise",
+    "Embedding",
     "Flatten",
     "GaussianKLLoss",
     "GlobalPooling",
+    "GroupNorm",
     "HDF5Data",
     "HingeLoss",
     "HuberLoss",
     "Identity",
     "InnerProduct",
     "Input",
+    "InstanceNorm",
     "Layer",
     "LayerNorm",
     "Loss",
@@ -81,6 +91,7 @@ __all__ = [
     "Pad",
     "Permute",
     "Pooling",
+    "Positions",
     "Power",
     "RandomMask",
     "RandomNormal",

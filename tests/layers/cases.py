@@ -26,7 +26,7 @@ class Case:
 CASES = {}
 
 
-def case(kind, inputs, twin, training=True, **arguments):
+def case(kind, inputs, twin, /, training=True, **arguments):
     shown = ",".join(f"{key}={value}" for key, value in arguments.items() if np.size(value) < 5)
     inputs = inputs if isinstance(inputs, list) else [inputs]
     shapes = "+".join("x".join(map(str, getattr(x, "shape", x))) for x in inputs)

@@ -4,6 +4,7 @@ import pytest
 import minidl as md
 from minidl.testing import Trial
 from tests.backends_under_test import BACKENDS
+from tests.layers import sequence_cases  # noqa: F401 (adds to CASES)
 from tests.layers.cases import CASES, torch
 
 # Compiling every case takes minutes; the random nets cover the compiled backends in each run.
