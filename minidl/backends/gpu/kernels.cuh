@@ -14,6 +14,12 @@ INLINE int negated(int a) { return 0u - a; }
 INLINE int to_int(float a) { return fabsf(a) < 2147483648.0f ? (int)a : (int)0x80000000u; }
 INLINE int floor_divide(int a, int b) { return b == 0 ? 0 : b == -1 ? negated(a) : a / b - (a % b && (a < 0) != (b < 0)); }
 
+// cosf keeps an array in local memory for large angles. Taking out whole turns in double needs none.
+INLINE float cosine(float a) {
+    const double turns = a * 0.15915494309189535;
+    return cospif(2 * (float)(turns - rint(turns)));
+}
+
 struct SumFloat {
     static INLINE float start() { return 0.0f; }
     static INLINE float join(float a, float b) { return a + b; }

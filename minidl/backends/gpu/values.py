@@ -22,6 +22,7 @@ _FUNCTIONS = {
     "to_int": "to_int({})",
     "relu": "maximum({}, 0.0f)",
     "abs": "fabsf({})",
+    "cos": "cosine({})",
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
@@ -31,7 +32,8 @@ _FUNCTIONS = {
     "less_equal": "{} <= {} ? 1.0f : 0.0f",
     "equal": "{} == {} ? 1.0f : 0.0f",
     "where": "{} != 0.0f ? {} : {}",
-} | {name: name + "f({})" for name in ("floor", "sqrt", "exp", "log", "tanh", "erf", "cos")}
+    "mask": "{} != 0.0f ? {} : {}",
+} | {name: name + "f({})" for name in ("floor", "sqrt", "exp", "log", "tanh", "erf")}
 # Signed overflow is undefined in C++, so these go through unsigned numbers, which wrap around.
 _INTEGER_FUNCTIONS = _FUNCTIONS | {
     "relu": "maximum({}, 0)",

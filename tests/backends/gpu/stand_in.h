@@ -16,7 +16,9 @@ void close_group();
 void await_all_but(unsigned groups);
 template <int PENDING> void await_groups() { await_all_but(PENDING); }
 
-extern "C" float fabsf(float), floorf(float), sqrtf(float), expf(float), logf(float), tanhf(float), erff(float), cosf(float);
+extern "C" float fabsf(float), floorf(float), sqrtf(float), expf(float), logf(float), tanhf(float), erff(float);
+extern "C" double rint(double), cos(double);
+#define cospif(x) ((float)cos((x) * 3.141592653589793))
 #define fmaf(a, b, c) ((a) * (b) + (c))
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 
