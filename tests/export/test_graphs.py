@@ -17,7 +17,7 @@ def check(outputs):
     pytest.importorskip("onnx")
     step, random = Step(outputs), np.random.default_rng(0)
     values = {name: np.float32(random.normal(size=shape) / 3) for name, shape in step.variables().items()}
-    model, session = opened(onnx_bytes(step, step.feeds(), values, None, {}))
+    model, session = opened(onnx_bytes(step, step.feeds(), None, {}, values))
     reference = Reference().compile(step, 5)
     for name, value in values.items():
         reference.write(name, value)
@@ -72,7 +72,7 @@ def test_slices_with_any_step_and_padding():
 
 def test_integers_are_exact_from_input_to_output():
     def run(step, feeds):
-        _, session = opened(onnx_bytes(step, feeds, {}, None, {}))
+        _, session = opened(onnx_bytes(step, feeds, None, {}, {}))
         found = session.run(None, {name: x[0] for name, x in feeds.items()})
         return {name: x[None] for name, x in zip(step.outputs, found, strict=True)}
 

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from minidl.errors import ConfigError
-from minidl.interop.export.onnx_model import onnx_bytes
+from minidl.interop.export.onnx_model import free_size, onnx_bytes
 from minidl.interop.export.weights import mat_bytes, npz_bytes
 
-__all__ = ["FORMATS", "encoder"]
+__all__ = ["FORMATS", "encoder", "free_size"]
 
 Encoder = Callable[..., bytes]
 """A file's content, given the step that predicts, the order of its inputs, the parameters, the classes, the inputs'
-offsets, and the values that a program gets for the step's variables."""
+offsets, the values that a program gets for the step's variables, and the conditions on free sizes."""
 
 FORMATS: dict[str, Encoder] = {
-    ".onnx": lambda step, inputs, _, classes, offsets, variables: onnx_bytes(step, inputs, variables, classes, offsets),
+    ".onnx": lambda step, inputs, _, *others: onnx_bytes(step, inputs, *others),
     ".npz": lambda step, inputs, parameters, *_: npz_bytes(parameters),
     ".mat": lambda step, inputs, parameters, *_: mat_bytes(parameters),
 }

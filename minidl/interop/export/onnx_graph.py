@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ import numpy as np
 
 from minidl.backends import Reference
 from minidl.graph import ROWS, Blob, Shape, Step, ordered, primitives as p
-from minidl.graph.shapes import ceil_div
+from minidl.graph.sizes import Atom, Positive, Quotient, Size, Symbol, capacity, greater, varying
 from minidl.interop.export.names import Names
 
-Input = Blob | str | float | Sequence[int] | np.ndarray
-"""A blob; the name of a value; a float32 number; a list of int64; or an array of any type."""
+Input = Blob | str | float | Sequence[int | Size | str] | np.ndarray
+"""A blob; the name of a value; a float32 number; a list of int64 or sizes; or an array of any type."""
 
 Axes = Sequence[Sequence[Hashable]]
 """For each axis of a value, the labels that run along it, in C order. An axis of size 1 has none."""
@@ -51,13 +52,17 @@ class Body(NamedTuple):
 class Graph:
     """`values` names each blob translated so far. The `fixed` ones depend on no data and become constants."""
 
-    def __init__(self, inputs: list[str], outputs: Iterable[str], parameters: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Blob], outputs: Iterable[str], parameters: Mapping[str, np.ndarray]
+    ) -> None:
         self.values: dict[Blob, str] = {}
         self.fixed: set[Blob] = set()
         self.layer = ""  # new nodes are named after it
         self.nodes: list[Node] = []
         self.arrays: dict[str, np.ndarray] = {}
-        self._first_input, self._parameters = inputs[0], parameters
+        self.size_nodes: list[Node] = []  # these come before all others, so that every loop's body sees them
+        self._inputs, self._parameters = inputs, parameters
+        self._sizes: dict[Size | Atom | int, str] = {}
         self._names = Names([*inputs, *outputs])
         self._stored: dict[tuple[Blob, Shape], str] = {}
 
@@ -72,10 +77,9 @@ class Graph:
         return self.node("Cast", x, to=TYPES[dtype])
 
     @contextmanager
-    def subgraph(self) -> Iterator[list[Node]]:
-        """Gives the list to which nodes go meanwhile."""
-        outer, self.nodes = self.nodes, []
-        yield self.nodes
+    def adding_to(self, nodes: list[Node]) -> Iterator[list[Node]]:
+        outer, self.nodes = self.nodes, nodes
+        yield nodes
         self.nodes = outer
 
     def name(self, value: Input) -> str:
@@ -83,9 +87,35 @@ class Graph:
             return self.reshaped(value, value.shape)
         if isinstance(value, str):
             return value
-        if not isinstance(value, np.ndarray):
-            value = np.array(value, np.int64 if isinstance(value, Sequence) else np.float32)
-        return self._constant(value)
+        if not isinstance(value, Sequence):
+            return self._constant(value if isinstance(value, np.ndarray) else np.array(value, np.float32))
+        if not any(isinstance(each, Size | str) for each in value):
+            return self._constant(np.array(value, np.int64))
+        entries = [self.size(x) if isinstance(x, Size) else x if isinstance(x, str) else [x] for x in value]
+        return self.node("Concat", *entries, axis=0) if len(entries) > 1 else self.name(entries[0])
+
+    def size(self, size: Size | Atom | int) -> str:
+        """A formula, or `ROWS`, as one int64 in a vector. All rows of an ONNX input have the same sizes."""
+        if size not in self._sizes:
+            with self.adding_to(self.size_nodes):
+                self._sizes[size] = self.name(self._computed(size))
+        return self._sizes[size]
+
+    def _computed(self, size: Size | Atom | int) -> Input:
+        match size:
+            case Size(terms):
+                products = [[*map(self.size, atoms), *[[n]] * (n != 1 or not atoms)] for atoms, n in terms]
+                return reduce(partial(self.node, "Add"), (reduce(partial(self.node, "Mul"), x) for x in products))
+            case Quotient(dividend, divisor):
+                x = self.size(dividend)
+                if dividend.bounds[0] < 0:  # Div rounds toward 0
+                    x = self.node("Sub", x, self.node("Mod", x, [divisor]))
+                return self.node("Div", x, [divisor])
+            case Positive(of):
+                return self.node("Max", self.size(of), [0])
+        wanted = varying(*size) if isinstance(size, Symbol) else size
+        name, axis = next((name, x.shape.index(wanted)) for name, x in self._inputs.items() if wanted in x.shape)
+        return self.node("Shape", name, start=axis, end=axis + 1)
 
     def _constant(self, array: np.ndarray, name: str = "") -> str:
         name = self._names.new(name) if name else self.new_name("constant")
@@ -107,21 +137,32 @@ class Graph:
 
     def reshaped(self, blob: Blob, shape: Shape) -> str:
         if not self.is_fixed(blob):
-            return self.values[blob] if shape == blob.shape else self.node("Reshape", blob, shape)
+            return self.reshape(self.values[blob], blob.shape, shape)
         if (blob, shape) not in self._stored:
             sources = [each.primitive for each in ordered([blob]) if not each.inputs]
             name = sources[0].name if len(sources) == 1 and isinstance(sources[0], p.Variable) else ""
             self._stored[blob, shape] = self._constant(self.array(blob).reshape(shape), name)
         return self._stored[blob, shape]
 
+    def reshape(self, x: str, before: Shape, after: Shape) -> str:
+        """The shape is a constant where that can be: 0 keeps an axis, and -1 stands for the size that is left."""
+        if before == after:
+            return x
+        sizes: list[Any] = list(after)
+        if len(free := [axis for axis, size in enumerate(after) if isinstance(size, Size) or size < 0]) > 1:
+            sizes = [
+                0 if axis in free and before[axis : axis + 1] == (size,) else size for axis, size in enumerate(after)
+            ]
+        if left := [axis for axis in free if sizes[axis] != 0]:
+            sizes[min(left, key=lambda axis: capacity(sizes[axis]))] = -1  # rows, if any
+        return self.node("Reshape", x, sizes)
+
     def regrouped(self, x: Blob | str, have: Axes, wanted: Axes, sizes: Mapping[Any, int]) -> str:
         """`x` with its labels on other axes. `sizes` has each label's."""
 
         def reshaped(x: Blob | str, have: Axes, wanted: Axes) -> str:
-            before, after = (tuple(max(ROWS, prod(map(sizes.__getitem__, a))) for a in axes) for axes in (have, wanted))
-            if isinstance(x, Blob):
-                return self.reshaped(x, after)
-            return x if before == after else self.node("Reshape", x, after)
+            before, after = (tuple(prod(map(sizes.__getitem__, axis)) for axis in axes) for axes in (have, wanted))
+            return self.reshaped(x, after) if isinstance(x, Blob) else self.reshape(x, before, after)
 
         old, new = ([label for axis in axes for label in axis] for axes in (have, wanted))
         if old != new:
@@ -131,37 +172,29 @@ class Graph:
 
     def sizes(self, shape: Shape) -> Input:
         """`shape`, with the number of rows that the model is run on."""
-        if ROWS not in shape:
-            return shape
-        rows = self.node("Shape", self._first_input, end=1)
-        return self.node("Concat", rows, shape[1:], axis=0) if shape[1:] else rows
+        return [self.size(ROWS) if size == ROWS else size for size in shape]
 
     def expanded(self, x: Input, shape: Shape) -> str:
         return self.node("Expand", x, self.sizes(shape))
 
-    def sliced(self, x: Input, have: Shape, view: p.Slice, dtype: str = "float32") -> str:
-        """For a value of the shape `have`."""
-        cuts, before, after, zero = [], [], [], np.zeros((), dtype)
+    def counting(self, shape: Shape, axis: int) -> str:
+        """0, 1, 2, … as int64 along `axis`, shaped to broadcast against `shape`."""
+        end = self.node("Squeeze", self.sizes(shape[axis : axis + 1]))
+        along = self.node("Range", np.zeros((), np.int64), end, np.ones((), np.int64))
+        return self.node("Reshape", along, [-1] + [1] * (len(shape) - axis - 1))
+
+    def sliced(self, x: Input, have: Shape, view: p.Slice, fill: Input = 0.0) -> str:
+        """For a value of the shape `have`: padded until it holds the view, which is then cut out."""
+        cuts, before, after = [], [], []
         for axis, (n, first, by, size) in enumerate(zip(have, view.start, view.step, view.shape, strict=True)):
-            low, high = 0, size  # the part of the result that is not padding
-            if n != ROWS:
-                near, far = (0, n - 1)[:: 1 if by > 0 else -1]
-                low, high = max(0, ceil_div(near - first, by)), min(size, (far - first) // by + 1)
-                if low >= high:
-                    return self.expanded(zero, view.shape)
-                if high - low != n or by != 1:
-                    end = first + high * by
-                    cuts.append((first + low * by, end if end >= 0 else -n - 1, axis, by))  # -1 would be the last
-            before.append(low)
-            after.append(size - high)
-        if cuts:
-            x = self.node("Slice", x, *zip(*cuts, strict=True))
-        return self.padded(x, before, after, zero) if any(before + after) else self.name(x)
-
-    def cropped(self, x: Input, have: Shape, shape: Shape) -> str:
-        """Cut or padded at the end of each axis."""
-        return self.sliced(x, have, p.Slice(shape, (0,) * len(shape), (1,) * len(shape)))
-
-    def padded(self, x: Input, before: Sequence[int], after: Sequence[int], fill: Input) -> str:
-        # Unless the axes are named, ONNX Runtime 1.20 merges this into a pooling after it, and gets another result.
-        return self.node("Pad", x, [*before, *after], fill, range(len(before)))
+            low, high = (first, first + (size - 1) * by)[:: 1 if by > 0 else -1]
+            before.append(greater(-low, 0))
+            after.append(greater(high + 1 - n, 0))
+            if (whole := before[-1] + n + after[-1]) != size or by != 1:
+                # Backward, the end counts from the axis's end, so that it can lie before the first element.
+                end = before[-1] + (high + 1 if by > 0 else low - 1 - whole)
+                cuts.append((before[-1] + first, end, axis, by))
+        if set(before + after) != {0}:
+            # Unless the axes are named, ONNX Runtime 1.20 merges this into a pooling after it, and gets another result.
+            x = self.node("Pad", x, [*before, *after], fill, range(len(have)))
+        return self.node("Slice", x, *zip(*cuts, strict=True)) if cuts else self.name(x)

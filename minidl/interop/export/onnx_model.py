@@ -1,6 +1,7 @@
 """The ONNX file around the nodes: its inputs, outputs, constants and versions."""
 
 import json
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 
 from minidl.errors import ConfigError, import_extra
 from minidl.graph import ROWS, Blob, Step, primitives as p
+from minidl.graph.padding import symbols
 from minidl.graph.passes import simplified
 from minidl.graph.scans import Loop, with_loops
+from minidl.graph.sizes import Condition, Size, varying
 from minidl.interop.export.names import Names
 from minidl.interop.export.onnx_graph import TYPES, Body, Graph, Node
 from minidl.interop.export.onnx_patterns import fused
@@ -18,28 +21,49 @@ from minidl.interop.export.onnx_primitives import translated
 OPSET = 18  # runtimes refuse an opset newer than they are, so this is the oldest with the operators in use
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a file, less room for the nodes
 
+_FAR = 2**16 * 3**4 * 5**2 * 7  # about a billion, and a multiple of any likely product of strides
+
 Arrays = Mapping[str, np.ndarray]
 
 
-def onnx_bytes(step: Step, order: Iterable[str], variables: Arrays, classes: Any, offsets: Arrays) -> bytes:
+def free_size(name: str, built: int) -> Any:
+    """The size of a free axis. It has no limit in sight, so nothing that holds only up to a capacity gets decided.
+
+    Its capacity leaves the same remainders as the size that the net was `built` for, so what fitted there fits here.
+    """
+    return varying(name, built + _FAR)
+
+
+def onnx_bytes(
+    step: Step, order: Iterable[str], classes: Any, offsets: Arrays, variables: Arrays, needs: Iterable[Condition] = ()
+) -> bytes:
     """`order` is that of the inputs. One with an offset is float64, and is rounded only after that is subtracted."""
     onnx = import_extra("onnx", "onnx")
-    step = simplified(step)
     feeds = {blob.primitive.name: blob for blob in step.blobs() if isinstance(blob.primitive, p.Feed)}
-    inputs = {name: feeds[name] for name in order if name in feeds}
+    inputs, step = {name: feeds[name] for name in order if name in feeds}, simplified(step)
     if not inputs:
         raise ConfigError(f"{list(step.outputs)} does not depend on the data, so there is nothing to export.")
     outputs = _outputs(step, inputs)
-    graph = Graph(list(inputs), outputs, variables)
-    _translate(graph, with_loops(step.blobs()), offsets)
+    graph = Graph(inputs, outputs, variables)
+    known = symbols(inputs.values())
+    zero = _checked_zero(graph, [each for each in needs if each.size.symbols <= known])
+    for blob in step.blobs():
+        if isinstance(blob.primitive, p.Feed):
+            graph.layer = x = blob.primitive.name
+            if x in offsets:
+                x = graph.cast(graph.node("Sub", x, np.asarray(offsets[x], np.float64)), "float32")
+            graph.values[blob] = graph.node("Add", x, graph.cast(zero, blob.dtype)) if zero else x
+    _translate(graph, with_loops(step.blobs()))
     graph.nodes += [Node("Identity", [graph.name(blob)], [name], {}) for name, blob in outputs.items()]
-    whole, used = Body(graph.nodes, inputs, outputs).pruned()
+    whole, used = Body(graph.size_nodes + graph.nodes, inputs, outputs).pruned()
     arrays = {name: array for name, array in graph.arrays.items() if name in used}
     if (size := sum(array.nbytes for array in arrays.values())) > _MOST_BYTES:
         raise ConfigError(f"The parameters take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export to .npz.")
 
+    dimensions = {ROWS: "rows"} | {varying(*symbol): symbol.name for symbol in known}
+
     def declared(name: str, blob: Blob) -> Any:
-        sizes = ["rows" if size == ROWS else size for size in blob.shape]
+        sizes = [dimensions.get(size, None if isinstance(size, Size) else size) for size in blob.shape]
         return onnx.helper.make_tensor_value_info(name, TYPES["float64" if name in offsets else blob.dtype], sizes)
 
     def encoded(body: Body, constants: Arrays) -> Any:
@@ -65,21 +89,30 @@ def _outputs(step: Step, inputs: Collection[str]) -> dict[str, Blob]:
     return {names.new(name) if name in inputs else name: blob for name, blob in step.outputs.items()}
 
 
-def _translate(graph: Graph, items: Iterable[Blob | Loop], offsets: Arrays) -> None:
+def _checked_zero(graph: Graph, conditions: Iterable[Condition]) -> str | None:
+    """0, if the conditions hold. ONNX has no assertion, so a node named for the cause indexes past the end."""
+    zero = None
+    for size, least, most, graph.layer, why in conditions:
+        if math.isfinite(least) or most < size.capacity:
+            low, high = ([int(np.clip(end, -(2**62), 2**62))] for end in (least, most))
+            fails = graph.node("Or", graph.node("Less", [size], low), graph.node("Less", high, [size]))
+            inputs = [zero or graph.name([0]), graph.cast(fails, "int64")]
+            zero = graph.new_name(f"cannot take this size: {why}")
+            graph.nodes.append(Node("Gather", inputs, [zero], {}))
+    return zero
+
+
+def _translate(graph: Graph, items: Iterable[Blob | Loop]) -> None:
     for item in items:
         if isinstance(item, Loop):
             _translate_loop(graph, item)
-            continue
-        graph.layer = item.origin.layer
-        if isinstance(item.primitive, p.Feed):
-            graph.values[item] = name = item.primitive.name
-            if name in offsets:
-                shifted = graph.node("Sub", name, np.asarray(offsets[name], np.float64))
-                graph.values[item] = graph.cast(shifted, "float32")
-        elif item.has_rows or isinstance(item.primitive, p.Uniform) or not all(map(graph.is_fixed, item.inputs)):
-            graph.values[item] = fused(graph, item) or translated(graph, item)
-        else:
-            graph.fixed.add(item)
+        elif item not in graph.values:
+            graph.layer = item.origin.layer
+            varies = item.has_rows or symbols([item]) or isinstance(item.primitive, p.Uniform)
+            if varies or not all(map(graph.is_fixed, item.inputs)):
+                graph.values[item] = fused(graph, item) or translated(graph, item)
+            else:
+                graph.fixed.add(item)
 
 
 def _translate_loop(graph: Graph, loop: Loop) -> None:
@@ -92,8 +125,8 @@ def _translate_loop(graph: Graph, loop: Loop) -> None:
         sources.append(graph.expanded(0.0, (loop.scan.length,)))
     graph.values |= {blob: graph.new_name("step") for blob in (*carries, *entries)}
     inputs = {graph.values[blob]: blob for blob in (*carries, *entries)}
-    with graph.subgraph() as nodes:
-        _translate(graph, [blob for blob in loop.body if blob not in graph.values], {})
+    with graph.adding_to([]) as nodes:
+        _translate(graph, loop.body)
         outputs = {graph.node("Identity", x): x for x in (*carries.values(), *(blob.inputs[0] for blob in stacks))}
 
     results = {blob: graph.new_name("Scan") for blob in (*carries, *stacks)}

@@ -20,10 +20,8 @@ def fused(graph: Graph, blob: Blob) -> str | None:
         case p.Map("add"), _, [_, p.Slice()]:
             return _concatenation(graph, blob)
         case p.Map("multiply"), (total, scale), [p.Pool("sum", window), _] if graph.is_fixed(scale):
-            mean, factor = (
-                pooled(graph, total.inputs[0], window, "AveragePool"),
-                graph.array(scale) * prod(window.kernel),
-            )
+            mean = pooled(graph, total.inputs[0], window, "AveragePool")
+            factor = graph.array(scale) * prod(window.kernel)
             same = total.shape == blob.shape and np.allclose(factor, 1, rtol=2e-7, atol=0)
             return mean if same else graph.node("Mul", mean, factor)
         case p.Map("divide"), _, [_, p.Reduce("sum", (axis,))]:

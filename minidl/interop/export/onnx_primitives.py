@@ -18,6 +18,10 @@ def translated(graph: Graph, blob: Blob) -> str:
         case p.Constant(shape, value), _:
             with np.errstate(over="ignore"):
                 return graph.expanded(np.array(value, blob.dtype), shape)
+        case p.Length(shape, size), _:
+            return graph.expanded(graph.cast([size], "int32"), shape)
+        case p.Iota(shape, axis), _:
+            return graph.expanded(graph.cast(graph.counting(shape, axis), "int32"), shape)
         case p.Map(function), inputs:
             return _mapped(graph, function, *inputs)
         case p.Reduce("sum", axes), (x,) if x.dtype == "int32":  # runtimes differ on a sum that overflows
@@ -31,7 +35,7 @@ def translated(graph: Graph, blob: Blob) -> str:
             y = graph.regrouped(x, have, [[] if a is None else have[a] for a in axes], dict(enumerate(x.shape)))
             return y if prod(shape) == prod(x.shape) else graph.expanded(y, shape)
         case p.Slice() as view, (x,):
-            return graph.sliced(x, x.shape, view, x.dtype)
+            return graph.sliced(x, x.shape, view, np.zeros((), x.dtype))
         case p.Gather(axis), (x, index):
             return _gathered(graph, x, index, axis, blob.shape)
         case p.ScatterAdd(axis, shape), (values, index):
@@ -82,7 +86,7 @@ def _gathered(graph: Graph, x: Blob, index: Blob, axis: int, shape: Shape) -> st
     safe, inside = _clipped(graph, index, x.shape[axis])
     others = _labelled(x.shape)
     if any(label and size != 1 for label, size in zip(others, index.shape, strict=True) if label != [axis]):
-        picked = graph.node("Gather", graph.reshaped(x, (-1,)), _flat_index(graph, safe, axis, x.shape))
+        picked = graph.node("Gather", graph.reshaped(x, (prod(x.shape),)), _flat_index(graph, safe, axis, x.shape))
     else:  # a lookup of whole slices, as in an embedding
         labels = _labelled(index.shape)
         have, sizes = [*others[:axis], *labels, *others[axis + 1 :]], dict(enumerate(shape))
@@ -95,22 +99,20 @@ def _scattered(graph: Graph, values: Blob, index: Blob, axis: int, shape: Shape)
     places = graph.expanded(_flat_index(graph, safe, axis, shape), values.shape)
     arrays = graph.expanded(0.0, shape), places, graph.node("Where", inside, values, 0.0)
     flat = graph.node("ScatterElements", *(graph.node("Reshape", each, [-1]) for each in arrays), reduction="add")
-    return graph.node("Reshape", flat, shape)
+    return graph.node("Reshape", flat, graph.sizes(shape))
 
 
 def _clipped(graph: Graph, index: Blob, size: int) -> tuple[str, str]:
     """The nearest index that is in range, and whether that is the index itself."""
-    safe = graph.node("Clip", index, np.zeros((), np.int32), np.array(size - 1, np.int32))
+    last = graph.cast(graph.node("Squeeze", [size - 1]), "int32")
+    safe = graph.node("Clip", index, np.zeros((), np.int32), last)
     return safe, graph.node("Equal", safe, index)
 
 
 def _flat_index(graph: Graph, index: str, axis: int, shape: Shape) -> str:
     """The number in C order of each element of `shape` that `index` points at along `axis`."""
-    zero, one = np.zeros((), np.int64), np.ones((), np.int64)
-    flat = graph.node("Mul", graph.cast(index, "int64"), np.array(prod(shape[axis + 1 :]), np.int64))
+    flat = graph.node("Mul", graph.cast(index, "int64"), [prod(shape[axis + 1 :])])
     for other, size in enumerate(shape):
         if other != axis and size != 1:
-            counting = graph.node("Range", zero, graph.node("Squeeze", graph.sizes((size,))), one)
-            along = graph.node("Reshape", counting, [-1] + [1] * (len(shape) - other - 1))
-            flat = graph.node("Add", flat, graph.node("Mul", along, np.array(prod(shape[other + 1 :]), np.int64)))
+            flat = graph.node("Add", flat, graph.node("Mul", graph.counting(shape, other), [prod(shape[other + 1 :])]))
     return flat

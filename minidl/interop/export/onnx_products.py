@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl.graph import ROWS, Blob, Window, primitives as p
+from minidl.graph import ROWS, Blob, Shape, Window, primitives as p
+from minidl.graph.sizes import capacity, sizes_in
 from minidl.interop.export.onnx_graph import Graph
 
 
@@ -16,8 +17,8 @@ def product(graph: Graph, blob: Blob, *bias: str) -> str:
     window, by_role = kind.window, dict(zip(kind.roles, blob.inputs, strict=False))
     if "y" in by_role:
         return _transposed(graph, by_role["y"], by_role["w"], window, kind.groups, *bias)
-    options = _geometry(window) | {"pads": window.pad + window.pad_after, "group": kind.groups}
-    return _first_windows(graph, graph.node("Conv", by_role["x"], by_role["w"], *bias, **options), kind.filters, window)
+    x, options = _windowed(graph, by_role["x"], window, 0.0)
+    return graph.node("Conv", x, by_role["w"], *bias, **options, dilations=window.dilation, group=kind.groups)
 
 
 def _matrix_product(graph: Graph, blob: Blob, *bias: str) -> str:
@@ -58,45 +59,57 @@ def _matrix_product(graph: Graph, blob: Blob, *bias: str) -> str:
     return graph.node("Add", y, *bias) if bias else y
 
 
-def _geometry(window: Window) -> dict[str, Any]:
-    return {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation}
+def _reach(window: Window) -> Shape:
+    """From the first tap of the first window to the last of the last."""
+    axes = zip(window.out, window.stride, window.kernel, window.dilation, strict=True)
+    return tuple((out - 1) * s + (k - 1) * d + 1 for out, s, k, d in axes)
 
 
-def _first_windows(graph: Graph, y: str, channels: int, window: Window) -> str:
-    """ONNX takes every window that fits, and a layer may have asked for fewer."""
-    axes = zip(window.size, window.pad, window.pad_after, window.kernel, window.stride, window.dilation, strict=True)
-    fitting = [(n + before + after - (k - 1) * d - 1) // s + 1 for n, before, after, k, s, d in axes]
-    return graph.cropped(y, (ROWS, channels, *fitting), (ROWS, channels, *window.out))
+def _box(channels: int, start: Shape, size: Shape) -> p.Slice:
+    return p.Slice((ROWS, channels, *size), (0, 0, *start), (1,) * (2 + len(size)))
+
+
+def _windowed(graph: Graph, x: Blob, window: Window, fill: float, pools: bool = False) -> tuple[str, dict[str, Any]]:
+    """The input and attributes of an operator that takes every window that fits.
+
+    Its own padding serves if one amount gives the right number of windows at every size. Otherwise the input is padded
+    and cut beforehand.
+    """
+    options, pads, reach = {"kernel_shape": window.kernel, "strides": window.stride}, [], _reach(window)
+    for n, before, reached, stride in zip(window.size, window.pad, reach, window.stride, strict=True):
+        least = capacity(reached - before - n)
+        fitting = (
+            after for after in range(max(least, 0), least + stride) if (before + n + after - reached) // stride == 0
+        )
+        pads.append(next(fitting, -1))
+    pads = [*window.pad, *pads]
+    limits = window.kernel * 2 if pools else [np.inf] * len(pads)  # runtimes refuse more
+    if all(0 <= pad < limit for pad, limit in zip(pads, limits, strict=True)):
+        return graph.name(x), options | {"pads": pads}
+    return graph.sliced(x, x.shape, _box(x.shape[1], tuple(-pad for pad in window.pad), reach), fill), options
 
 
 def _transposed(graph: Graph, y: Blob, weight: Blob | np.ndarray, window: Window, groups: int, *bias: str) -> str:
-    axes = zip(window.out, window.kernel, window.stride, window.dilation, window.pad, window.pad_after, strict=True)
-    reached = [(out - 1) * s + (k - 1) * d + 1 - before - after for out, k, s, d, before, after in axes]
-    options = _geometry(window) | {"pads": window.pad + window.pad_after, "group": groups}
-    if tuple(reached) == window.size:
-        return graph.node("ConvTranspose", y, weight, *bias, **options)
+    options = {"kernel_shape": window.kernel, "strides": window.stride, "dilations": window.dilation, "group": groups}
+    channels, reach = weight.shape[1] * groups, _reach(window)
+    pads = [*window.pad, *(end - pad - n for end, pad, n in zip(reach, window.pad, window.size, strict=True))]
+    if not any(sizes_in(pads)) and min(pads) >= 0:
+        return graph.node("ConvTranspose", y, weight, *bias, **options, pads=pads)
     # Beyond the last window the result is the bias alone.
-    channels, x = weight.shape[1] * groups, graph.node("ConvTranspose", y, weight, **options)
-    x = graph.cropped(x, (ROWS, channels, *reached), (ROWS, channels, *window.size))
+    x = graph.node("ConvTranspose", y, weight, **options)
+    x = graph.sliced(x, (ROWS, channels, *reach), _box(channels, window.pad, window.size))
     return graph.node("Add", x, graph.node("Reshape", *bias, [channels] + [1] * window.rank)) if bias else x
 
 
 def pooled(graph: Graph, x: Blob, window: Window, operator: str) -> str:
     """`MaxPool`, or an `AveragePool` that always divides by the whole kernel."""
-    options: dict[str, Any] = {"kernel_shape": window.kernel, "strides": window.stride}
-    pads, y = window.pad + window.pad_after, graph.name(x)
-    if all(pad < size for pad, size in zip(pads, window.kernel * 2, strict=True)):
-        options["pads"] = pads
-    else:  # more than runtimes take
-        y = graph.padded(y, (0, 0, *window.pad), (0, 0, *window.pad_after), -np.inf if operator == "MaxPool" else 0.0)
-    if operator == "AveragePool":
-        options["count_include_pad"] = 1
-    return _first_windows(graph, graph.node(operator, y, **options), x.shape[1], window)
+    y, options = _windowed(graph, x, window, -np.inf if operator == "MaxPool" else 0.0, pools=True)
+    return graph.node(operator, y, **options, **({"count_include_pad": 1} if operator == "AveragePool" else {}))
 
 
 def spread(graph: Graph, y: Blob, window: Window) -> str:
     tiled = tuple(out * k for out, k in zip(window.out, window.kernel, strict=True))
-    if window.kernel == window.stride and window.size == tiled and not any(window.pad):
+    if window.kernel == window.stride and window.size == tiled and set(window.pad) == {0}:
         factors = np.array([1, 1, *window.kernel], np.float32)
         return graph.node("Resize", y, "", factors, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     return _transposed(graph, y, np.ones((y.shape[1], 1, *window.kernel), np.float32), window, y.shape[1])
