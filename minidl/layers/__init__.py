@@ -3,6 +3,7 @@
 from minidl.layers import initializers, neurons
 from minidl.layers.attention import Attention, Embedding, Positions
 from minidl.layers.base import Layer
+from minidl.layers.block import Block
 from minidl.layers.borders import Crop, Pad
 from minidl.layers.class_losses import (
     BinaryCrossEntropyLoss,
@@ -57,6 +58,7 @@ __all__ = [
     "BatchNorm",
     "BinaryAccuracy",
     "BinaryCrossEntropyLoss",
+    "Block",
     "ChannelPooling",
     "Channels",
     "Concat",

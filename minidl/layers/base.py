@@ -19,17 +19,21 @@ Phase = Literal["train", "test"]
 class Layer(Checked):
     """A step from the blobs named in `bottoms` to those named in `tops`.
 
-    `tops` defaults to `[name]`. In a layer with one input, `bottoms` defaults to the first top of the layer
-    before it in the same phase. A bare string is a list of one. `phase` is `"train"`, `"test"`, or None for both.
+    `name` defaults to the class in lower case and a count within the list, as in `convolution2`. `tops` defaults to
+    `[name]`. In a layer with one input, `bottoms` defaults to the first top of the layer before it in the same phase.
+    A bare string is a list of one. `phase` is `"train"`, `"test"`, or None for both.
     """
 
-    name: str
+    name: str = None  # type: ignore[assignment]  # until the layer is in a net
     bottoms: Sequence[str] = ()
     tops: Sequence[str] = ()
     phase: Phase | None = None
 
     keeps_values: ClassVar[bool] = False
     """Whether each top only rearranges the matching bottom, so that labels are still labels after it."""
+
+    within: ClassVar[tuple[str, ...]] = ()
+    """For a part of an opened block: the full names of the blocks around it, the outermost first."""
 
     _bools_are_numbers = True
 
@@ -46,16 +50,19 @@ class Layer(Checked):
         return hash((type(self), self.name))
 
     def __post_init__(self) -> None:
-        self.require("name", isinstance(self.name, str) and self.name != "", "a string that is not empty")
-        for argument in ("bottoms", "tops"):
+        self.require("name", isinstance(self.name, str | None) and self.name != "", "a string that is not empty")
+        self.require_names("bottoms", "tops")
+        self.settle("tops", self.tops or ((self.name,) if self.name else ()))
+        _check_declared(self)
+        self.check()
+
+    def require_names(self, *arguments: str) -> None:
+        for argument in arguments:
             given = getattr(self, argument)
             names = () if given is None else (given,) if isinstance(given, str) else given
             valid = isinstance(names, list | tuple) and all(isinstance(name, str) and name for name in names)
             self.require(argument, valid, "a blob's name or a list of names")
             self.settle(argument, tuple(names))
-        self.settle("tops", self.tops or (self.name,))
-        _check_declared(self)
-        self.check()
 
     def check(self) -> None:
         """Refuse arguments that cannot be right, with `require`, and put the others in one form, with `settle`."""
@@ -74,7 +81,7 @@ class Layer(Checked):
         return ()
 
     def __str__(self) -> str:
-        return f"{type(self).__name__} {brief(self.name)}"
+        return type(self).__name__ + ("" if self.name is None else f" {brief(self.name)}")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, along, last_axes, per_axis
+from minidl.layers.spatial import Sizes, along, last_axes, per_axis, resized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,10 +121,11 @@ class Pad(Layer):
         if self.mode == "reflect" and max(before, after) >= size:
             raise ShapeError(f"axis {axis} of {describe(x.shape)} is too short to reflect {max(before, after)} values.")
 
-        def border(width: int, edge: slice, mirrored: slice) -> list[Blob]:
-            shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
-            return [ops.broadcast(along(x, axis, edge if self.mode == "edge" else mirrored), shape)] if width else []
+        def border(width: int, edge: int, mirrored: int) -> Blob:
+            if self.mode == "edge":
+                return ops.broadcast(along(x, axis, edge, 1), resized(x.shape, axis, width))
+            return ops.flip(along(x, axis, mirrored, width), axis)
 
-        start = border(before, slice(1), slice(before, 0, -1))
-        end = border(after, slice(-1, None), slice(-2, -2 - after, -1))
+        start = [border(before, 0, 1)] if before else []
+        end = [border(after, size - 1, size - 1 - after)] if after else []
         return ops.concatenate([*start, x, *end], axis)

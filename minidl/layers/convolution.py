@@ -13,8 +13,9 @@ from minidl.layers.weighted import Weighted
 class Convolution(Sliding, Weighted):
     """`n_filter` filters, slid without flipping. The weight is `(n_filter, channels / n_group, *kernel)`.
 
-    `pad="same"` gives `ceil(size / stride)` outputs, with any odd padding at the end. With `n_group`, each group of
-    filters sees its own part of the channels; `n_group=channels` is a depthwise convolution.
+    `pad="same"` gives `ceil(size / stride)` outputs, with any odd padding at the end. `pad="causal"` gives as many,
+    with all padding at the start, so that no output sees a later input. With `n_group`, each group of filters sees
+    its own part of the channels; `n_group=channels` is a depthwise convolution.
     """
 
     n_filter: int
@@ -43,9 +44,9 @@ class Convolution(Sliding, Weighted):
 class Deconvolution(Convolution):
     """The transpose of a convolution. The weight is `(channels, n_filter / n_group, *kernel)`.
 
-    Each axis grows to `(size - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad`, or with `pad="same"` to
-    `size * stride`. With `tied_to`, the name or `param_key` of an earlier convolution, it uses that layer's weight
-    and has only a bias of its own.
+    Each axis grows to `(size - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad`, or with `pad="same"` or
+    `"causal"` to `size * stride`. With `tied_to`, the name or `param_key` of an earlier convolution, it uses that
+    layer's weight and has only a bias of its own.
     """
 
     tied_to: str | None = None
@@ -63,7 +64,9 @@ class Deconvolution(Convolution):
         whole = [(n - 1) * s + (k - 1) * d + 1 for n, k, s, d in zip(out, kernel, stride, dilation, strict=True)]
         if isinstance(self.pad, str):
             size = tuple(n * s for n, s in zip(out, stride, strict=True))
-            pad = tuple(max(0, reach - n) // 2 for reach, n in zip(whole, size, strict=True))
+            pad = tuple(
+                0 if self.pad == "causal" else max(0, reach - n) // 2 for reach, n in zip(whole, size, strict=True)
+            )
         else:
             pad = per_axis(self.pad, len(out))
             size = tuple(reach - 2 * p for reach, p in zip(whole, pad, strict=True))

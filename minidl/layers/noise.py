@@ -1,8 +1,9 @@
 """Layers that are random in training. What they draw follows from seed, name, iteration and position alone."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from minidl.graph import ROWS, Blob, ops
+from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import Sizes, per_axis
@@ -17,16 +18,27 @@ class RandomMask(Layer):
     def check(self) -> None:
         self.require_number("ratio", least=0, below=1)
 
+    def mask_shape(self, x: Blob) -> Shape:
+        return x.shape
+
     def forward(self, scope: Scope, x: Blob) -> Blob:
         if not (scope.training and self.ratio):
             return x
         threshold = round(self.ratio * 2**24) / 2**24  # exact in float32, so that every backend drops the same values
-        return x * (scope.uniform(x.shape) >= threshold)
+        return x * (scope.uniform(self.mask_shape(x)) >= threshold)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(RandomMask):
-    """In training, zero the fraction `ratio` of the values and scale the rest by `1 / (1 - ratio)`."""
+    """In training, zero the fraction `ratio` of the values and scale the rest by `1 / (1 - ratio)`.
+
+    With `over="channels"`, each channel of a row is kept or dropped whole.
+    """
+
+    over: Literal["values", "channels"] = "values"
+
+    def mask_shape(self, x: Blob) -> Shape:
+        return x.shape if self.over == "values" else x.shape[:2] + (1,) * (x.ndim - 2)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         return super().forward(scope, x) * (1 / (1 - self.ratio)) if scope.training else x

@@ -43,7 +43,7 @@ class Pooling(Sliding):
         axes = zip(window.size, window.out, window.kernel, window.stride, window.pad, strict=True)
         counts = reduce(np.multiply.outer, [np.minimum(k, n + 2 * p - s * np.arange(out)) for n, out, k, s, p in axes])
         whole = prod(window.kernel)
-        return whole if self.pad == "same" or (counts == whole).all() else counts
+        return whole if isinstance(self.pad, str) or (counts == whole).all() else counts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,17 @@
 """What a layer's `forward` can ask of the net that it is in."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from minidl.data import Labels
-from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
+from minidl.errors import ConfigError, DataError, ShapeError, WiringError, did_you_mean
 from minidl.graph import Blob, Shape, hashing, ops
 from minidl.graph.primitives import Uniform, Variable
+from minidl.graph.sizes import Condition, Size
 from minidl.layers.base import Layer
 from minidl.layers.initializers import Start, initial_values
 
@@ -48,6 +50,7 @@ class Registry:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     updates: dict[str, Blob] = field(default_factory=dict)
     measurements: dict[str, Measurement] = field(default_factory=dict)
+    conditions: list[Condition] = field(default_factory=list)  # on the sizes of each row, where those differ
     outside: Mapping[str, Parameter] = field(default_factory=dict)  # of the net's layers that this graph leaves out
 
 
@@ -65,8 +68,9 @@ class Scope:
     training: bool = False
     frozen: bool = False  # the solver holds this layer still
     channel_axis: Callable[[Blob], int | None] = channels_first  # in raw data, where the next convolution reads them
-    labels_checked: bool = False  # the last bottom comes from a data layer, which refuses labels out of range
+    labels_checked: bool = False  # the last bottom comes from a data layer, which checks `labels` and `tokens`
     labels: Labels | None = None  # set by a layer whose last bottom holds class labels
+    tokens: int | None = None  # set by a layer whose last bottom holds whole numbers from 0 to below this
     consulted: Sequence[Shape] = ()  # of the blobs in `layer.consults`
     _draws: int = 0
     _states: dict[Blob, str] = field(default_factory=dict)
@@ -97,7 +101,9 @@ class Scope:
         return self._register(new)
 
     def borrow(self, name: str) -> Blob:
-        """A parameter that an earlier layer made, by its full name."""
+        """A parameter that an earlier layer made, by its full name or by that within an enclosing block."""
+        known = self.registry.parameters.keys() | self.registry.outside
+        name = next((full for block in self.layer.within[::-1] if (full := f"{block}/{name}") in known), name)
         if not (found := self.registry.parameters.get(name) or self.registry.outside.get(name)):
             raise WiringError(f"no layer before it has {name!r}. {did_you_mean(name, self.registry.parameters)}")
         return self._register(found if name in self.registry.parameters else replace(found, layers=[]))
@@ -127,6 +133,13 @@ class Scope:
         axes = tuple(axis for axis in range(1, x.ndim) if axis not in keep)
         self.registry.measurements.setdefault(measured.name, Measurement(statistic, x, axes))
         return ops.reshape(self._register(measured), [size if axis in keep else 1 for axis, size in enumerate(x.shape)])
+
+    def require_size(self, size: Any, why: str, least: float = -math.inf, most: float = math.inf) -> None:
+        """A row whose `size`, such as `x.shape[2]`, is not from `least` to `most` is a `DataError` that says `why`."""
+        if isinstance(size, Size):
+            self.registry.conditions.append(Condition(size, least, most, self.layer.name, why))
+        elif not least <= size <= most:
+            raise DataError(f"{why}.")
 
     def uniform(self, shape: Sequence[int]) -> Blob:
         """Random numbers in [0, 1), new at each call and iteration, and the same on every backend."""

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.graph import Blob, Shape, Window
+from minidl.graph import Blob, Shape, Window, ops
 from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 
@@ -19,8 +19,13 @@ def per_axis(sizes: Sizes, rank: int) -> tuple[int, ...]:
     return sizes if isinstance(sizes, tuple) else (sizes,) * rank
 
 
-def along(x: Blob, axis: int, index: slice) -> Blob:
-    return x[(slice(None),) * axis + (index,)]
+def along(x: Blob, axis: int, start: int, size: int) -> Blob:
+    """As `ops.crop`, on one axis."""
+    return ops.crop(x, [start * (each == axis) for each in range(x.ndim)], resized(x.shape, axis, size))
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def need_axes(x: Blob, least: int) -> None:
@@ -51,7 +56,7 @@ class Sliding(Layer):
         if self.stride is not None:
             self.require_sizes("stride")
         if isinstance(self.pad, str):
-            self.require("pad", self.pad == "same", '"same", a whole number or a tuple')
+            self.require("pad", self.pad in ("same", "causal"), '"same", "causal", a whole number or a tuple')
         else:
             self.require_sizes("pad", least=0)
         for argument, sizes in self._tuples().items():
@@ -94,7 +99,7 @@ class Sliding(Layer):
             span = (k - 1) * d + 1
             if isinstance(self.pad, str):
                 out = -(-n // s)
-                pad = max(0, (out - 1) * s + span - n) // 2
+                pad = span - 1 if self.pad == "causal" else max(0, (out - 1) * s + span - n) // 2
             else:
                 pad = per_axis(self.pad, len(size))[axis]
                 room = n + 2 * pad - span

@@ -14,6 +14,7 @@ from minidl.data import Labels
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
+from minidl.graph.sizes import Size, capacity
 from minidl.layers.base import Layer
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
@@ -84,27 +85,37 @@ class Concat(AlongAxis):
 
 @dataclass(frozen=True, kw_only=True)
 class Slice(AlongAxis):
-    """Cuts its bottom along `axis` into one piece for each top: at `points`, or else into equal pieces."""
+    """Cuts its bottom along `axis` into one piece for each top: at `points`, or else into equal pieces.
+
+    A negative point counts from the end.
+    """
 
     points: Sizes | None = None
 
     def check(self) -> None:
         super().check()
         if self.points is not None:
-            self.require_sizes("points")
-            points = per_axis(self.points, 1)
-            valid = len(points) == len(self.tops) - 1 and all(a < b for a, b in itertools.pairwise(points))
-            self.require("points", valid, f"{len(self.tops) - 1} rising numbers, one fewer than its tops")
+            self.require_sizes("points", least=-np.inf)
+            points, count = per_axis(self.points, 1), max(0, len(self.tops) - 1)
+            rising = 0 not in points and all(a < b or a * b < 0 for a, b in itertools.pairwise(points))
+            self.require("points", len(points) == count and rising, f"{count} rising numbers, one fewer than its tops")
 
     def forward(self, scope: Scope, x: Blob) -> list[Blob]:
         axis, pieces = within_row(self.axis, x), len(self.tops)
         size = x.shape[axis]
-        if self.points is None and size % pieces:
+        if self.points is not None:
+            points = [point if point > 0 else size + point for point in per_axis(self.points, 1)]
+        elif isinstance(size, Size) or size % pieces == 0:
+            scope.require_size(size % pieces, f"it has no {pieces} equal pieces", most=0)
+            points = [size // pieces * piece for piece in range(1, pieces)]
+        else:
             raise ShapeError(f"axis {axis} of {describe(x.shape)} has no {pieces} equal pieces. Give `points`.")
-        points = range(size // pieces, size, size // pieces) if self.points is None else per_axis(self.points, 1)
-        if any(point >= size for point in points):
-            raise ShapeError(f"points={self.points} lie beyond axis {axis} of {describe(x.shape)}.")
-        return [along(x, axis, slice(*ends)) for ends in itertools.pairwise([0, *points, size])]
+        ends = list(itertools.pairwise([0, *points, size]))
+        if any(capacity(stop - start) < 1 for start, stop in ends):
+            raise ShapeError(f"points={self.points} lie beyond axis {axis} of {describe(x.shape)}, or do not rise.")
+        for start, stop in ends:
+            scope.require_size(stop - start, "it is too short", least=1)
+        return [along(x, axis, start, stop - start) for start, stop in ends]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from minidl.data import Labels
 from minidl.errors import BackendError, ConfigError, MinidlError, ShapeError, WiringError
-from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops
+from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops, padding
 from minidl.graph.primitives import Feed
 from minidl.graph.shapes import describe, row_size
 from minidl.layers.base import Layer
@@ -38,6 +38,7 @@ class Graph(Registry):
     scores: dict[str, Scoring] = field(default_factory=dict)
     details: list[Scoring] = field(default_factory=list)  # what the report shows besides the scores
     labels: dict[str, Labels] = field(default_factory=dict)  # what the layers expect of the data's tops
+    tokens: dict[str, int] = field(default_factory=dict)  # the data's tops that hold whole numbers from 0 to below this
     label_sources: dict[str, str] = field(default_factory=dict)  # for a blob, the top of the data whose values it has
     computed_labels: dict[str, int] = field(default_factory=dict)  # by layer, the classes of labels that nothing checks
     frozen: Collection[str] = ()
@@ -67,6 +68,7 @@ def wire(
 
     With `only`, it has just those layers and is for predicting: losses do not read their targets.
     `at_top(name, blob)` may replace a top. `parameters` has those of the layers left out, which others may be tied to.
+    Shapes may hold sizes that vary. Then a layer that cannot honour them raises `VariableSizeError`.
     """
     channels = ChannelPass(layers)
 
@@ -84,7 +86,11 @@ def wire(
 
     first = wired({})
     on_labels = layers_on_labels(layers, first.read_as_labels, classes) if first.graph.computed_labels else {}
-    return (wired(on_labels) if on_labels else first).graph
+    graph = (wired(on_labels) if on_labels else first).graph
+    if padding.symbols(graph.blobs.values()):
+        terms = (term for scoring in [*graph.scores.values(), *graph.details] for term in scoring.terms)
+        graph.conditions += padding.conditions([*graph.blobs.values(), *terms, *graph.updates.values()])
+    return graph
 
 
 @contextmanager
@@ -119,6 +125,8 @@ class _Wiring:
         tops = self._add_score(layer, scope) if isinstance(layer, Score) else self._forward(layer, scope)
         if scope.labels is not None:
             self._note_labels(layer, scope.labels)
+        if scope.tokens is not None and (source := sources.get(layer.bottoms[-1])):
+            self.graph.tokens[source] = min(scope.tokens, self.graph.tokens.get(source, scope.tokens))
         if isinstance(layer, Metric):
             return
         if len(tops) != len(layer.tops):

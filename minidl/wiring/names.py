@@ -1,11 +1,12 @@
-"""The layers of one phase, with their bottoms filled in, in an order in which they can run."""
+"""The layers of one phase, with blocks opened and bottoms filled in, in an order in which they can run."""
 
-import copy
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 
 from minidl.errors import WiringError, did_you_mean
 from minidl.layers.base import Layer, Phase
+from minidl.layers.block import Block, BlockEnd, changed, named
 from minidl.layers.data import DataLayer
 from minidl.layers.scores import Metric, Score
 from minidl.text import brief
@@ -13,14 +14,15 @@ from minidl.text import brief
 
 def arrange(layers: Sequence[Layer], phase: Phase) -> list[Layer]:
     """A phase without data of its own borrows the other's data layer, for its names and shapes."""
+    layers = named(layers)
     has_data = any(isinstance(layer, DataLayer) and layer.phase in (phase, None) for layer in layers)
     chosen = [
         layer for layer in layers if layer.phase in (phase, None) or (isinstance(layer, DataLayer) and not has_data)
     ]
     if not any(isinstance(layer, DataLayer) for layer in chosen):
         raise WiringError("The net has no data. Start it with md.HDF5Data, md.MemoryData or md.Input.")
+    chosen = _opened(chosen, phase)
     _refuse_duplicates(chosen, phase)
-    chosen = [_with_bottoms(layer, before) for before, layer in zip([None, *chosen], chosen, strict=False)]
     makers = {top: layer for layer in chosen for top in layer.tops}
     for layer in chosen:
         for blob in _reads(layer):
@@ -49,13 +51,13 @@ def _reads(layer: Layer) -> tuple[str, ...]:
 
 
 def _refuse_duplicates(layers: list[Layer], phase: Phase) -> None:
-    named: dict[str, Layer] = {}
+    names: set[str] = set()
     makers: dict[str, Layer] = {}
     for layer in layers:
-        if layer.name in named:
+        if layer.name in names:
             fix = ', or give the test data phase="test"' if isinstance(layer, DataLayer) else ""
             raise WiringError(f"Two layers of the {phase} phase are named {layer.name!r}. Rename one{fix}.")
-        named[layer.name] = layer
+        names.add(layer.name)
         for top in layer.tops:
             if top in makers:
                 fix = "Give each its own top; no layer works in place."
@@ -65,24 +67,74 @@ def _refuse_duplicates(layers: list[Layer], phase: Phase) -> None:
             makers[top] = layer
 
 
+def _opened(layers: list[Layer], phase: Phase, start: Layer | None = None) -> list[Layer]:
+    """With each block replaced by its parts. `start` stands before the first layer."""
+    _refuse_duplicates(layers, phase)
+    opened = []
+    for before, layer in zip([start, *layers], layers, strict=False):
+        layer = layer if isinstance(layer, DataLayer) else _with_bottoms(layer, before)
+        opened += _parts(layer, phase) if isinstance(layer, Block) else [layer]
+    return opened
+
+
+def _parts(block: Block, phase: Phase) -> list[Layer]:
+    """Under the names that they have outside the block, and then a `BlockEnd`."""
+    outside = dict(zip(block.inputs, block.bottoms, strict=True))
+    given = named(Block(name=block.name, layers=block.parts()).layers)
+    try:
+        start = Layer(name=block.inputs[0]) if block.inputs else None
+        parts = _opened([each for each in given if each.phase in (phase, None)], phase, start)
+        makers = {top: part for part in parts for top in part.tops}
+        for part in parts:
+            if hidden := outside.keys() & part.tops:
+                raise WiringError(f"{part} makes the blob {min(hidden)!r}, which is one of the `inputs`. Rename it.")
+            for blob in (blob for blob in _reads(part) if blob not in makers and blob not in outside):
+                why = _why_missing(blob, given, dict.fromkeys(outside, block) | makers, phase)
+                fix = "A blob from outside comes in through the block's `bottoms` and `inputs`."
+                raise WiringError(f"{part} reads the blob {brief(blob)}, {why} {fix}")
+        results = next((part.tops for part in reversed(parts) if not isinstance(part, Metric)), block.inputs[:1])
+        if len(results) != len(block.tops):
+            raise WiringError(f"its last layer gives {list(results)}, so the block needs a name in `tops` for each.")
+    except WiringError as error:
+        raise WiringError(f"In {block}: {error}") from None
+
+    def full(blobs: Iterable[str]) -> tuple[str, ...]:
+        return tuple(outside.get(blob, f"{block.name}/{blob}") for blob in blobs)
+
+    def moved(part: Layer) -> Layer:
+        arguments = {field.name: getattr(part, field.name) for field in fields(part)}
+        consulted = {key: full([x])[0] for key, x in arguments.items() if isinstance(x, str) and x in part.consults}
+        return changed(
+            changed(part, **consulted),
+            name=f"{block.name}/{part.name}",
+            bottoms=full(part.bottoms),
+            tops=full(part.tops),
+            phase=part.phase or block.phase,
+            within=(block.name, *(f"{block.name}/{inner}" for inner in part.within)),
+        )
+
+    end = BlockEnd(name=block.name, bottoms=full(results), tops=block.tops, phase=block.phase)
+    return [*map(moved, parts), changed(end, kind=type(block).__name__)]
+
+
 def _with_bottoms(layer: Layer, before: Layer | None) -> Layer:
-    if isinstance(layer, DataLayer):
-        return layer
     inputs = list(inspect.signature(layer.forward).parameters.values())[1:]
     positional = [each for each in inputs if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     any_more = any(each.kind == each.VAR_POSITIONAL for each in inputs)
-    names = [each.name for each in positional if each.default is each.empty]
+    names, most, fix = [each.name for each in positional if each.default is each.empty], len(positional), ""
+    if isinstance(layer, Block):
+        names, most, any_more = list(layer.inputs), len(layer.inputs), False
+        fix = " A block has one bottom for each of its `inputs`."
     if not layer.bottoms and len(names) == 1:
         if before is None or isinstance(before, Score):
             reason = f"{before} before it gives a score" if before else "no layer comes before it"
             raise WiringError(f"{layer} has no `bottoms`, and {reason}. Name its input: bottoms=[…].")
-        layer = copy.copy(layer)
-        layer.settle("bottoms", tuple(before.tops[:1]))
+        layer = changed(layer, bottoms=tuple(before.tops[:1]))
     count = len(layer.bottoms)
-    if count < max(len(names), any_more) or (count > len(positional) and not any_more):
+    if count < max(len(names), any_more) or (count > most and not any_more):
         wanted = ", ".join(names + ["…"] * any_more)
         raise WiringError(
-            f"{layer} takes bottoms=[{wanted}], and was given {brief(list(layer.bottoms)) if count else 'none'}."
+            f"{layer} takes bottoms=[{wanted}], and was given {brief(list(layer.bottoms)) if count else 'none'}.{fix}"
         )
     return layer
 
