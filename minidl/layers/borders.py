@@ -8,6 +8,7 @@ import numpy as np
 from minidl.errors import ShapeError, WiringError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
+from minidl.graph.sizes import capacity
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import Sizes, along, last_axes, per_axis, resized
@@ -104,28 +105,29 @@ class Pad(Layer):
         after = before if self.pad_after is None else per_axis(self.pad_after, len(before))
         if len(after) != len(before):
             raise ShapeError(f"pad_after={after} needs {len(before)} numbers, like pad={before}.")
-        kept = x.ndim - len(before)
-        if self.mode != "constant":
-            for axis, sides in enumerate(zip(before, after, strict=True), start=kept):
-                x = self._extended(x, axis, *sides)
-            return x
-        corner = [*[0] * kept, *(-each for each in before)]
-        shape = (*x.shape[:kept], *map(sum, zip(before, x.shape[kept:], after, strict=True)))
-        y = ops.crop(x, corner, shape)
-        if self.value:
-            y = y + np.pad(np.zeros(x.shape[kept:]), list(zip(before, after, strict=True)), constant_values=self.value)
-        return y
+        for axis, sides in enumerate(zip(before, after, strict=True), start=x.ndim - len(before)):
+            x = padded(scope, x, axis, *sides, self.mode, self.value)
+        return x
 
-    def _extended(self, x: Blob, axis: int, before: int, after: int) -> Blob:
-        size = x.shape[axis]
-        if self.mode == "reflect" and max(before, after) >= size:
-            raise ShapeError(f"axis {axis} of {describe(x.shape)} is too short to reflect {max(before, after)} values.")
 
-        def border(width: int, edge: int, mirrored: int) -> Blob:
-            if self.mode == "edge":
-                return ops.broadcast(along(x, axis, edge, 1), resized(x.shape, axis, width))
-            return ops.flip(along(x, axis, mirrored, width), axis)
+def padded(
+    scope: Scope, x: Blob, axis: int, before: int, after: int, mode: str = "constant", value: float = 0.0
+) -> Blob:
+    """As `Pad`, on one axis."""
+    size = x.shape[axis]
+    if mode == "constant":
+        y, inside = (along(each, axis, -before, before + size + after) for each in (x, ops.full(x.shape, 1)))
+        return ops.where(inside, y, value) if value else y
+    if mode == "reflect":
+        if (width := max(before, after)) >= capacity(size):
+            raise ShapeError(f"axis {axis} of {describe(x.shape)} is too short to reflect {width} values.")
+        scope.require_size(size, f"it is too short to reflect {width} values", least=width + 1)
 
-        start = [border(before, 0, 1)] if before else []
-        end = [border(after, size - 1, size - 1 - after)] if after else []
-        return ops.concatenate([*start, x, *end], axis)
+    def border(width: int, edge: int, mirrored: int) -> Blob:
+        if mode == "edge":
+            return ops.broadcast(along(x, axis, edge, 1), resized(x.shape, axis, width))
+        return ops.flip(along(x, axis, mirrored, width), axis)
+
+    start = [border(before, 0, 1)] if before else []
+    end = [border(after, size - 1, size - 1 - after)] if after else []
+    return ops.concatenate([*start, x, *end], axis)

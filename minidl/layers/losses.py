@@ -14,9 +14,11 @@ class RegressionLoss(Loss):
     """A loss of `bottoms=[prediction, target]`.
 
     With `standardize=True` the net learns the target's standardized channels, and predicts in the target's own units.
+    With `skip_missing=True` a target that is NaN adds nothing to the loss or the gradient, and is no bad row.
     """
 
     standardize: bool = False
+    skip_missing: bool = False
 
     def penalty(self, difference: Blob) -> Blob:
         raise NotImplementedError
@@ -26,7 +28,10 @@ class RegressionLoss(Loss):
         if self.standardize:
             mean, deviation = _units(scope, target)
             target = (target - mean) / deviation
-        return row_sum(self.penalty(prediction - target))
+        difference = prediction - target
+        if self.skip_missing:
+            difference = ops.where(ops.equal(target, target), difference, 0)
+        return row_sum(self.penalty(difference))
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         if not self.standardize:

@@ -59,39 +59,67 @@ class BatchNorm(Normalization):
     def forward(self, scope: Scope, x: Blob) -> Blob:
         channel = scope.channel_axis(x)
         shape = tuple(size if axis == channel else 1 for axis, size in enumerate(x.shape))
-        axes = [axis for axis in range(x.ndim) if axis != channel]
         affine = self.scale_and_bias(scope, shape)
         weight = scope.state("factor", [1], 0.0, key=self.param_key) if self.debias else None
-        running_mean = scope.state("mean", [prod(shape)], 0.0, key=self.param_key)
-        running_variance = scope.state("variance", [prod(shape)], 1.0, key=self.param_key)
+        starts = {"mean": 0.0, "variance": 1.0}
+        running = [scope.state(name, [prod(shape)], start, key=self.param_key) for name, start in starts.items()]
+        from_batch = scope.training and not (scope.is_frozen("mean") or self.use_global_stats)
+        y = batch_norm(
+            scope,
+            x,
+            channel,
+            affine,
+            running,
+            eps=self.eps,
+            momentum=self.momentum,
+            from_batch=from_batch,
+            weight=weight,
+        )
+        return self.activate(scope, y)
 
-        from_batch = scope.training and not (scope.frozen or self.use_global_stats)
-        if from_batch and scope.registry.batch_size == 1 and shape[1:] == x.shape[1:]:
-            raise ConfigError(
-                "a batch of one value for each channel has no variance. Raise batch_size, or use LayerNorm."
-            )
-        if from_batch:
-            mean, variance = _batch_moments(x, axes)
-            count, rate = ops.count(x, axes), ops.constant(1 - self.momentum)
-            if weight is not None:
-                scope.update(weight, weight * self.momentum + 1)
-                rate = 1 / (weight * self.momentum + 1)
-            unbiased = variance * (count / ops.maximum(count - 1, 1))
-            for running, new in ((running_mean, mean), (running_variance, unbiased)):
-                scope.update(running, _moved(running, ops.reshape(new, running.shape), rate))
-        else:
-            mean, variance = ops.reshape(running_mean, shape), ops.reshape(running_variance, shape)
-        inverse = 1 / ops.sqrt(variance + self.eps)
-        factor = inverse * affine[0] if affine else inverse
-        y = (x - mean) * factor + affine[1] if affine else (x - mean) * factor
 
-        def rule(g: Blob) -> list[Blob]:
-            total = ops.sum(g, axes, keepdims=True)
-            along = ops.sum(g * (x - mean), axes, keepdims=True) * inverse
-            back = (g - total / count - (x - mean) * (along * inverse / count)) * factor
-            return [back, along, total] if affine else [back]
+def batch_norm(
+    scope: Scope,
+    x: Blob,
+    channel: int | None,
+    affine: Sequence[Blob],
+    running: Sequence[Blob],
+    *,
+    eps: float,
+    momentum: Blob | float,
+    from_batch: bool,
+    weight: Blob | None = None,
+) -> Blob:
+    """`affine` has the scale and bias, shaped to broadcast, and `running` the states of the mean and variance.
 
-        return self.activate(scope, ops.with_gradient(y, [x, *affine], rule) if from_batch else y)
+    Either may be empty. `weight` is the state by which the running figures are debiased.
+    """
+    shape = tuple(size if axis == channel else 1 for axis, size in enumerate(x.shape))
+    axes = [axis for axis in range(x.ndim) if axis != channel]
+    if from_batch and scope.registry.batch_size == 1 and shape[1:] == x.shape[1:]:
+        raise ConfigError("a batch of one value for each channel has no variance. Raise batch_size, or use LayerNorm.")
+    if from_batch:
+        mean, variance = _batch_moments(x, axes)
+        count, rate = ops.count(x, axes), ops.constant(1 - momentum)
+        if weight is not None:
+            scope.update(weight, weight * momentum + 1)
+            rate = 1 / (weight * momentum + 1)
+        unbiased = variance * (count / ops.maximum(count - 1, 1))
+        for state, new in zip(running, (mean, unbiased), strict=False):
+            scope.update(state, _moved(state, ops.reshape(new, state.shape), rate))
+    else:
+        mean, variance = (ops.reshape(state, shape) for state in running)
+    inverse = 1 / ops.sqrt(variance + eps)
+    factor = inverse * affine[0] if affine else inverse
+    y = (x - mean) * factor + affine[1] if affine else (x - mean) * factor
+
+    def rule(g: Blob) -> list[Blob]:
+        total = ops.sum(g, axes, keepdims=True)
+        along = ops.sum(g * (x - mean), axes, keepdims=True) * inverse
+        back = (g - total / count - (x - mean) * (along * inverse / count)) * factor
+        return [back, along, total] if affine else [back]
+
+    return ops.with_gradient(y, [x, *affine], rule) if from_batch else y
 
 
 def _moved(average: Blob, new: Blob, rate: Blob) -> Blob:
@@ -103,13 +131,19 @@ def _moved(average: Blob, new: Blob, rate: Blob) -> Blob:
 def _batch_moments(x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
     """Each row's own moments are combined, so that only small blobs are summed over rows."""
     row_mean, row_variance = x, ops.constant(0)
-    if any(x.shape[axis] > 1 for axis in axes[1:]):
+    if any(x.shape[axis] != 1 for axis in axes[1:]):
         first = _first(x, axes[1:])
         row_mean = first + ops.mean(x - first, axes[1:], keepdims=True)
         row_variance = ops.mean((x - row_mean) ** 2, axes[1:], keepdims=True)
-    rough = ops.mean(row_mean, 0, keepdims=True)  # stands in for the first row, which no operation can pick
-    mean = rough + ops.mean(row_mean - rough, 0, keepdims=True)
-    return mean, ops.mean((row_mean - mean) ** 2 + row_variance, 0, keepdims=True)
+
+    def over_rows(values: Blob) -> Blob:
+        if isinstance(count := ops.count(x, axes[1:]), Blob):  # a row counts by its positions
+            return ops.sum(values * count, 0, keepdims=True) / ops.sum(count)
+        return ops.mean(values, 0, keepdims=True)
+
+    rough = over_rows(row_mean)  # stands in for the first row, which no operation can pick
+    mean = rough + over_rows(row_mean - rough)
+    return mean, over_rows((row_mean - mean) ** 2 + row_variance)
 
 
 def _first(x: Blob, axes: Sequence[int]) -> Blob:
@@ -123,6 +157,18 @@ def centred(x: Blob, axes: Sequence[int]) -> Blob:
     return shifted - ops.mean(shifted, axes, keepdims=True)
 
 
+def standardized(x: Blob, axes: Sequence[int], eps: float) -> Blob:
+    """With mean 0 and variance 1 over `axes` within each row."""
+    deviations = centred(x, axes)
+    inverse = 1 / ops.sqrt(ops.mean(deviations**2, axes, keepdims=True) + eps)
+
+    def rule(g: Blob) -> list[Blob]:
+        along = ops.mean(g * deviations, axes, keepdims=True) * inverse**2
+        return [(g - ops.mean(g, axes, keepdims=True) - deviations * along) * inverse]
+
+    return ops.with_gradient(deviations * inverse, [x], rule)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LayerNorm(Normalization):
     """Standardizes each row by itself: over `"all"` its values, or over the `"channels"` at each position."""
@@ -131,15 +177,7 @@ class LayerNorm(Normalization):
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 2)
-        axes = range(1, x.ndim if self.over == "all" else 2)
-        deviations = centred(x, axes)
-        inverse = 1 / ops.sqrt(ops.mean(deviations**2, axes, keepdims=True) + self.eps)
-
-        def rule(g: Blob) -> list[Blob]:
-            along = ops.mean(g * deviations, axes, keepdims=True) * inverse**2
-            return [(g - ops.mean(g, axes, keepdims=True) - deviations * along) * inverse]
-
-        y = ops.with_gradient(deviations * inverse, [x], rule)
+        y = standardized(x, range(1, x.ndim if self.over == "all" else 2), self.eps)
         affine = self.scale_and_bias(scope, (1, x.shape[1], *[1] * (x.ndim - 2)))
         return self.activate(scope, y * affine[0] + affine[1] if affine else y)
 

@@ -1,7 +1,7 @@
 """What a layer's `forward` can ask of the net that it is in."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,8 @@ from minidl.data import Labels
 from minidl.errors import ConfigError, DataError, ShapeError, WiringError, did_you_mean
 from minidl.graph import Blob, Shape, hashing, ops
 from minidl.graph.primitives import Uniform, Variable
-from minidl.graph.sizes import Condition, Size
+from minidl.graph.shapes import describe
+from minidl.graph.sizes import Condition, Size, VariableSizeError
 from minidl.layers.base import Layer
 from minidl.layers.initializers import Start, initial_values
 
@@ -47,10 +48,12 @@ class Registry:
 
     seed: int = 0
     batch_size: int | None = None  # known only in the graph that the solver trains
+    frozen: Collection[str] = ()  # names of layers and of parameters
     parameters: dict[str, Parameter] = field(default_factory=dict)
     updates: dict[str, Blob] = field(default_factory=dict)
     measurements: dict[str, Measurement] = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)  # on the sizes of each row, where those differ
+    tokens: dict[str, int] = field(default_factory=dict)  # the data's tops that hold whole numbers from 0 to below this
     outside: Mapping[str, Parameter] = field(default_factory=dict)  # of the net's layers that this graph leaves out
 
 
@@ -68,9 +71,9 @@ class Scope:
     training: bool = False
     frozen: bool = False  # the solver holds this layer still
     channel_axis: Callable[[Blob], int | None] = channels_first  # in raw data, where the next convolution reads them
-    labels_checked: bool = False  # the last bottom comes from a data layer, which checks `labels` and `tokens`
+    labels_checked: bool = False  # the last bottom comes from a data layer, which refuses labels out of range
     labels: Labels | None = None  # set by a layer whose last bottom holds class labels
-    tokens: int | None = None  # set by a layer whose last bottom holds whole numbers from 0 to below this
+    sources: Mapping[Blob, str] = field(default_factory=dict)  # for a bottom, the top of the data whose values it has
     consulted: Sequence[Shape] = ()  # of the blobs in `layer.consults`
     _draws: int = 0
     _states: dict[Blob, str] = field(default_factory=dict)
@@ -119,8 +122,12 @@ class Scope:
         """Give `state` this value after each training step, unless the layer is frozen."""
         if state not in self._states or value.shape != state.shape:
             raise ShapeError(f"scope.update needs a blob from scope.state and one of its shape, not {state}, {value}.")
-        if self.training and not self.frozen:
+        if self.training and not self.frozen and self._states[state] not in self.registry.frozen:
             self.registry.updates[self._states[state]] = value
+
+    def is_frozen(self, name: str) -> bool:
+        """Whether the solver holds this layer still, or its parameter or state `name`."""
+        return self.frozen or f"{self.layer.name}/{name}" in self.registry.frozen
 
     def measure(self, name: str, statistic: Literal["mean", "deviation"], x: Blob, keep: Sequence[int] = (1,)) -> Blob:
         """The mean or deviation of `x` over the training rows and every axis but those in `keep`.
@@ -141,6 +148,19 @@ class Scope:
         elif not least <= size <= most:
             raise DataError(f"{why}.")
 
+    def expect_tokens(self, bottom: Blob, n_token: int) -> bool:
+        """Have the data layer refuse all but whole numbers from 0 to `n_token` - 1. False if the net computes them."""
+        if n_token > 2**24:
+            raise ConfigError(f"it has {n_token:,} tokens, and blobs tell at most {2**24:,} apart.")
+        if top := self.sources.get(bottom):
+            self.registry.tokens[top] = min(n_token, self.registry.tokens.get(top, n_token))
+        return top is not None
+
+    def known_shape(self, name: str) -> Shape | None:
+        """The shape that this layer's parameter has already, if the net was built on other rows."""
+        known = self.registry.outside.get(f"{self.layer.name}/{name}")
+        return None if known is None else known.shape
+
     def uniform(self, shape: Sequence[int]) -> Blob:
         """Random numbers in [0, 1), new at each call and iteration, and the same on every backend."""
         self._draws += 1
@@ -159,6 +179,8 @@ class Scope:
         key: str | None = None,
         public_shape: Shape | None = None,
     ) -> Parameter:
+        if any(isinstance(size, Size) for size in shape):
+            raise VariableSizeError(f"its {name} would have the shape {describe(tuple(shape))}, which must be fixed.")
         name, shape, seed = f"{key or self.layer.name}/{name}", tuple(map(int, shape)), self.registry.seed
         if any(size < 1 for size in shape):
             raise ShapeError(f"{name!r} cannot have the shape {shape}: leave out the rows, as in x.shape[1:].")
@@ -166,7 +188,7 @@ class Scope:
         if isinstance(init, np.ndarray) and init.shape != public:
             raise ShapeError(f"{name!r} has the shape {public}, and the array to start it from has {init.shape}.")
         start = None if init is None else lambda: initial_values(init, public, hashing.key_of(seed, name))
-        return Parameter(name, Blob(Variable(shape, name)), public, kind, [], start)
+        return Parameter(name, Blob(Variable(shape or (1,), name)), public, kind, [], start)
 
     def _register(self, new: Parameter) -> Blob:
         first = self.registry.parameters.setdefault(new.name, new)

@@ -38,17 +38,15 @@ class Graph(Registry):
     scores: dict[str, Scoring] = field(default_factory=dict)
     details: list[Scoring] = field(default_factory=list)  # what the report shows besides the scores
     labels: dict[str, Labels] = field(default_factory=dict)  # what the layers expect of the data's tops
-    tokens: dict[str, int] = field(default_factory=dict)  # the data's tops that hold whole numbers from 0 to below this
     label_sources: dict[str, str] = field(default_factory=dict)  # for a blob, the top of the data whose values it has
     computed_labels: dict[str, int] = field(default_factory=dict)  # by layer, the classes of labels that nothing checks
-    frozen: Collection[str] = ()
     loss: Blob | None = None
 
     @property
     def learnt(self) -> list[Parameter]:
         """The parameters for the solver to update. Freezing one of the layers that share a parameter freezes it."""
         learnt = (each for each in self.parameters.values() if each.kind == "learnt")
-        return [each for each in learnt if not any(layer in self.frozen for layer in each.layers)]
+        return [each for each in learnt if not any(name in self.frozen for name in (each.name, *each.layers))]
 
 
 def wire(
@@ -72,8 +70,8 @@ def wire(
     """
     channels = ChannelPass(layers)
 
-    def wired(on_labels: Mapping[str, Labels]) -> "_Wiring":
-        graph = Graph(seed, batch_size, frozen=frozen, outside=parameters or {})
+    def wired(on_labels: Mapping[str, Labels], tokens: dict[str, int]) -> "_Wiring":
+        graph = Graph(seed, batch_size, frozen=frozen, tokens=tokens, outside=parameters or {})
         wiring = _Wiring(graph, channels, on_labels, training, only is not None, at_top)
         for layer in layers if only is None else only:
             with made_by(Origin(layer.name)), _blaming(layer, graph.blobs):
@@ -84,9 +82,9 @@ def wire(
         graph.loss = reduce(Blob.__add__, graph.losses.values()) if graph.losses else None
         return wiring
 
-    first = wired({})
+    first = wired({}, {})
     on_labels = layers_on_labels(layers, first.read_as_labels, classes) if first.graph.computed_labels else {}
-    graph = (wired(on_labels) if on_labels else first).graph
+    graph = (wired(on_labels, first.graph.tokens) if on_labels or first.graph.tokens else first).graph
     if padding.symbols(graph.blobs.values()):
         terms = (term for scoring in [*graph.scores.values(), *graph.details] for term in scoring.terms)
         graph.conditions += padding.conditions([*graph.blobs.values(), *terms, *graph.updates.values()])
@@ -117,7 +115,8 @@ class _Wiring:
 
     def add_data(self, layer: DataLayer, shapes: Mapping[str, Shape]) -> None:
         for top in layer.tops:
-            self._bind(top, *_blobs(Blob(Feed((ROWS, *shapes[top]), top))))
+            feed = Feed((ROWS, *shapes[top]), top, dtype="int32" if top in self.graph.tokens else "float32")
+            self._bind(top, *_blobs(ops.to_float(Blob(feed))))
             self.graph.label_sources[top] = top
 
     def add(self, layer: Layer) -> None:
@@ -125,8 +124,6 @@ class _Wiring:
         tops = self._add_score(layer, scope) if isinstance(layer, Score) else self._forward(layer, scope)
         if scope.labels is not None:
             self._note_labels(layer, scope.labels)
-        if scope.tokens is not None and (source := sources.get(layer.bottoms[-1])):
-            self.graph.tokens[source] = min(scope.tokens, self.graph.tokens.get(source, scope.tokens))
         if isinstance(layer, Metric):
             return
         if len(tops) != len(layer.tops):
@@ -142,14 +139,16 @@ class _Wiring:
         self._named.add(self.graph.blobs[name])
 
     def _scope(self, layer: Layer) -> Scope:
+        blobs, sources = self.graph.blobs, self.graph.label_sources
         return Scope(
             layer,
             self.graph,
             training=self.training,
             frozen=layer.name in self.graph.frozen,
             channel_axis=partial(self.channels.axis, layer),
-            labels_checked=bool(layer.bottoms) and layer.bottoms[-1] in self.graph.label_sources,
-            consulted=[self.graph.blobs[name].shape for name in layer.consults],
+            labels_checked=bool(layer.bottoms) and layer.bottoms[-1] in sources,
+            sources={blobs[name]: sources[name] for name in layer.bottoms if name in sources},
+            consulted=[blobs[name].shape for name in layer.consults],
         )
 
     def _forward(self, layer: Layer, scope: Scope) -> tuple[Blob, ...]:
@@ -185,6 +184,8 @@ class _Wiring:
         self.read_as_labels.append((blob, wanted))
         if (top := graph.label_sources.get(blob)) is None:
             graph.computed_labels |= {} if wanted.soft else {layer.name: wanted.n_classes}
+        elif top in graph.tokens and wanted.ignore is not None:
+            raise ConfigError(f"ignore_label would also change the tokens in {top!r}. Give the labels their own top.")
         elif top == blob or not wanted.soft:
             # The layers in between may cut or reshape the labels.
             wanted = wanted if wanted.soft else replace(wanted, positions=graph.blobs[top].shape[1:])
