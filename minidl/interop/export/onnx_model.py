@@ -17,6 +17,8 @@ from minidl.interop.export.names import Names
 from minidl.interop.export.onnx_graph import TYPES, Body, Graph, Node
 from minidl.interop.export.onnx_patterns import fused
 from minidl.interop.export.onnx_primitives import translated
+from minidl.interop.export.onnx_recurrent import recurrent
+from minidl.layers.dot_product import unblocked
 
 OPSET = 18  # runtimes refuse an opset newer than they are, so this is the oldest with the operators in use
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a file, less room for the nodes
@@ -40,7 +42,7 @@ def onnx_bytes(
     """`order` is that of the inputs. One with an offset is float64, and is rounded only after that is subtracted."""
     onnx = import_extra("onnx", "onnx")
     feeds = {blob.primitive.name: blob for blob in step.blobs() if isinstance(blob.primitive, p.Feed)}
-    inputs, step = {name: feeds[name] for name in order if name in feeds}, simplified(step)
+    inputs, step = {name: feeds[name] for name in order if name in feeds}, simplified(step.rewritten(unblocked))
     if not inputs:
         raise ConfigError(f"{list(step.outputs)} does not depend on the data, so there is nothing to export.")
     outputs = _outputs(step, inputs)
@@ -105,7 +107,9 @@ def _checked_zero(graph: Graph, conditions: Iterable[Condition]) -> str | None:
 def _translate(graph: Graph, items: Iterable[Blob | Loop]) -> None:
     for item in items:
         if isinstance(item, Loop):
-            _translate_loop(graph, item)
+            graph.layer = item.recurrence.origin.layer
+            if not recurrent(graph, item):
+                _translate_loop(graph, item)
         elif item not in graph.values:
             graph.layer = item.origin.layer
             varies = item.has_rows or symbols([item]) or isinstance(item.primitive, p.Uniform)
@@ -116,7 +120,7 @@ def _translate(graph: Graph, items: Iterable[Blob | Loop]) -> None:
 
 
 def _translate_loop(graph: Graph, loop: Loop) -> None:
-    graph.layer, carries = loop.recurrence.origin.layer, loop.carries
+    carries = loop.carries
     entries = [blob for blob in loop.body if isinstance(blob.primitive, p.Current)]
     stacks = [blob for blob in loop.exits if isinstance(blob.primitive, p.Stack)]
     sources = [graph.name(blob.inputs[0]) for blob in (*carries, *entries)]

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from minidl.graph import Blob, Step, ops, primitives as p
+from minidl.graph import Blob, Shape, Step, ops, primitives as p
 from minidl.graph.passes import simplified
 from minidl.interop.export.onnx_graph import Graph
 from minidl.interop.export.onnx_products import pooled, product
@@ -25,10 +26,10 @@ def fused(graph: Graph, blob: Blob) -> str | None:
             same = total.shape == blob.shape and np.allclose(factor, 1, rtol=2e-7, atol=0)
             return mean if same else graph.node("Mul", mean, factor)
         case p.Map("divide"), _, [_, p.Reduce("sum", (axis,))]:
-            if x := _argument(blob, partial(ops.softmax, axis=axis)):
+            if x := arguments(blob, partial(ops.softmax, axis=axis), blob.shape):
                 return graph.node("Softmax", *x, axis=axis)
         case p.Map("divide"), _, [p.Map("where"), _]:
-            if x := _argument(blob, ops.sigmoid):
+            if x := arguments(blob, ops.sigmoid, blob.shape):
                 return graph.node("Sigmoid", *x)
     return None
 
@@ -37,20 +38,26 @@ def _is_bias(graph: Graph, bias: Blob, y: Blob) -> bool:
     return graph.is_fixed(bias) and y.ndim > 1 and bias.shape == (1, y.shape[1], *[1] * (y.ndim - 2))
 
 
-def _argument(blob: Blob, function: Callable[[Blob], Blob]) -> list[Blob]:
-    """`[x]` if `blob` is `function(x)`, else nothing."""
-    unknown = Blob(p.Feed(blob.shape, ""))
-    pending = [(simplified(Step({"y": function(unknown)})).outputs["y"], blob)]
-    found = set()
+def arguments(blob: Blob, function: Callable[..., Blob], *shapes: Shape) -> list[Blob]:
+    """Blobs of these `shapes` of which `blob` is the `function`, or nothing if there are none."""
+    unknowns = [Blob(p.Feed(shape, str(number))) for number, shape in enumerate(shapes)]
+    pattern = simplified(Step({"y": function(*unknowns)})).outputs["y"]
+    pending, found = [(pattern, blob)], dict[Blob, Blob]()
     while pending:
         wanted, actual = pending.pop()
-        if wanted is unknown:
-            found.add(actual)
-        elif (wanted.primitive, wanted.shape) == (actual.primitive, actual.shape):
-            pending.extend(zip(wanted.inputs, actual.inputs, strict=True))
-        else:
+        if wanted in found:
+            fits = found[wanted] is actual
+        elif fits := wanted.shape == actual.shape and (wanted in unknowns or _kind(wanted) == _kind(actual)):
+            found[wanted] = actual
+            pending.extend(zip(wanted.inputs, actual.inputs, strict=False))
+        if not fits:
             return []
-    return list(found) if len(found) == 1 else []
+    return [found[x] for x in unknowns]
+
+
+def _kind(blob: Blob) -> Any:
+    """What it does to its inputs, in whichever scan."""
+    return type(blob.primitive), len(blob.inputs), vars(blob.primitive) | {"scan": None}
 
 
 def _concatenation(graph: Graph, total: Blob) -> str | None:
