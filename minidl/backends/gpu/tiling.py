@@ -2,7 +2,7 @@
 
 import itertools
 from functools import lru_cache
-from math import prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 from minidl.graph.shapes import Shape, ceil_div
@@ -12,6 +12,7 @@ THREADS = 256
 GEMM_THREADS, SKEW = 128, 4  # as in kernels.cuh
 SHARED_FLOATS = 48 * 1024 // 4  # what every device gives a block without being asked
 DEEPEST = 32
+_ELEMENTS_FOR_AN_INDEX = 3000  # that the device writes and reads back while one thread gets through an index
 
 
 def reduction(size: int, count: int, along: bool) -> tuple[int, int]:
@@ -32,9 +33,11 @@ def reduction(size: int, count: int, along: bool) -> tuple[int, int]:
 def scattering(lines: int, count: int, length: int) -> tuple[int, int]:
     """How many threads divide a line's `length` destinations, and into how many pieces its `count` terms are split.
 
-    Each piece has a copy of the line, and no fewer terms than that has elements, so the work stays linear.
+    A thread reads all the indices of its piece, one after another, and each piece has a copy of the result. So there
+    are as many pieces as make those two take equally long, or more if the terms outnumber the copies' elements.
     """
-    splits = max(1, min(count // max(length, 256), 4096))
+    balanced = isqrt(_ELEMENTS_FOR_AN_INDEX * count // (lines * length))
+    splits = max(1, min(max(balanced, count // length), count // 256, 4096))
     wanted = max(1, min(length, SM_COUNT * 1024 // (lines * splits), 256))
     return 1 << wanted.bit_length() - 1, splits
 

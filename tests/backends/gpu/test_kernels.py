@@ -168,6 +168,12 @@ def test_the_work_of_a_scatter_follows_the_indices_plus_the_table():
     assert all(work(count, length) <= 260 * (count + length) for count in (10, 10**4, 10**7) for length in (10, 10**7))
 
 
+@pytest.mark.parametrize(("lines", "count", "length"), [(64, 12_800, 20_000), (1, 10**6, 10**6)])
+def test_no_thread_reads_all_the_indices_of_a_large_scatter(lines, count, length):
+    splits = tiling.scattering(lines, count, length)[1]
+    assert splits >= 5 and splits * lines * length < 2**26
+
+
 def test_integers_are_exact_from_feed_to_output():
     check_integers(lambda step, feeds: gpu_under_test().compile(step, 1).run(feeds, 1, 1))
 
