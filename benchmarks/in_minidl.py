@@ -1,38 +1,68 @@
 """A benchmark net in minidl, through its public interface and with default settings."""
 
-from nets import ADAM_RATE, DECAY, MOMENTUM, RATE, Conv, Dense, GlobalMean, Pool, Spec
+import itertools
+
+import specs
+from specs import ADAM_RATE, DECAY, MOMENTUM, RATE, Spec, per_axis
 
 import minidl as md
 
 
+def translated(chain, bottom: str) -> list[md.Layer]:
+    layers = []
+    for name, layer, shape in chain:
+        wired = {"name": name, "bottoms": [bottom]} | ({"neuron": layer.neuron} if layer.neuron else {})
+        match layer:
+            case specs.Conv(filters, kernel, stride, pad, groups, bias):
+                frame = {"kernel": per_axis(shape, kernel)[0], "stride": stride, "pad": pad}
+                layers.append(md.Convolution(**wired, **frame, n_filter=filters, n_group=groups, bias=bias))
+            case specs.Norm("layer"):
+                layers.append(md.LayerNorm(**wired, over="channels"))
+            case specs.Norm(kind):
+                layers.append((md.BatchNorm if kind == "batch" else md.InstanceNorm)(**wired))
+            case specs.Pool(kernel, stride, mode, pad):
+                frame = {"kernel": per_axis(shape, kernel)[0], "stride": stride, "pad": pad}
+                layers.append(md.Pooling(**wired, **frame, mode=mode, rounding="floor" if pad else "ceil"))
+            case specs.GlobalPool(mode, keepdims):
+                layers.append(md.GlobalPooling(**wired, mode=mode, keepdims=keepdims))
+            case specs.Upsample():
+                layers.append(md.Upsample(**wired, mode="linear"))
+            case specs.Dense(outputs):
+                layers.append(md.InnerProduct(**wired, output_dim=outputs))
+            case specs.Join(operation):
+                parts = [translated(branch, bottom) for branch in specs.branches(name, layer, shape)]
+                wired["bottoms"] = [part[-1].name if part else bottom for part in parts]
+                options = {} if operation == "concat" else {"operation": operation, "broadcast": True}
+                layers += [*itertools.chain(*parts), (md.ElementWise if options else md.Concat)(**wired, **options)]
+            case specs.Recurrent(cell, width, bidirectional, last):
+                output = "last" if last else "sequence"
+                layers.append(getattr(md, cell)(**wired, output_dim=width, bidirectional=bidirectional, output=output))
+            case specs.Embedding(tokens, width):
+                layers.append(md.Embedding(**wired, n_token=tokens, output_dim=width))
+            case specs.Positions():
+                layers.append(md.Positions(**wired))
+            case specs.Transformer(heads, hidden):
+                n = f"{name}/block1/"
+                layers += [
+                    md.LayerNorm(name=n + "norm1", bottoms=[bottom], over="channels"),
+                    md.Attention(name=n + "attention", n_head=heads),
+                    md.ElementWise(name=n + "mixed", bottoms=[bottom, n + "attention"]),
+                    md.LayerNorm(name=n + "norm2", over="channels"),
+                    md.Convolution(name=n + "hidden", n_filter=hidden, kernel=1, neuron="gelu"),
+                    md.Convolution(name=n + "output", n_filter=shape[0], kernel=1),
+                    md.ElementWise(name=name, bottoms=[n + "mixed", n + "output"]),
+                ]
+        bottom = name
+    return layers
+
+
 def build(spec: Spec, shuffle: bool = True, backend=None) -> md.Net:
     layers = [md.MemoryData(name="rows", data=spec.data(), batch_size=spec.batch, shuffle=shuffle)]
-    inputs = []
-    for number, layer in enumerate(spec.layers):
-        name, neuron = f"l{number}", "relu" if getattr(layer, "relu", False) else None
-        inputs.append(layers[-1].name if number else "data")
-        match layer:
-            case Conv(filters, kernel, stride, pad, groups, norm, _, skip):
-                shape = {"n_filter": filters, "kernel": (kernel,) * spec.rank, "stride": stride, "pad": pad}
-                if not number:
-                    layers.append(md.Channels(name="channels", axis=1))
-                layers.append(
-                    md.Convolution(name=name, **shape, n_group=groups, bias=not norm, neuron=None if norm else neuron)
-                )
-                if norm:
-                    layers.append(md.BatchNorm(name=f"n{number}", neuron=None if skip else neuron))
-                if skip:
-                    layers.append(
-                        md.ElementWise(name=f"s{number}", bottoms=[layers[-1].name, inputs[-2]], neuron=neuron)
-                    )
-            case Pool(kernel, stride, mode):
-                layers.append(md.Pooling(name=name, kernel=(kernel,) * spec.rank, stride=stride, mode=mode))
-            case GlobalMean():
-                layers.append(md.GlobalPooling(name=name))
-            case Dense(outputs):
-                layers.append(md.InnerProduct(name=name, output_dim=outputs, neuron=neuron))
+    layers += [md.Channels(name="channels", axis=1)] if spec.rank else []
+    layers += translated(specs.chain(spec.layers, spec.row), "channels" if spec.rank else "data")
     net = md.Net([*layers, md.SoftmaxLoss(name="loss", bottoms=[layers[-1].name, "label"])], backend=backend)
-    for name, value in spec.weights().items():
+    recurrent_biases = {name: 0 * net.parameters[name] for name in net.parameters if "/bias_" in name}
+    for name, value in (spec.weights() | recurrent_biases).items():
         net.parameters[name] = value
     return net
 

@@ -2,44 +2,93 @@
 
 import itertools
 
+import specs
 import torch
-from nets import ADAM_RATE, DECAY, MOMENTUM, RATE, Conv, Dense, GlobalMean, Pool, Spec
+from specs import ADAM_RATE, DECAY, MOMENTUM, RATE, Spec
 from torch import nn
 
+F = nn.functional
+NEURONS = {"relu": torch.relu_, "elu": F.elu, "silu": F.silu, "sigmoid": torch.sigmoid, "leaky_relu": F.leaky_relu_}
+JOINS = {"add": torch.add, "multiply": torch.mul, "concat": lambda *parts: torch.cat(parts, 1)}
+PARTS = {  # PyTorch's names for the weights
+    "block1/attention/in_weight": "self_attn.in_proj_weight",
+    "block1/attention/out_weight": "self_attn.out_proj.weight",
+    "block1/hidden/weight": "linear1.weight",
+    "block1/output/weight": "linear2.weight",
+} | {f"weight_{of}{way}": f"weight_{of}_l0{way}" for of in ("ih", "hh") for way in ("", "_reverse")}
 
-class Model(nn.Module):
-    def __init__(self, spec: Spec):
+
+class Step(nn.Module):
+    """One layer. Those for sequences get the layout that PyTorch prefers, and give a view with the channels first."""
+
+    def __init__(self, name, layer, shape, weights):
         super().__init__()
-        self.spec, self.steps = spec, nn.ModuleList()
-        weights = spec.weights()
-        for number, (layer, before) in enumerate(zip(spec.layers, spec.shapes(), strict=False)):
-            weight = weights.get(f"l{number}/weight")
-            match layer:
-                case Conv(filters, kernel, stride, pad, groups, norm):
-                    learnt = self._ranked("Conv")(before[0], filters, kernel, stride, pad, 1, groups, not norm)
-                    step = nn.Sequential(learnt, self._ranked("BatchNorm")(filters)) if norm else learnt
-                case Pool(kernel, stride, mode):
-                    step = self._ranked("MaxPool" if mode == "max" else "AvgPool")(kernel, stride, ceil_mode=True)
-                case GlobalMean():
-                    step = nn.Sequential(self._ranked("AdaptiveAvgPool")(1), nn.Flatten())
-                case Dense(outputs):
-                    learnt = nn.Linear(weight.shape[1], outputs)
-                    step = nn.Sequential(nn.Flatten(), learnt)
-            if weight is not None:
-                learnt.weight.data = torch.from_numpy(weight)
-                if learnt.bias is not None:
-                    learnt.bias.data.zero_()
-            self.steps.append(step)
+        self.layer, self.inner = layer, self._module(name, layer, shape, weights)
+        for part in layer.weights(shape):
+            parameter = self.inner.get_parameter(PARTS.get(part, part))
+            parameter.data = torch.from_numpy(weights[f"{name}/{part}"]).reshape(parameter.shape)
 
-    def _ranked(self, name):
-        return getattr(nn, f"{name}{self.spec.rank}d")
+    @staticmethod
+    def _module(name, layer, shape, weights):
+        def ranked(kind):
+            return getattr(nn, f"{kind}{len(shape) - 1}d")
+
+        match layer:
+            case specs.Conv(filters, kernel, stride, pad, groups, bias):
+                return ranked("Conv")(shape[0], filters, kernel, stride, pad, 1, groups, bias)
+            case specs.Norm("layer"):
+                return nn.LayerNorm(shape[0])
+            case specs.Norm(kind):
+                return ranked(f"{kind.title()}Norm")(shape[0], affine=True)
+            case specs.Pool(kernel, stride, mode, pad):
+                return ranked("MaxPool" if mode == "max" else "AvgPool")(kernel, stride, pad, ceil_mode=not pad)
+            case specs.GlobalPool(mode, keepdims):
+                pool = ranked("AdaptiveMaxPool" if mode == "max" else "AdaptiveAvgPool")(1)
+                return pool if keepdims else nn.Sequential(pool, nn.Flatten())
+            case specs.Upsample():
+                return nn.Upsample(scale_factor=2, mode="bilinear")
+            case specs.Dense():
+                return nn.Linear(*layer.weights(shape)["weight"][::-1])
+            case specs.Join():
+                return nn.ModuleList(sequential(branch, weights) for branch in specs.branches(name, layer, shape))
+            case specs.Recurrent(cell, width, bidirectional):
+                return getattr(nn, cell)(shape[0], width, bidirectional=bidirectional)
+            case specs.Embedding() | specs.Positions():
+                return nn.Embedding(*layer.weights(shape)["weight"])
+            case specs.Transformer(heads, hidden):
+                return nn.TransformerEncoderLayer(shape[0], heads, hidden, 0, "gelu", batch_first=True, norm_first=True)
 
     def forward(self, x):
-        earlier = None
-        for layer, step in zip(self.spec.layers, self.steps, strict=True):
-            y = step(x) + earlier if getattr(layer, "skip", False) else step(x)
-            earlier, x = x, torch.relu_(y) if getattr(layer, "relu", False) else y
-        return x
+        match self.layer:
+            case specs.Dense():
+                y = self.inner(x.flatten(1))
+            case specs.Join():
+                y = JOINS[self.layer.operation](*[branch(x) for branch in self.inner])
+            case specs.Recurrent():
+                sequence, state = self.inner(x.permute(2, 0, 1))
+                last = state[0] if self.layer.cell == "LSTM" else state
+                y = last.transpose(0, 1).flatten(1) if self.layer.last else sequence.permute(1, 2, 0)
+            case specs.Embedding():
+                y = self.inner(x).mT
+            case specs.Positions():
+                y = (x.mT.contiguous() + self.inner.weight).mT
+            case specs.Transformer() | specs.Norm(kind="layer"):
+                y = self.inner(x.mT).mT
+            case _:
+                y = self.inner(x)
+        return NEURONS[self.layer.neuron](y) if self.layer.neuron else y
+
+
+def sequential(chain, weights) -> nn.Sequential:
+    return nn.Sequential(*(Step(*each, weights) for each in chain))
+
+
+class Model(nn.Sequential):
+    def __init__(self, spec: Spec):
+        super().__init__(*sequential(specs.chain(spec.layers, spec.row), spec.weights()))
+        for name, parameter in self.named_parameters():
+            if "bias" in name:
+                parameter.data.zero_()
 
 
 def memory_format(spec: Spec, channels_last: bool):
@@ -63,7 +112,7 @@ def trainer(spec: Spec, channels_last: bool = False, compiled: bool = False, dev
     method = optimizer(spec, model)
 
     def loss_of(x, y):
-        return nn.functional.cross_entropy(model(x), y)
+        return F.cross_entropy(model(x), y)
 
     loss_of = torch.compile(loss_of) if compiled else loss_of
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import nets
 import numpy as np
+import specs
 
 BLOCKS = 7
 TORCH_MODES = {"eager": {}, "channels-last": {"channels_last": True}, "compiled": {"compiled": True}}
@@ -56,15 +57,47 @@ def train(engine, spec):
     return result
 
 
-def memory(engine, spec):
-    """The peak, in MB, with the same 512 rows of data whatever the batch."""
-    nets.Spec.data = partial(nets.Spec.data, spec, 512)
-    trainer(engine, spec)(8)
+def step(engine, spec):
+    return milliseconds(trainer(engine, spec), 0.25)
+
+
+def peak():
+    """In MB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def memory(engine, spec):
+    """With 512 rows of data whatever the batch; sequence nets, whose rows may be very long, get two batches."""
+    is_sequence = any(isinstance(layer, specs.Recurrent | specs.Transformer) for layer in spec.layers)
+    specs.Spec.data = partial(specs.Spec.data, spec, 2 * spec.batch if is_sequence else 512)
+    trainer(engine, spec)(8)
+    return peak()
+
+
+def many_lengths(engine, spec):
+    """How many programs were compiled, the seconds in all, and what the peak gained in the second half."""
+    import in_minidl
+
+    import minidl as md
+
+    class Counting(md.CPU):
+        programs = 0
+
+        def compile(self, *arguments, **options):
+            Counting.programs += 1
+            return super().compile(*arguments, **options)
+
+    specs.Spec.data = partial(specs.Spec.data, spec, spec.batch)
+    net, random, peaks = in_minidl.build(spec, backend=Counting()), np.random.default_rng(0), []
+    began = time.perf_counter()
+    for length in random.permutation(np.arange(10, 2001, 10)):
+        net.predict(random.standard_normal((1, spec.row[0], length), np.float32))
+        peaks.append(peak())
+    return Counting.programs, time.perf_counter() - began, peaks[-1] - peaks[99]
+
+
 def first_step(engine, spec):
-    nets.Spec.data = partial(nets.Spec.data, spec, 4 * spec.batch)
+    specs.Spec.data = partial(specs.Spec.data, spec, 4 * spec.batch)
     trainer(engine, spec)(1)
     return time.time()
 
@@ -83,7 +116,7 @@ def predictor(engine, spec):
 
         file, options = io.BytesIO(), onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        example = (torch.zeros(1, *spec.row),)
+        example = (torch.from_numpy(spec.data(1)[0]),)
         torch.onnx.export(model, example, file, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
         session = onnxruntime.InferenceSession(file.getvalue(), options)
         return lambda x: session.run(None, {"x": x})[0]
@@ -110,5 +143,5 @@ def predict(engine, spec):
 
 if __name__ == "__main__":
     kind, engine, name = sys.argv[1:]
-    measurement = {"train": train, "memory": memory, "first_step": first_step, "predict": predict}[kind]
+    measurement = {each.__name__: each for each in [train, step, memory, many_lengths, first_step, predict]}[kind]
     print("\n" + json.dumps(measurement(engine, nets.named(name))))

@@ -15,10 +15,12 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from nets import NETS, named
+from nets import NETS, SECOND_SUITE, SEQUENCES, named
+from specs import Conv, Recurrent
 
 HERE = Path(__file__).parent
 TORCH = ["eager", "channels-last", "compiled"]
+SEQUENCE_PEERS = ["eager", "compiled", "jax"]
 AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
@@ -74,6 +76,56 @@ def train(options):
         chart.draw(times, options.chart)
 
 
+def second(options):
+    race("The second suite", SECOND_SUITE, [*TORCH, "jax"])
+
+
+def sequences(options):
+    race("Sequences", SEQUENCES, SEQUENCE_PEERS)
+
+
+def drawn_sequences(options):
+    """Compiling gains nothing on PyTorch's recurrent layers, and takes most of the time."""
+    for kind, peers in (Recurrent, ["eager", "jax"]), (Conv, SEQUENCE_PEERS):
+        drawn = (f"sequence{options.seed + n}" for n in range(options.count))
+        if names := [name for name in drawn if isinstance(named(name).layers[0], kind)]:
+            race(f"{'Recurrent nets' if kind is Recurrent else 'Transformers'} not tuned to", names, peers)
+
+
+def lengths(options):
+    header("Lengths spread evenly from 10% to 100%: ms for a step", "net", "all at full length", "spread", "share")
+    for name in [*SEQUENCES, "fcn", "inception"]:
+        full, spread = (measure("step", "minidl", net) for net in (name, f"{name}~"))
+        row(name, full, spread, f"{spread / full:.0%}")
+
+
+def many_lengths(options):
+    columns = "compilations", "seconds", "MB gained in the second hundred"
+    header("`predict` on one row of each of 200 lengths up to 2,000, with a cold cache", "net", *columns)
+    with tempfile.TemporaryDirectory() as cache:
+        for name in "lstm", "fcn", "transformer:2000@1":
+            row(name, *measure("many_lengths", "minidl", name, MINIDL_CACHE=cache))
+
+
+def long_start(options):
+    header("From starting Python to the end of the first step, with a cold cache", "net", "seconds")
+    for name in "lstm:10000@1", "lstm:10000@8":
+        with tempfile.TemporaryDirectory() as cache:
+            began = time.time()
+            row(name, measure("first_step", "minidl", name, MINIDL_CACHE=cache) - began)
+
+
+def long_rows(options):
+    columns = "ms", "times the time", "MB more than at length 10", "times the memory"
+    header("Ten times the length", "net", "lengths", *columns)
+    for name, batch, length in ("lstm", 8, 500), ("gru", 8, 500), ("transformer", 2, 400):
+        nets = [f"{name}:{each}@{batch}" for each in (10, length, 10 * length)]
+        _, short, long = (measure("step", "minidl", net) for net in nets)  # also fills the cache
+        least, less, more = (measure("memory", "minidl", net) for net in nets)
+        cells = f"{short:.0f} → {long:.0f}", long / short, f"{less - least:.0f} → {more - least:.0f}"
+        row(f"{name}@{batch}", f"{length} → {10 * length}", *cells, (more - least) / (less - least))
+
+
 def drawn(options):
     race("Nets not tuned to", [f"drawn{options.seed + n}" for n in range(options.count)], [*TORCH, "jax"])
 
@@ -118,7 +170,7 @@ def scaling(options):
     header("Ten times as much", "of", "net", "times the time", "times the memory")
     pairs = [("batch", "vgg", "vgg@640"), ("input", "long500", "long5000"), ("depth", "deep8", "deep62")]
     for what, *names in pairs:
-        small, large = ([measure("train", "minidl", net)["ms"], measure("memory", "minidl", net)] for net in names)
+        small, large = ([measure("step", "minidl", net), measure("memory", "minidl", net)] for net in names)
         row(what, " → ".join(names), *np.divide(large, small).tolist())
 
 
@@ -136,12 +188,14 @@ def script(name):
 
 
 SECTIONS = {section.__name__: section for section in [train, drawn, predict, start, memory, scaling, threads, avx2]}
+SECTIONS |= {section.__name__: section for section in [second, sequences, drawn_sequences]}
+SECTIONS |= {section.__name__: section for section in [lengths, many_lengths, long_start, long_rows]}
 SECTIONS |= {name: script(f"{name}.py") for name in ["layers", "data"]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; by default all")
-    parser.add_argument("--nets", nargs="+", default=list(NETS), help="such as lenet, vgg@256 or drawn7")
+    parser.add_argument("--nets", nargs="+", default=list(NETS), help="such as lenet, vgg@256, lstm:500@8 or drawn7")
     parser.add_argument("--seed", type=int, default=int(time.time()) % 100_000, help="of the first net drawn")
     parser.add_argument("--count", type=int, default=10, help="how many nets to draw")
     parser.add_argument("--chart", help="where to save a chart of the training figures")
