@@ -15,6 +15,7 @@ from minidl.errors import (
 from minidl.files import *
 from minidl.graph import ROWS as ROWS, Blob as Blob, ops as ops
 from minidl.interop.caffe import *
+from minidl.interop.imported.layer import ImportedModel as ImportedModel
 from minidl.layers import *
 from minidl.net import *
 from minidl.solver import *

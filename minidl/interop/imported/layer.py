@@ -1,0 +1,71 @@
+"""The layer that holds an imported model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from minidl.graph import Blob, Shape
+from minidl.layers.base import Layer
+from minidl.layers.scope import Scope
+
+
+class Operation(NamedTuple):
+    """One step of a model. Its `name` is a table's and an entry's, as in `"aten.conv2d"`.
+
+    In `inputs` a string names a value, `""` is None, a list holds more inputs, `{"text": …}` is that string, and
+    anything else is itself. `attributes` are keyword arguments.
+    """
+
+    name: str
+    inputs: Sequence[Any]
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any]
+    where: str
+
+
+class Input(NamedTuple):
+    name: str
+    kind: Literal["float", "int", "bool"]
+    shape: Sequence[int | None]  # of one row; None where any size will do
+
+
+class Array(NamedTuple):
+    """A parameter, `"learnt"` or `"fixed"`; or `"state"`, such as a running statistic."""
+
+    name: str
+    kind: Literal["learnt", "fixed", "state"]
+    shape: Shape
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ImportedModel(Layer):
+    """What `from_torch` and `from_onnx` return: `operations` from `inputs` to `outputs`, with their arrays.
+
+    `training` has the operations for training, if they differ. `batch` is the number of rows if the model's shapes
+    spell it out; any number can still be given.
+    """
+
+    inputs: Sequence[Input]
+    outputs: Sequence[str]
+    operations: Sequence[Operation]
+    training: Sequence[Operation] | None = None
+    arrays: Sequence[Array] = ()
+    constants: Sequence[tuple[str, np.ndarray]] = ()
+    batch: int | None = None
+    start: dict[str, np.ndarray] = field(default_factory=dict, metadata={"start": True})  # the values of `arrays`
+
+    def check(self) -> None:
+        self.settle("inputs", tuple(Input(name, kind, tuple(shape)) for name, kind, shape in self.inputs))
+        self.settle("arrays", tuple(Array(name, kind, tuple(shape)) for name, kind, shape in self.arrays))
+        self.settle("constants", tuple(map(tuple, self.constants)))
+        self.settle("outputs", tuple(self.outputs))
+
+    def forward(self, scope: Scope, x: Blob, *more: Blob) -> list[Blob]:
+        from minidl.interop.imported.replay import forward
+
+        return forward(self, scope, [x, *more])
+
+    def __repr__(self) -> str:
+        return f"<{self}: {len(self.operations):,} operations, bottoms={self.bottoms}, tops={self.tops}>"
