@@ -1,13 +1,13 @@
 """The inside of a `Net`: what the solver, the importers and the commands build on."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from minidl.arguments import listed
 from minidl.backends import Backend
 from minidl.data import Reading
 from minidl.data.reading import column_names, is_format_1
@@ -22,6 +22,7 @@ from minidl.layers import (
     Softmax,
     SoftmaxLoss,
 )
+from minidl.layers.block import Block, changed
 from minidl.layers.data import DataLayer
 from minidl.layers.neurons import Sigmoid
 from minidl.layers.scores import Loss, Metric
@@ -30,6 +31,7 @@ from minidl.net.checks import doubts, refuse_idle_layers
 from minidl.net.classes import as_classes, check_classes
 from minidl.net.evaluation import AllGather, Evaluator
 from minidl.net.measuring import centres, measure
+from minidl.net.naming import Names
 from minidl.net.parameters import Parameters
 from minidl.net.phases import Phase, refuse_other_parameters
 from minidl.net.prediction import Predictor
@@ -45,7 +47,8 @@ class NetCore:
 
     def __init__(self, layers: Sequence[Layer], backend: Backend, seed: int, classes: Any) -> None:
         self.layers, self.seed, self.classes = layers, seed, as_classes(classes)
-        arranged = [_with_auc_settled(each, layers) for each in (arrange(layers, "train"), arrange(layers, "test"))]
+        arranged = [arrange(layers, "train"), arrange(layers, "test")]
+        arranged = [_with_auc_settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
         self.train = train = Phase("train", arranged[0], seed, self.classes)
         self.test = test = Phase("test", arranged[1], seed, self.classes, train)
         refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
@@ -60,11 +63,14 @@ class NetCore:
             name: each for name, each in test.graph.parameters.items() if name not in train.graph.parameters
         }
         self.parameters = Parameters(known, backend, partial(measure, train=train, test=test), centres(train, test))
-        self.readings = [*train.readings.values(), *test.readings.values()]
-        self.adopted: list[Sequence[Reading] | None] = []  # what `read_as` was given, for a copy of the net
+        self.adopted: tuple[Sequence[Reading] | None, ...] = ()  # what `read_as` was given, for a copy of the net
         programs = ProgramCache()
-        self.predictor = Predictor(train, test, self.readings, self.parameters, programs)
-        self._evaluator = Evaluator(test, self.readings, self.parameters, programs)
+        self.predictor = Predictor(train, test, self.parameters, programs)
+        self._evaluator = Evaluator(test, self.parameters, programs)
+
+    @property
+    def readings(self) -> list[Reading]:
+        return self.test.all_readings
 
     @property
     def batch_size(self) -> int:
@@ -82,16 +88,25 @@ class NetCore:
         return column_names(self.readings)
 
     def read_as(self, readings: Sequence[Reading] | None) -> None:
-        """Read data as the net did whose weights this one takes: in its order of columns, and raw if it was."""
+        """Read data as the net did whose weights this one takes: in its order of columns, and raw if it was.
+
+        None is for a run that began in format 1.
+        """
         if readings is None or is_format_1(readings) or not column_names(readings).items() <= self.columns.items():
-            self.adopted.append(readings)
+            self.adopted += (readings,)
             self.train.read_as(readings)
             self.test.read_as(readings)
-            self.readings[:] = [*self.train.readings.values(), *self.test.readings.values()]  # the predictor's too
 
-    def read_as_format_1(self) -> None:
-        """For a run that began in format 1."""
-        self.read_as(None)
+    @contextmanager
+    def reading_kept_on_error(self, *others: object) -> Iterator[None]:
+        """An error inside undoes `read_as`, and whatever was assigned to the attributes of `others`."""
+        before = [(each, dict(vars(each))) for each in (self, self.train, self.test, *others)]
+        try:
+            yield
+        except BaseException:
+            for each, attributes in before:
+                vars(each).update(attributes)
+            raise
 
     @property
     def training_layers(self) -> list[Layer]:
@@ -108,9 +123,25 @@ class NetCore:
         )
         return {f"{layer.name}/share" for layer in balanced} if self.train.data else set()
 
-    def training_graph(self, freeze: str | Iterable[str] = ()) -> Graph:
+    @cached_property
+    def names(self) -> Names:
+        return Names([*self.train.layers, *self.test.layers], self.parameters.known)
+
+    def named_layers(self, given: Any, argument: str) -> set[str]:
+        """For Caffe's weights, which are taken or left by the layer."""
+        found = self.names.found(given, argument)
+        for name in sorted(found & self.parameters.keys()):
+            if found.isdisjoint(self.parameters.known[name].layers):
+                raise ConfigError(f"{argument} names the parameter {name!r}, and takes only whole layers here.")
+        return found - self.parameters.keys()
+
+    def training_graph(self, freeze: Sequence[str], train_only: Sequence[str] | None, lr_mult: Any) -> Graph:
+        names = Names([*self.train.layers, *self.test.layers], self.train.graph.parameters)
         batch_size = self.train.data.batch_size if self.train.data else None
-        return self.train.wire(frozen=self.named_layers(freeze, "freeze"), batch_size=batch_size)
+        graph = self.train.wire(frozen=names.frozen(freeze, train_only), batch_size=batch_size)
+        for name, factor in names.multipliers(lr_mult).items():
+            graph.parameters[name] = replace(graph.parameters[name], lr_mult=graph.parameters[name].lr_mult * factor)
+        return graph
 
     @enough_memory()
     def evaluate(
@@ -149,27 +180,8 @@ class NetCore:
             (self.test if layer.phase == "test" else self.train).saved(layer) if isinstance(layer, DataLayer) else layer
             for layer in self.layers
         ]
+        layers = [layer.saved() if isinstance(layer, Block) else layer for layer in layers]
         return Model(layers, self.seed, self.classes, dict(self.parameters.snapshot()), self.probes)
-
-    def named_layers(self, given: str | Iterable[str], argument: str) -> set[str]:
-        """The layers that `freeze` or `skip` names. Some may have no parameters, but not all."""
-        names = listed(given)
-        known = [layer.name for layer in self.layers]
-        for name in names:
-            if name not in known:
-                raise ConfigError(
-                    f"{argument} names {name!r}, which is no layer of the net. {did_you_mean(name, known)}"
-                )
-        parameters = self.train.graph.parameters if argument == "freeze" else self.parameters.known
-        owners = dict.fromkeys(layer for each in parameters.values() for layer in each.layers)
-        if names and owners.keys().isdisjoint(names):
-            inside = [owner for owner in owners if owner.startswith(tuple(names))]
-            fix = f"Did you mean {argument}={inside[:20]}?" if inside else did_you_mean(names[0], owners)
-            raise ConfigError(
-                f"{argument}={names[:20]} would {argument} nothing: it names no layer that has parameters to "
-                f"{argument}. A name stands for one layer, not for the layers before it. {fix}"
-            )
-        return set(names)
 
 
 def _with_auc_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[Layer]:
@@ -183,7 +195,7 @@ def _with_auc_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[La
 
     def settled(auc: AUC) -> AUC:
         given, label = auc.bottoms
-        return replace(auc, bottoms=(scores.get(given, given), label), multilabel=auc.multilabel or label in binary)
+        return changed(auc, bottoms=(scores.get(given, given), label), multilabel=auc.multilabel or label in binary)
 
     return [settled(layer) if isinstance(layer, AUC) else layer for layer in arranged]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import Dataset, Reading, as_dataset
+from minidl.data import Dataset, as_dataset
 from minidl.data.reading import column_names
 from minidl.errors import ConfigError, DataError
 from minidl.graph import Shape, Step
@@ -28,10 +28,8 @@ Tally = tuple[Any, list[str]]  # a layer or a `SecondPass`, and the outputs that
 
 
 class Evaluator:
-    def __init__(
-        self, test: Phase, readings: Sequence[Reading], parameters: Parameters, programs: ProgramCache
-    ) -> None:
-        self._test, self._readings, self._parameters, self._programs = test, readings, parameters, programs
+    def __init__(self, test: Phase, parameters: Parameters, programs: ProgramCache) -> None:
+        self._test, self._parameters, self._programs = test, parameters, programs
         self._plans: Cache[frozenset[tuple[str, Shape]], _Plan] = Cache()
 
     def evaluate(self, data: Any, rank: int, ranks: int, all_gather: AllGather, nan_scores: bool) -> Report:
@@ -39,7 +37,7 @@ class Evaluator:
         if not test.graph.scores:
             raise ConfigError("The test phase has no loss or metric to evaluate. Add one, such as md.Accuracy.")
         inputs = test.inputs(self._plan(test.inner_blobs(data)).runner.step)
-        dataset = test.data if data is None else as_dataset(data, inputs, self._readings, scoring=True)
+        dataset = test.data if data is None else as_dataset(data, inputs, self._test.all_readings, scoring=True)
         if dataset is None:
             raise ConfigError(
                 'The net has no test data. Call evaluate(data), or build it with a data layer that has phase="test".'
@@ -88,7 +86,7 @@ class Evaluator:
         return report
 
     def _columns(self, top: str, count: int) -> Sequence[Any]:
-        names = column_names(self._readings).get(top, ())
+        names = column_names(self._test.all_readings).get(top, ())
         return names if len(names) == count else range(count)
 
 

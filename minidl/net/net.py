@@ -14,6 +14,7 @@ from minidl.layers import Layer, Neuron
 from minidl.layers.data import BatchedData
 from minidl.net.core import NetCore
 from minidl.net.gradients import loss_gradients
+from minidl.net.loading import load_weights, misfits
 from minidl.net.parameters import Parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
@@ -22,7 +23,10 @@ from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import model as snapshots
 from minidl.snapshots.file import write_whole
 from minidl.snapshots.probes import refuse_changed
-from minidl.text import brief, printable
+from minidl.system import enough_memory
+from minidl.text import brief
+from minidl.wiring import named
+from minidl.wiring.folding import shown_names
 
 
 class Net(Checked):
@@ -79,26 +83,26 @@ class Net(Checked):
         return loss_gradients(self._core, data, of, training)
 
     @checked
-    def summary(self) -> str:
-        """Each layer's output shape, parameters, work and memory, as a table."""
+    def summary(self, depth: int = 0) -> str:
+        """Each layer's output shape, parameters, work and memory, as a table. `depth` levels of blocks are opened."""
         train = self._core.train
-        return summary(train.layers, train.wire(training=False), self._core.batch_size)
+        return summary(train.layers, train.wire(training=False), self._core.batch_size, _depth(depth))
 
     @checked
-    def profile(self, rows: int | None = None, show: bool = True) -> Profile:
+    def profile(self, rows: int | None = None, show: bool = True, depth: int = 0) -> Profile:
         """Time each layer, forward and backward, on `rows` rows (by default a batch), and print the table."""
         train, rows = self._core.train, self._core.batch_size if rows is None else whole(None, "rows", rows)
-        found = profile(train.graph, [layer.name for layer in train.layers], self.backend, rows)
+        found = profile(train.graph, shown_names(train.layers, _depth(depth)), self.backend, rows)
         if show:
             print(found)
         return found
 
     @checked
-    def diagram(self, phase: str = "train") -> Diagram:
+    def diagram(self, phase: str = "train", depth: int = 0) -> Diagram:
         """The layers of one phase with their shapes. It shows in a notebook, and has `save(path)`."""
         one_of(None, "phase", phase, "train", "test")
         chosen = self._core.train if phase == "train" else self._core.test
-        return Diagram(chosen.layers, chosen.graph, self._core.files)
+        return Diagram(chosen.layers, chosen.graph, self._core.files, _depth(depth))
 
     def _repr_svg_(self) -> str:
         return self.diagram().svg
@@ -129,22 +133,13 @@ class Net(Checked):
         write_whole(file, encode(step, core.test.shapes, weights, self.classes, offsets, compiled), reads=core.files)
 
     @checked
-    def load_weights(self, path: PathLike, skip: str | Iterable[str] = ()) -> None:
-        """Take the parameters of a model, snapshot or run folder by layer name, except for the layers in `skip`."""
-        skipped = self._core.named_layers(skip, "skip")
-        known = {name: each for name, each in self.parameters.known.items() if skipped.isdisjoint(each.layers)}
-        known = {name: each for name, each in known.items() if name not in self._core.class_shares}
-        values, readings = snapshots.load_weights(path, needed=known)
-        if misfits := _misfits({name: each.shape for name, each in known.items()}, values):
-            layers = list(dict.fromkeys([*sorted(skipped), *(known[name].layers[0] for name in misfits)]))
-            unused = sorted({name.rpartition("/")[0] for name in values.keys() - self.parameters.keys()})
-            lines = [f"{path} does not fit this net, so nothing was loaded.", *misfits.values()]
-            if unused:
-                lines.append(f"It has weights for {', '.join(map(brief, unused))}, which this net does not use.")
-            raise SnapshotError("\n".join([*lines, f"To load the rest, give skip={layers}."]))
-        if next(iter(self.parameters), None) in known:  # the first parameters are the ones that meet the columns
-            self._core.read_as(readings)
-        self.parameters.update({name: values[name] for name in known})
+    @enough_memory()
+    def load_weights(self, path: PathLike | Mapping[str, Any], skip: str | Iterable[str] = ()) -> None:
+        """Take the parameters by name from a model, snapshot or run folder, a dict, `.npz` or `.safetensors`.
+
+        `skip` names layers, blocks or parameters to leave as they are, or has patterns such as `"model/fc*"`.
+        """
+        load_weights(self._core, path, skip)
 
     def __repr__(self) -> str:
         return f"<Net of {len(self.layers)} layers on {self.backend}>"
@@ -178,14 +173,16 @@ def load(path: PathLike, backend: Backend | str | None = None, check_code: bool 
         net = Net(model.layers, backend, model.seed, model.classes)
     except MinidlError as error:
         raise SnapshotError(f"cannot load {path}: {error}") from error
-    if misfits := _misfits(net.parameters.shapes, model.values):
-        raise SnapshotError(
-            "\n".join([f"cannot load {path}: its parameters do not fit its layers.", *misfits.values()])
-        )
+    if found := misfits(net.parameters.shapes, model.values):
+        raise SnapshotError("\n".join([f"cannot load {path}: its parameters do not fit its layers.", *found.values()]))
     if check_code and model.probes:
         refuse_changed(path, model.probes, core_of(net).probes)
     net.parameters.update({name: model.values[name] for name in net.parameters})
     return net
+
+
+def _depth(depth: int) -> int:
+    return whole(None, "depth", depth, least=0)
 
 
 def _checked_layers(layers: Iterable[Layer]) -> Sequence[Layer]:
@@ -200,14 +197,4 @@ def _checked_layers(layers: Iterable[Layer]) -> Sequence[Layer]:
             elif isinstance(layer, Neuron):
                 fix = " Give it to a layer as neuron=, or to md.Activation."
             raise ConfigError(f"Item {index} of the layers is a {type(layer).__name__}, not a layer.{fix}")
-    return layers
-
-
-def _misfits(shapes: Mapping[str, Shape], values: Mapping[str, np.ndarray]) -> dict[str, str]:
-    """A line for each parameter that `values` lacks or has in another shape."""
-    found = {name: f"shape {values[name].shape}" if name in values else "missing" for name in shapes}
-    return {
-        name: f"  {printable(name)}   {found[name]} there, {shape} here"
-        for name, shape in shapes.items()
-        if found[name] != f"shape {shape}"
-    }
+    return named(layers)

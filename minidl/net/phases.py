@@ -28,6 +28,7 @@ class Phase:
         self, name: str, layers: list[Layer], seed: int, classes: Classes, first: "Phase | None" = None
     ) -> None:
         self.name, self.layers, self.seed, self.classes = name, layers, seed, classes
+        self._first = first
         self.data: Dataset | None = None
         self.shapes: dict[str, Shape] = {}
         self.readings: dict[str, Reading] = {}  # by data layer
@@ -38,7 +39,7 @@ class Phase:
                 if first and any(source is each for each in first._sources):
                     dataset = first._datasets[source.name]
                 else:
-                    dataset = source.dataset(like=list(first.readings.values()) if first else ())
+                    dataset = source.dataset(like=first.all_readings if first else ())
                 self._datasets[source.name], self.readings[source.name] = dataset, dataset.reading
                 self.shapes |= dataset.shapes
             elif isinstance(source, SavedData):
@@ -65,6 +66,11 @@ class Phase:
         usual: dict[str, Any] = {"layers": self.layers, "shapes": self.shapes, "training": self.name == "train"}
         return wire(seed=self.seed, classes=self.classes, **usual | options)
 
+    @property
+    def all_readings(self) -> list[Reading]:
+        """With those of the training phase first."""
+        return [*(self._first.readings.values() if self._first else ()), *self.readings.values()]
+
     def check_labels(self) -> None:
         if self.data is not None:
             self.data = self.data.with_labels(expected_labels(self.graph, self.classes))
@@ -78,7 +84,7 @@ class Phase:
         def changed(dataset: Dataset) -> Dataset:
             return dataset.as_format_1() if readings is None else dataset.read_as(readings)
 
-        self.data = self.data and changed(self.data)
+        self.data, self.readings = self.data and changed(self.data), dict(self.readings)
         self._datasets = {name: changed(dataset) for name, dataset in self._datasets.items()}
         for source in self._sources:
             if source.name in self._datasets:

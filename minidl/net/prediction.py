@@ -1,6 +1,6 @@
 """`predict` and `classify`: which layers they run, and the way from the caller's rows to the results."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minidl.arguments import require
-from minidl.data import Dataset, Labels, Reading, as_dataset
+from minidl.data import Dataset, Labels, as_dataset
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.layers import Softmax
@@ -35,10 +35,8 @@ class _Plan:
 
 
 class Predictor:
-    def __init__(
-        self, train: Phase, test: Phase, readings: Sequence[Reading], parameters: Parameters, programs: ProgramCache
-    ) -> None:
-        self._test, self._readings, self._parameters, self._programs = test, readings, parameters, programs
+    def __init__(self, train: Phase, test: Phase, parameters: Parameters, programs: ProgramCache) -> None:
+        self._test, self._parameters, self._programs = test, parameters, programs
         self._labels = expected_labels(train.graph, test.classes) | expected_labels(test.graph, test.classes)
         self._label_sources = train.graph.label_sources | test.graph.label_sources
         self._plans: Cache[tuple[Names, frozenset[tuple[str, Shape]]], _Plan] = Cache()
@@ -93,7 +91,9 @@ class Predictor:
 
     def files_of(self, x: Any, top: str | None = None) -> list[Path]:
         """Those that `predict(x, top)` reads."""
-        return as_dataset(x, self._plan(self._names(top), self._test.inner_blobs(x)).inputs, self._readings).files
+        return as_dataset(
+            x, self._plan(self._names(top), self._test.inner_blobs(x)).inputs, self._test.all_readings
+        ).files
 
     def step(self, top: str | None = None, shapes: Mapping[str, Shape] | None = None) -> Step:
         """The step that `predict` runs, by default on rows of the shapes that the net was built for."""
@@ -135,7 +135,7 @@ class Predictor:
             shapes = {top: np.shape(each)[1:] or self._test.row_shape(top) for top, each in given.items()}
             outputs = self._plan(names, shapes).runner.step.outputs
             return 0, iter([{name: np.zeros((0, *y.shape[1:]), np.float32) for name, y in outputs.items()}])
-        dataset = as_dataset(x, inputs, self._readings)
+        dataset = as_dataset(x, inputs, self._test.all_readings)
         plan = self._plan(names, dataset.shapes)
         if type(x) is np.ndarray and not plan.labels:
             self._array_plans.get_or_make((names, x.shape[1:]), lambda: plan)

@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from minidl.backends import Backend
-from minidl.graph import Origin, Step, gradients
+from minidl.graph import Blob, Origin, Step, gradients
 from minidl.graph.passes import simplified
 from minidl.graph.primitives import multiply_adds
 from minidl.graph.shapes import with_rows
@@ -53,8 +53,15 @@ class Profile:
         )
 
 
-def profile(graph: Graph, layers: Sequence[str], backend: Backend, rows: int) -> Profile:
-    """Runs on zeros, in a program of its own: the time does not depend on the values, and the net stays as it is."""
+def profile(graph: Graph, shown: Mapping[str, str], backend: Backend, rows: int) -> Profile:
+    """Runs on zeros, in a program of its own: the time does not depend on the values, and the net stays as it is.
+
+    `shown` has the name that each layer's time goes to.
+    """
+
+    def place(blob: Blob) -> Origin:
+        return blob.origin._replace(layer=shown.get(blob.origin.layer, ""))
+
     if graph.loss is None:
         step = Step({"last": list(graph.blobs.values())[-1]})
     else:
@@ -70,12 +77,12 @@ def profile(graph: Graph, layers: Sequence[str], backend: Backend, rows: int) ->
     seconds: dict[Origin, float] = defaultdict(float)
     medians = np.median([[spent for _, spent in run] for run in runs], axis=0)
     for (blob, _), median in zip(runs[0], medians.tolist(), strict=True):
-        seconds[blob.origin] += median
+        seconds[place(blob)] += median
     operations: Counter[Origin] = Counter()
     for blob in simplified(step).blobs():
-        operations[blob.origin] += 2 * multiply_adds(blob.primitive, rows) * blob.repeats
+        operations[place(blob)] += 2 * multiply_adds(blob.primitive, rows) * blob.repeats
 
-    origins = [Origin(layer, part) for layer in layers for part in ("forward", "backward")]
+    origins = [Origin(layer, part) for layer in shown.values() for part in ("forward", "backward")]
     spent = {origin: seconds[origin] for origin in origins if seconds[origin]}
     total = sum(spent.values())
     timings = [Timing(*origin, 1e3 * s, s / total, operations[origin] / s / 1e9) for origin, s in spent.items()]

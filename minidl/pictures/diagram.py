@@ -13,11 +13,11 @@ from minidl.errors import ConfigError
 from minidl.graph import ROWS
 from minidl.layers import Layer
 from minidl.layers.data import DataLayer
-from minidl.layers.saved import type_name
 from minidl.layers.scores import Loss, Score
 from minidl.pictures.placing import Node, place
 from minidl.pictures.plots import FORMATS, new_figure, plain, save_figure
 from minidl.wiring import Graph
+from minidl.wiring.folding import folded, kind_of, shown_names
 
 FONT, LINE, PADDING, NARROWEST, ROW_GAP, MARGIN = 12, 15, 6, 150, 24, 10
 INK, FAINT, EDGE = "#1b2430", "#4a5568", "#7b8794"
@@ -45,8 +45,9 @@ class Box(NamedTuple):
 class Diagram:
     """Shows itself in a notebook. Each box has a layer's name, its type, and the shape of one row of each top."""
 
-    def __init__(self, layers: Sequence[Layer], graph: Graph, reads: Sequence[Path] = ()) -> None:
+    def __init__(self, layers: Sequence[Layer], graph: Graph, reads: Sequence[Path] = (), depth: int = 0) -> None:
         self._reads = reads  # the net's data files, which `save` must not replace
+        shown, layers = shown_names(layers, depth), folded(layers, depth)
         lines = {layer.name: _lines(layer, graph) for layer in layers}
         nodes = {name: Node(max(NARROWEST, *map(_width, each)) + 2 * PADDING) for name, each in lines.items()}
         # Each blob has a trail: its maker's box, then a node in each row that it passes on the way to a reader.
@@ -77,7 +78,7 @@ class Diagram:
 
         self.boxes: list[Box] = []
         self.texts: list[Text] = []
-        learning = {name for each in graph.parameters.values() if each.kind == "learnt" for name in each.layers}
+        learning = {shown[name] for each in graph.parameters.values() if each.kind == "learnt" for name in each.layers}
         for layer in layers:
             node, colour = nodes[layer.name], _colour(layer, layer.name in learning)
             x, (top, bottom) = MARGIN + node.x, spans[node.row]
@@ -166,7 +167,7 @@ class Diagram:
 
 
 def _lines(layer: Layer, graph: Graph) -> list[str]:
-    kind = type_name(layer)
+    kind = kind_of(layer)
     kernel, neuron = getattr(layer, "kernel", None), getattr(layer, "neuron", None)
     mode = getattr(layer, "mode", getattr(layer, "operation", ""))
     neuron = neuron if isinstance(neuron, str | None) else type(neuron).__name__

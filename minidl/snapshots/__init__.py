@@ -1,5 +1,5 @@
 """Files of models and snapshots, a run's folder, and the comparison of two experiments."""
 
-from minidl.snapshots.model import Model, load, load_weights, save
+from minidl.snapshots.model import Model, load, save
 
-__all__ = ["Model", "load", "load_weights", "save"]
+__all__ = ["Model", "load", "save"]

@@ -38,7 +38,7 @@ def describe(value: Any, arrays: dict[str, np.ndarray]) -> Json:
         case Mapping():
             return {"mapping": [describe(pair, arrays) for pair in value.items()]}
         case _ if is_dataclass(value) and not isinstance(value, type):
-            given = {each: describe(getattr(value, each.name), arrays) for each in fields(value) if each.init}
+            given = {each: describe(getattr(value, each.name), arrays) for each in fields(value) if _is_stored(each)}
             return {
                 "class": type(value).__name__,
                 "module": _module(type(value)),
@@ -46,6 +46,11 @@ def describe(value: Any, arrays: dict[str, np.ndarray]) -> Json:
                 "defaults": [each.name for each, found in given.items() if _is_default(each, found)],
             }
     return {"opaque": getattr(value, "__name__", type(value).__name__)}
+
+
+def _is_stored(field: Field) -> bool:
+    """An imported model's starting weights are not: a file has its parameters."""
+    return field.init and not field.metadata.get("start")
 
 
 def _is_default(field: Field, found: Json) -> bool:

@@ -28,15 +28,16 @@ MAX_ENTRIES = 10**6
 # These versions of HDF5's structures carry checksums, so damage to them is found before it is acted on.
 _HDF5_VERSIONS = ("v110", "v110")
 _LARGEST = float(np.finfo(np.float32).max)
+_MALFORMED = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, ArithmeticError)
 
 _DATA = "If it holds data, pack it with `minidl pack`, and give that to a data layer or to predict."
-_WEIGHTS = "To use weights from it, read them as arrays and call net.parameters.update({name: array})."
+_WEIGHTS = "To use weights from it, build the net and call net.load_weights(path)."
 _ADVICE = {
     kinds.TABLE: _DATA,
     kinds.PARQUET: _DATA,
     kinds.ZIP: _WEIGHTS,
     kinds.SAFETENSORS: _WEIGHTS,
-    kinds.ONNX: "minidl writes ONNX, and does not read it. Load the file that net.save wrote.",
+    kinds.ONNX: "To use it, call md.load(path), or md.from_onnx(path) for a layer.",
     kinds.GIT_LFS: "Fetch the file itself with `git lfs pull`.",
 }
 
@@ -146,21 +147,28 @@ def holds(path: Path, contents: Contents) -> bool:
 
 
 @contextmanager
-def understood(path: PathLike) -> Iterator[None]:
+def understood(path: PathLike, *more: type[Exception]) -> Iterator[None]:
     """For code that takes a file apart: a part that is missing or of the wrong kind is the file's fault."""
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, ArithmeticError) as error:
+    except (*_MALFORMED, *more) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DamagedError(f"{path} is damaged: {printable(shortened(reason, 300))}.") from error
+
+
+def kind_of(path: Path) -> str | None:
+    try:
+        if not path.is_file():
+            raise SnapshotError(f"there is no file {path}. Check the path; the working folder is {Path.cwd()}.")
+        return kinds.kind_of(path)
+    except OSError as error:
+        raise SnapshotError(f"cannot read {path}: {error.strerror}.") from error
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[h5py.File]:
     try:
-        if not path.is_file():
-            raise SnapshotError(f"there is no file {path}. Check the path; the working folder is {Path.cwd()}.")
-        kind, stream = kinds.kind_of(path), path.open("rb")
+        kind, stream = kind_of(path), path.open("rb")
     except OSError as error:
         raise SnapshotError(f"cannot read {path}: {error.strerror}.") from error
     with stream, understood(path):

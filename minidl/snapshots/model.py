@@ -12,7 +12,7 @@ import numpy as np
 from minidl.arguments import PathLike, as_path
 from minidl.atomic import refuse_input
 from minidl.data import Reading
-from minidl.errors import ConfigError, MinidlError, SnapshotError
+from minidl.errors import MinidlError, SnapshotError
 from minidl.layers.base import Layer
 from minidl.layers.initializers import Initializer
 from minidl.layers.neurons import Neuron
@@ -53,7 +53,7 @@ def save(path: PathLike, model: Model, force: bool = False, reads: Collection[Pa
 
 def load(path: PathLike) -> Model:
     """From a model file, a snapshot, or a run's folder."""
-    path, contents = _read(path)
+    path, contents = read(as_path(path))
     with file.understood(path):
         try:
             layers, seed, classes = (
@@ -64,13 +64,7 @@ def load(path: PathLike) -> Model:
             raise SnapshotError(f"cannot load {path}: {error}") from error
         if not all(isinstance(layer, Layer) for layer in layers):
             raise ValueError("its list of layers holds something else")
-        return Model(layers, seed, classes, _values(path, contents), dict(contents.header["net"]["probes"]))
-
-
-def load_weights(path: PathLike, needed: Collection[str]) -> tuple[dict[str, np.ndarray], list[Reading]]:
-    """The parameters and the `readings`, which need no class of the user's. Those not `needed` may hold anything."""
-    path, contents = _read(path)
-    return _values(path, contents, needed), readings(path, contents)
+        return Model(layers, seed, classes, values(path, contents), dict(contents.header["net"]["probes"]))
 
 
 def readings(path: Path, contents: Contents) -> list[Reading]:
@@ -80,22 +74,16 @@ def readings(path: Path, contents: Contents) -> list[Reading]:
         return [layer.reading for layer in sorted(rebuild(saved, {}, [Layer]), key=lambda each: each.phase == "test")]
 
 
-def _values(path: Path, contents: Contents, needed: Collection[str] | None = None) -> dict[str, np.ndarray]:
-    values = contents.under("parameters")
-    for name in values:
-        if (needed is None or name in needed) and not file.is_finite(values[name]):
+def values(path: Path, contents: Contents, needed: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    found = contents.under("parameters")
+    for name in found:
+        if (needed is None or name in needed) and not file.is_finite(found[name]):
             raise SnapshotError(
                 f"cannot load {path}: its parameter {name!r} holds NaN or infinity. To use the others, "
                 f"build the net and call net.load_weights(path, skip=[{name.rpartition('/')[0]!r}])."
             )
-    return values
+    return found
 
 
-def _read(given: PathLike) -> tuple[Path, Contents]:
-    if isinstance(given, Mapping):
-        raise ConfigError(
-            f"A model is read from a path, and this is a {type(given).__name__} of {len(given):,} entries. "
-            "To set weights from arrays by name, call net.parameters.update(arrays)."
-        )
-    path = as_path(given)
+def read(path: Path) -> tuple[Path, Contents]:
     return Folder(path).model(warnings.warn) if path.is_dir() else (path, file.read(path))

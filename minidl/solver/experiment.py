@@ -78,7 +78,7 @@ class Experiment:
         if not is_old:
             self.core.read_as(snapshot.readings)
         elif not self.dataset.format_1:
-            self.core.read_as_format_1()
+            self.core.read_as(None)
         self.data, self._fingerprint, self._behaviour = TrainingData(self.dataset, self._recorded), None, None
 
     def digest(self, values: Mapping[str, np.ndarray]) -> int:
@@ -120,7 +120,7 @@ class Experiment:
         settings = self._declared["settings"].items()
         return [
             *self.layer_differences(there),
-            *((name, each) for name, value in settings for each in differences(there["settings"][name], value)),
+            *((name, each) for name, value in settings for each in differences(there["settings"].get(name), value)),
             *(("training data", each) for each in self.data.differences(there["data"])),
         ]
 
@@ -173,6 +173,8 @@ class Experiment:
             "method": recipe.method,
             "clip_norm": recipe.clip_norm,
             "freeze": sorted(recipe.freeze),
+            "train_only": recipe.train_only and sorted(recipe.train_only),
+            "lr_mult": recipe.lr_mult,
             "accumulate": recipe.accumulate,
             "batch_size": self.dataset.batch_size,
             "shuffle": bool(self.dataset.shuffle),

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from fractions import Fraction
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from minidl.system import enough_memory
 from minidl.text import say
 
 # The compiled step and the record of the experiment are made from these.
-_FIXED = {"net", "method", "clip_norm", "freeze", "accumulate", "snapshots", "resume_from"}
+_FIXED = {"net", "method", "clip_norm", "freeze", "train_only", "lr_mult", "accumulate", "snapshots", "resume_from"}
 
 
 class Solver(Checked):
@@ -40,8 +41,9 @@ class Solver(Checked):
     With the folder `snapshots`, it saves the run every `snapshot_every` iterations (by default every three
     minutes), keeps the newest `keep`, and resumes the same experiment from there. `resume_from` continues a
     snapshot with changed settings or data. `validate_every` runs the test phase. `clip_norm` limits the joint norm
-    of the gradients. The layers named in `freeze` do not change. An iteration takes the mean gradient of
-    `accumulate` batches. With an MPI `communicator`, each batch is split across its ranks.
+    of the gradients. What `freeze` names does not change, and with `train_only` nothing else does; `lr_mult` scales
+    the rate by name. Those are layers, blocks, parameters, or patterns such as `"model/layer1*"`. An iteration takes
+    the mean gradient of `accumulate` batches. With an MPI `communicator`, each batch is split across its ranks.
     """
 
     def __init__(
@@ -58,6 +60,8 @@ class Solver(Checked):
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
         *,
+        train_only: Iterable[str] | None = None,
+        lr_mult: Mapping[str, float] | None = None,
         accumulate: int = 1,
         communicator: Any = None,
     ) -> None:
@@ -73,12 +77,13 @@ class Solver(Checked):
             self.validate_every = None if validate_every is None else whole(self, "validate_every", validate_every)
             self.keep, self.accumulate = whole(self, "keep", keep), whole(self, "accumulate", accumulate)
             self.freeze = tuple(dict.fromkeys(listed(freeze)))
+            self.train_only = None if train_only is None else tuple(listed(train_only))
             self.callbacks: tuple[Callback, ...] = tuple(listed(callbacks))
             self.rank, self.stopped = self._ranks.rank, False
             self._core = core_of(net)
-            recipe = Recipe(
-                self._core.training_graph(self.freeze), method, self.clip_norm, self.accumulate, self.freeze
-            )
+            graph = self._core.training_graph(self.freeze, self.train_only, {} if lr_mult is None else lr_mult)
+            self.lr_mult = MappingProxyType(dict(lr_mult)) if lr_mult else None
+            recipe = Recipe(graph, method, self.clip_norm, self.accumulate, self.freeze, self.train_only, self.lr_mult)
             self._experiment = Experiment(self._core, recipe, recorded=bool(snapshots) and self.rank == 0)
             self._saver: Saver | None = None
             if self.snapshots and self.rank == 0:
@@ -283,7 +288,8 @@ class Solver(Checked):
             if self.rank == 0 and not (self._has_looked and (saver is None or saver.is_as_left())):
                 folder, listing = (saver.folder, saver.folder.snapshots()) if saver else (None, [])
                 lineage = self._state.lineage or [self._experiment.digest(self.net.parameters)]
-                snapshot = resume(folder, self._experiment, lineage[0], self.resume_from, self.say)
+                with self._core.reading_kept_on_error(self._experiment):
+                    snapshot = resume(folder, self._experiment, lineage[0], self.resume_from, self.say)
                 self._state.lineage = lineage
                 if saver:
                     saver.resumed(listing, snapshot.state if snapshot else self._state)

@@ -18,13 +18,15 @@ _RATE, _LAST = "solver:rate", "solver:last"
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a net is trained."""
+    """How a net is trained. The last three are as the user gave them, and `graph` has taken them in."""
 
     graph: Graph
     method: Method
     clip_norm: float | None = None
     accumulate: int = 1
     freeze: tuple[str, ...] = ()
+    train_only: tuple[str, ...] | None = None
+    lr_mult: Mapping[str, float] | None = None
 
 
 class TrainingStep:

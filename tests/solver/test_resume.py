@@ -15,6 +15,7 @@ from tests.solver.nets import (
     saved_iterations,
     signals,
     solver,
+    table,
 )
 
 
@@ -429,3 +430,22 @@ def test_going_on_without_keep_best_says_that_the_old_best_stays(tmp_path, capsy
     assert "best.h5 stays" not in capsys.readouterr().err
     solver(classifier(), snapshots=tmp_path).solve(max_iter=4)
     assert "best.h5 stays" in capsys.readouterr().err
+
+
+def test_a_refused_resume_leaves_the_columns_in_their_order(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    x, y = table()
+    frame = pandas.DataFrame(x, columns=list("abcde"))
+
+    def build(frame):
+        data, loss = md.MemoryData(data=[frame, y], batch_size=8), md.SquareLoss(bottoms=["ip", "label"])
+        return md.Net([data, md.InnerProduct(name="ip", output_dim=2), loss], "reference")
+
+    solver(build(frame), snapshots=tmp_path).solve(max_iter=2)
+    refused, untouched = build(frame[list("edcba")]), build(frame[list("edcba")])
+    with pytest.raises(md.SnapshotError, match="different experiment"):
+        solver(refused, momentum(0.01), snapshots=tmp_path).solve(max_iter=4)
+    np.testing.assert_array_equal(refused.predict(frame), untouched.predict(frame))
+    for net in (refused, untouched):
+        solver(net).solve(max_iter=2)
+    assert_same_bits(refused, untouched)
