@@ -38,6 +38,10 @@ class DataError(MinidlError):
     """A file, row or label that cannot be used. Rows count from 0 within their file."""
 
 
+class TooShort(ShapeError, DataError):
+    """Rows that are smaller than a layer needs. The fault may lie with the net or with the data."""
+
+
 class DivergenceError(MinidlError):
     """Training produced NaN or infinity at `iteration`, first in `layer`."""
 

@@ -5,13 +5,13 @@ from typing import Literal
 
 import numpy as np
 
-from minidl.errors import ShapeError, WiringError
+from minidl.errors import ShapeError, TooShort, WiringError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.graph.sizes import capacity
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, along, last_axes, per_axis, resized
+from minidl.layers.spatial import Sizes, last_axes, padded, per_axis, with_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +47,19 @@ class Crop(Layer):
         size = scope.consulted[0][first:] if self.size is None else last_axes(x, "size", self.size)
         whole = x.shape[x.ndim - len(size) :]
         offset = per_axis(self.offset or 0, len(size))
-        if ROWS in size or not 0 < len(size) == len(offset) < x.ndim or np.greater(np.add(size, offset), whole).any():
-            raise ShapeError(
-                f"the size {size}{f' at {self.offset}' if self.offset else ''} does not fit in the last axes of "
-                f"{describe(x.shape)}. If its channels come last, put md.Channels(axis=-1) first."
+        fits = ROWS not in size and 0 < len(size) == len(offset) < x.ndim
+        spare = [n - k - at for n, k, at in zip(whole, size, offset, strict=False)]
+        if not fits or min(map(capacity, spare)) < 0:
+            raise (TooShort if fits else ShapeError)(
+                f"the size {describe(size)}{f' at {self.offset}' if self.offset else ''} does not fit in the last axes "
+                f"of {describe(x.shape)}. If its channels come last, put md.Channels(axis=-1) first."
             )
-        # Outside training a mask may be absent, and then its shape is stale.
-        if scope.training and (unlike := [y for y in alike if y.shape[-len(size) :] != whole]):
-            raise ShapeError(f"{describe(x.shape)} and {describe(unlike[0].shape)} cannot be cut alike.")
+        for each in spare:
+            scope.require_size(each, "it is too short", least=0)
+        if scope.training:  # otherwise a mask may be absent, and then its shape is stale
+            alike = tuple(with_sizes(scope, y, y.shape[: -len(size)] + whole) for y in alike)
+            if unlike := [y for y in alike if y.shape[-len(size) :] != whole]:
+                raise ShapeError(f"{describe(x.shape)} and {describe(unlike[0].shape)} cannot be cut alike.")
 
         if scope.training and self.like is None and self.offset is None:
             starts = [ops.floor(scope.uniform((ROWS,)) * (n - k + 1)) for n, k in zip(whole, size, strict=True)]
@@ -78,7 +83,7 @@ def _cut(x: Blob, offset: Shape | None, size: Shape) -> Blob:
 
 def _cut_each_row(x: Blob, starts: list[Blob], size: Shape) -> Blob:
     for axis, (start, length) in enumerate(zip(starts, size, strict=True), start=x.ndim - len(size)):
-        if length < x.shape[axis]:
+        if length != x.shape[axis]:
             x = ops.gather(x, _per_row(start, x) + np.arange(length).reshape(-1, *[1] * (x.ndim - axis - 1)), axis)
     return x
 
@@ -108,26 +113,3 @@ class Pad(Layer):
         for axis, sides in enumerate(zip(before, after, strict=True), start=x.ndim - len(before)):
             x = padded(scope, x, axis, *sides, self.mode, self.value)
         return x
-
-
-def padded(
-    scope: Scope, x: Blob, axis: int, before: int, after: int, mode: str = "constant", value: float = 0.0
-) -> Blob:
-    """As `Pad`, on one axis."""
-    size = x.shape[axis]
-    if mode == "constant":
-        y, inside = (along(each, axis, -before, before + size + after) for each in (x, ops.full(x.shape, 1)))
-        return ops.where(inside, y, value) if value else y
-    if mode == "reflect":
-        if (width := max(before, after)) >= capacity(size):
-            raise ShapeError(f"axis {axis} of {describe(x.shape)} is too short to reflect {width} values.")
-        scope.require_size(size, f"it is too short to reflect {width} values", least=width + 1)
-
-    def border(width: int, edge: int, mirrored: int) -> Blob:
-        if mode == "edge":
-            return ops.broadcast(along(x, axis, edge, 1), resized(x.shape, axis, width))
-        return ops.flip(along(x, axis, mirrored, width), axis)
-
-    start = [border(before, 0, 1)] if before else []
-    end = [border(after, size - 1, size - 1 - after)] if after else []
-    return ops.concatenate([*start, x, *end], axis)

@@ -144,7 +144,7 @@ class BinaryCrossEntropyLoss(ClassLoss):
         return True
 
     def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob:
-        target, counts = (matched(label, scores), 1) if self.soft_labels else self.targets(scope, scores, label)
+        target, counts = (matched(label, scores, scope), 1) if self.soft_labels else self.targets(scope, scores, label)
         yes = target * self.positive_weight
         return row_sum(((1 - target + yes) * softplus(scores) - yes * scores) * counts)
 

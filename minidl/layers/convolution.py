@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from minidl.errors import ShapeError
+from minidl.errors import ShapeError, TooShort
 from minidl.graph import Blob, Shape, Window, ops
+from minidl.graph.shapes import capacities, describe
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import Sizes, Sliding, per_axis
 from minidl.layers.weighted import Weighted
@@ -35,7 +36,7 @@ class Convolution(Sliding, Weighted):
         return size
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        window = self.window(self.spatial_size(x), self.dilation)
+        x, window = self.window(scope, x, self.dilation)
         weight = self.weight(scope, (self.n_filter, x.shape[1] // self.n_group, *window.kernel))
         return self.finish(scope, ops.convolve(x, weight, window, self.n_group))
 
@@ -70,6 +71,8 @@ class Deconvolution(Convolution):
         else:
             pad = per_axis(self.pad, len(out))
             size = tuple(reach - 2 * p for reach, p in zip(whole, pad, strict=True))
-        if min(size) < 1:
-            raise ShapeError(f"pad={self.pad} leaves nothing of an output of size {tuple(whole)}. Use less padding.")
+        if min(capacities(size)) < 1:
+            raise TooShort(
+                f"pad={self.pad} leaves nothing of an output of size {describe(tuple(whole))}. Use less padding."
+            )
         return Window(size, out, kernel, stride, pad, dilation)

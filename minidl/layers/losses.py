@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.layers.metrics import Fit
 from minidl.layers.neurons import safe_sqrt
-from minidl.layers.scope import Scope
+from minidl.layers.scope import Scope, channels_first
 from minidl.layers.scores import Loss, Metric, binary_labels, matched, row_sum
 
 
@@ -14,7 +14,7 @@ class RegressionLoss(Loss):
     """A loss of `bottoms=[prediction, target]`.
 
     With `standardize=True` the net learns the target's standardized channels, and predicts in the target's own units.
-    With `skip_missing=True` a target that is NaN adds nothing to the loss or the gradient, and is no bad row.
+    With `skip_missing=True` a target that is NaN is left out, and so is a row that has no other.
     """
 
     standardize: bool = False
@@ -23,15 +23,15 @@ class RegressionLoss(Loss):
     def penalty(self, difference: Blob) -> Blob:
         raise NotImplementedError
 
-    def forward(self, scope: Scope, prediction: Blob, target: Blob) -> Blob:
-        target = matched(target, prediction)
+    def forward(self, scope: Scope, prediction: Blob, target: Blob) -> Blob | tuple[Blob, Blob]:
+        target = matched(target, prediction, scope)
         if self.standardize:
             mean, deviation = _units(scope, target)
             target = (target - mean) / deviation
-        difference = prediction - target
-        if self.skip_missing:
-            difference = ops.where(ops.equal(target, target), difference, 0)
-        return row_sum(self.penalty(difference))
+        if not self.skip_missing:
+            return row_sum(self.penalty(prediction - target))
+        present = ops.equal(target, target)
+        return row_sum(self.penalty(ops.where(present, prediction - target, 0))), row_sum(present) > 0
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         if not self.standardize:
@@ -44,7 +44,7 @@ class RegressionLoss(Loss):
 
 
 def _units(scope: Scope, x: Blob) -> tuple[Blob, Blob]:
-    keep = (1,) if x.ndim > 1 else ()
+    keep = (1,) if channels_first(x) else ()
     return scope.measure("mean", "mean", x, keep), scope.measure("deviation", "deviation", x, keep)
 
 
@@ -87,7 +87,7 @@ class GaussianKLLoss(Loss):
     """
 
     def forward(self, scope: Scope, mean: Blob, log_variance: Blob) -> Blob:
-        log_variance = matched(log_variance, mean)
+        log_variance = matched(log_variance, mean, scope)
         return 0.5 * row_sum(mean * mean + ops.exp(log_variance) - 1 - log_variance)
 
 
@@ -111,4 +111,4 @@ class ContrastiveLoss(Loss):
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         a, b = inputs
-        return safe_sqrt(ops.reshape(row_sum((a - matched(b, a)) ** 2), (ROWS,)))
+        return safe_sqrt(ops.reshape(row_sum((a - matched(b, a, scope)) ** 2), (ROWS,)))

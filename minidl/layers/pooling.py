@@ -1,7 +1,6 @@
 """Pooling over space, over all of it, and across channels; and its opposite."""
 
 from dataclasses import dataclass
-from functools import reduce
 from math import prod
 from typing import Literal
 
@@ -12,7 +11,7 @@ from minidl.graph import ROWS, Blob, Window, ops
 from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import MAX_RANK, Rounding, Sizes, Sliding, last_axes, need_axes
+from minidl.layers.spatial import MAX_RANK, Rounding, Sizes, Sliding, along, last_axes, need_axes, places
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,16 +33,17 @@ class Pooling(Sliding):
         self.require("pad", valid, f"less than kernel={self.kernel}, or some windows would be empty")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        window = self.window(self.spatial_size(x), rounding=self.rounding)
+        x, window = self.window(scope, x, rounding=self.rounding, fill=-np.inf if self.mode == "max" else 0)
         if self.mode == "max":
             return ops.max_pool(x, window)
-        return ops.sum_pool(x, window) * (1 / self._counts(window))
-
-    def _counts(self, window: Window) -> np.ndarray | float:
-        axes = zip(window.size, window.out, window.kernel, window.stride, window.pad, strict=True)
-        counts = reduce(np.multiply.outer, [np.minimum(k, n + 2 * p - s * np.arange(out)) for n, out, k, s, p in axes])
-        whole = prod(window.kernel)
-        return whole if isinstance(self.pad, str) or (counts == whole).all() else counts
+        y, counts = ops.sum_pool(x, window), []
+        for axis, (n, k, s, p) in enumerate(zip(window.size, window.kernel, window.stride, window.pad, strict=True), 2):
+            may_hang_over = not isinstance(self.pad, str) and self.rounding != "floor" and s > 1
+            if may_hang_over and (n + 2 * p - k) % s != 0:
+                beyond = places(y, axis) * s + k - (n + 2 * p)
+                k = k - beyond * (beyond > 0)
+            counts.append(k)
+        return y * (1 / prod(counts))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +112,11 @@ def _blended(y: Blob, axis: int, factor: int) -> Blob:
     """Mix each repeated value with the cell before or after its own. The outer halves of the end cells stay flat."""
     if factor == 1:
         return y
-    position = np.arange(y.shape[axis]).reshape([-1] + [1] * (y.ndim - axis - 1))
+    position = places(y, axis)
     offset = (position % factor + 0.5) / factor - 0.5
     mixed = y
     for side in (-1, 1):
         neighbour = position + side * factor
-        weight = np.maximum(side * offset, 0) * ((neighbour >= 0) & (neighbour < y.shape[axis]))
-        start = [side * factor if each == axis else 0 for each in range(y.ndim)]
-        mixed = mixed + (ops.crop(y, start, y.shape) - y) * weight
+        weight = side * offset * (side * offset > 0) * (neighbour >= 0) * (neighbour < y.shape[axis])
+        mixed = mixed + (along(y, axis, side * factor, y.shape[axis]) - y) * weight
     return mixed

@@ -59,7 +59,7 @@ class Registry:
 
 def channels_first(x: Blob) -> int | None:
     """The channel axis, or None where all of a row is one channel."""
-    return 1 if x.ndim > 1 else None
+    return 1 if x.ndim > 1 and not isinstance(x.shape[1], Size) else None
 
 
 @dataclass

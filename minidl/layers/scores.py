@@ -10,8 +10,10 @@ from minidl.data import IGNORED, Labels
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
+from minidl.graph.sizes import Size, sizes_in
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
+from minidl.layers.spatial import with_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,14 +75,30 @@ def same_rows(a: Shape, b: Shape) -> bool:
     return [size for size in a if size != 1] == [size for size in b if size != 1]
 
 
-def matched(target: Blob, prediction: Blob) -> Blob:
+def matched(target: Blob, prediction: Blob, scope: Scope | None = None) -> Blob:
     """`target` in the shape of `prediction`. Nothing is broadcast: a mismatch is an error."""
-    if not same_rows(target.shape, prediction.shape):
+    if (fitted := _as_sized(prediction.shape, target)) is None:
         raise ShapeError(
             f"the prediction is {describe(prediction.shape)} and the target is {describe(target.shape)}, but they "
             "must match. Change the layer that predicts, or reshape one of them with md.Reshape or md.Flatten."
+            + _sizes_hint(prediction, target)
         )
-    return ops.reshape(target, prediction.shape)
+    return with_sizes(scope, fitted, prediction.shape) if scope else ops.reshape(fitted, prediction.shape)
+
+
+def _as_sized(shape: Shape, target: Blob) -> Blob | None:
+    """`target` with the axes of size 1 that `shape` has, if they are otherwise alike. Sizes that vary stay its own."""
+    own = (size for _, size in sizes_in(target.shape))
+    shape = tuple(next(own, size) if isinstance(size, Size) else size for size in shape)
+    return ops.reshape(target, shape) if same_rows(target.shape, shape) else None
+
+
+def _sizes_hint(prediction: Blob, target: Blob) -> str:
+    lacks_sizes = any(sizes_in(prediction.shape)) and not any(sizes_in(target.shape))
+    return lacks_sizes * (
+        " For one target a row, put md.GlobalPooling() before the scores; if the targets are padded, name their top "
+        "in `sizes` too."
+    )
 
 
 def row_sum(x: Blob) -> Blob:
@@ -99,21 +117,21 @@ def class_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = 
             "and md.BinaryAccuracy, which take one."
         )
     count, one_each = scores.shape[1], (ROWS, 1, *scores.shape[2:])
-    if same_rows(label.shape, scores.shape):
-        scope.labels = Labels(count, scores.shape[2:], soft=True)
-        return matched(label, scores)
-    if not same_rows(label.shape, one_each):
+    if (soft := _as_sized(scores.shape, label)) is not None:
+        scope.labels = Labels(count, soft.shape[2:], soft=True)
+        return with_sizes(scope, soft, scores.shape)
+    if (hard := _as_sized(one_each, label)) is None:
         raise ShapeError(
             f"scores of shape {describe(scores.shape)} need labels of shape {describe((ROWS, *scores.shape[2:]))}, "
             f"or one-hot {describe(scores.shape)}, and got {describe(label.shape)}. The bottoms are [scores, label], "
-            "with one score for each class."
+            f"with one score for each class.{_sizes_hint(scores, label)}"
         )
-    return _indices(scope, ops.reshape(label, one_each), count, ignored)
+    return _indices(scope, with_sizes(scope, hard, one_each), count, ignored)
 
 
 def binary_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = None) -> Blob:
     """A label of 0 or 1 for each score. An ignored label becomes -1."""
-    return _indices(scope, matched(label, scores), 2, ignored)
+    return _indices(scope, matched(label, scores, scope), 2, ignored)
 
 
 def _indices(scope: Scope, label: Blob, count: int, ignored: int | None) -> Blob:

@@ -1,14 +1,16 @@
 """Spatial axes, and where the windows of convolution and pooling lie along them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from minidl.errors import ShapeError
+from minidl.errors import ShapeError, TooShort
 from minidl.graph import Blob, Shape, Window, ops
-from minidl.graph.shapes import describe
+from minidl.graph.shapes import capacities, ceil_div, describe
+from minidl.graph.sizes import Size, capacity, greater, sizes_in
 from minidl.layers.base import Layer
+from minidl.layers.scope import Scope
 
 Sizes = int | tuple[int, ...]
 Rounding = Literal["ceil", "floor", "caffe"]
@@ -21,11 +23,52 @@ def per_axis(sizes: Sizes, rank: int) -> tuple[int, ...]:
 
 def along(x: Blob, axis: int, start: int, size: int) -> Blob:
     """As `ops.crop`, on one axis."""
-    return ops.crop(x, [start * (each == axis) for each in range(x.ndim)], resized(x.shape, axis, size))
+    return ops.crop(x, resized((0,) * x.ndim, axis, start), resized(x.shape, axis, size))
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def padded(
+    scope: Scope, x: Blob, axis: int, before: int, after: int, mode: str = "constant", value: float = 0.0
+) -> Blob:
+    """As `numpy.pad`, on one axis."""
+    size = x.shape[axis]
+    if mode == "constant":
+        y, inside = (along(each, axis, -before, before + size + after) for each in (x, ops.full(x.shape, 1)))
+        return ops.where(inside, y, value) if value else y
+    if mode == "reflect":
+        if (width := max(before, after)) >= capacity(size):
+            raise TooShort(f"axis {axis} of {describe(x.shape)} is too short to reflect {width} values.")
+        scope.require_size(size, f"it is too short to reflect {width} values", least=width + 1)
+
+    def border(width: int, edge: int, mirrored: int) -> Blob:
+        if mode == "edge":
+            return ops.broadcast(along(x, axis, edge, 1), resized(x.shape, axis, width))
+        return ops.flip(along(x, axis, mirrored, width), axis)
+
+    start = [border(before, 0, 1)] if before else []
+    end = [border(after, size - 1, size - 1 - after)] if after else []
+    return ops.concatenate([*start, x, *end], axis)
+
+
+def places(x: Blob, axis: int) -> Any:
+    """As `ops.positions`; but an array if the axis is fixed, so that arithmetic on it costs nothing in a step."""
+    if isinstance(x.shape[axis], Size):
+        return ops.positions(x, axis)
+    return np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
+
+
+def with_sizes(scope: Scope, x: Blob, shape: Shape, apart: int | None = None) -> Blob:
+    """`x` with the formula in `shape` for each axis but `apart` that varies in both. Rows must be equal by both."""
+    for axis, size in sizes_in(shape if x.ndim == len(shape) else ()):
+        if axis != apart and isinstance(x.shape[axis], Size):
+            if not isinstance(gap := x.shape[axis] - size, Size) and gap:
+                raise ShapeError(f"{describe(x.shape)} and {describe(shape)} must match, and differ in every row.")
+            scope.require_size(gap, "two blobs that must match would differ in size", least=0, most=0)
+            x = along(x, axis, 0, size)
+    return x
 
 
 def need_axes(x: Blob, least: int) -> None:
@@ -92,41 +135,55 @@ class Sliding(Layer):
     def geometry(self, rank: int, dilation: Sizes) -> list[Shape]:
         return [per_axis(each, rank) for each in (self.kernel, self.stride or self.kernel, dilation)]
 
-    def window(self, size: Shape, dilation: Sizes = 1, rounding: Rounding = "floor") -> Window:
+    def window(
+        self, scope: Scope, x: Blob, dilation: Sizes = 1, rounding: Rounding = "floor", fill: float = 0
+    ) -> tuple[Blob, Window]:
+        """A window has one padding for all rows. Where theirs differ, `x` comes back with it, made of `fill`."""
+        size = self.spatial_size(x)
         kernel, stride, dilation = self.geometry(len(size), dilation)
         outs, pads = [], []
         for axis, (n, k, s, d) in enumerate(zip(size, kernel, stride, dilation, strict=True)):
             span = (k - 1) * d + 1
             if isinstance(self.pad, str):
-                out = -(-n // s)
-                pad = span - 1 if self.pad == "causal" else max(0, (out - 1) * s + span - n) // 2
+                out, pad = ceil_div(n, s), span - 1 if self.pad == "causal" else _same_padding(n, span, s)
             else:
                 pad = per_axis(self.pad, len(size))[axis]
                 room = n + 2 * pad - span
-                out = room // s + 1
-                partial = rounding != "floor" and room % s > 0
-                if partial and out * s < n + pad:  # no window is ever empty
-                    out += 1
-                elif partial and rounding == "caffe" and not np.any(self.pad):
-                    raise ShapeError(
-                        f"with the kernel {kernel} and the stride {stride}, Caffe's last window in the size {size} is "
-                        "empty, and gives no usable value. Use `round_mode: FLOOR`, or another input size."
-                    )
-                # Rounding up lets even the first window hang over, but by more than half it is a mistake.
-                unlikely = -room > span / 2 or (room < 0 and self.is_width_first(size))
-                if out < 1 or (unlikely and rounding != "caffe"):
+                # Rounding up makes no empty window. Even the first may hang over, but by more than half is a mistake.
+                overhang = 0 if rounding == "floor" else min(s - 1, span - pad - 1)
+                out, least = (room + overhang) // s + 1, -overhang if rounding == "caffe" else -min(overhang, span // 2)
+                if capacity(room) < least or (capacity(room) < 0 and rounding == "ceil" and self.is_width_first(size)):
                     raise self.misfit(size, dilation)
+                scope.require_size(room, "it is too short", least=least)
+                if rounding == "caffe" and not np.any(self.pad):
+                    _refuse_empty_window(scope, ceil_div(room, s) + 1 - out)
+            if isinstance(pad, Size):
+                x, pad = padded(scope, x, axis + 2, pad, 0, value=fill), 0
             outs.append(out)
             pads.append(pad)
-        return Window(size, tuple(outs), kernel, stride, tuple(pads), dilation)
+        return x, Window(x.shape[2:], tuple(outs), kernel, stride, tuple(pads), dilation)
 
     def misfit(self, size: Shape, dilation: Shape = ()) -> ShapeError:
-        kernel = per_axis(self.kernel, len(size))
+        kernel, most = per_axis(self.kernel, len(size)), capacities(size)
         dilated = f" with dilation {dilation}" if set(dilation) - {1} else ""
         if dilated:
             fix = "Use a smaller kernel or dilation, or more padding."
-        elif all(k <= n for k, n in zip(kernel[::-1], size, strict=True)):
+        elif all(k <= n for k, n in zip(kernel[::-1], most, strict=True)):
             fix = f"Sizes follow the array's axes, while Mocha lists width first: write kernel={kernel[::-1]}."
         else:
-            fix = f"Use a smaller kernel, such as {tuple(map(min, kernel, size))}, more padding, or less pooling."
-        return ShapeError(f"kernel={self.kernel}{dilated} does not fit in the spatial size {size}. {fix}")
+            fix = f"Use a smaller kernel, such as {tuple(map(min, kernel, most))}, more padding, or less pooling."
+        return TooShort(f"kernel={self.kernel}{dilated} does not fit in the spatial size {describe(size)}. {fix}")
+
+
+def _same_padding(size: int, span: int, stride: int) -> int:
+    """At the start. With a stride it may depend on the size."""
+    if (most := (span - 1) // 2) == max(0, span - stride) // 2:
+        return most
+    return greater(span - 1 - (size - 1) % stride, 0) // 2
+
+
+def _refuse_empty_window(scope: Scope, empty: int) -> None:
+    why = "Caffe's last window is empty at this size, and gives no usable value"
+    if empty == 1:
+        raise ShapeError(f"{why}. Use `round_mode: FLOOR`, or another input size.")
+    scope.require_size(empty, why, most=0)

@@ -11,14 +11,14 @@ from typing import Literal
 import numpy as np
 
 from minidl.data import Labels
-from minidl.errors import ShapeError
+from minidl.errors import ShapeError, TooShort
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
-from minidl.graph.sizes import Size, capacity
+from minidl.graph.sizes import Size, VariableSizeError, capacity
 from minidl.layers.base import Layer
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, along, per_axis
+from minidl.layers.spatial import Sizes, along, per_axis, with_sizes
 
 _OPERATIONS: dict[str, Callable[[Blob, Blob], Blob]] = {
     "add": operator.add,
@@ -65,7 +65,7 @@ class ElementWise(WithNeuron):
             self.settle("coefficients", tuple(map(float, self.coefficients)))
 
     def forward(self, scope: Scope, first: Blob, second: Blob, *others: Blob) -> Blob:
-        blobs = [first, second, *others]
+        blobs = [with_sizes(scope, x, first.shape) for x in (first, second, *others)]
         if len({x.ndim if self.broadcast else x.shape for x in blobs}) > 1:
             shapes = " and ".join(dict.fromkeys(describe(x.shape) for x in blobs))
             raise ShapeError(f"its bottoms must have the same {'rank' if self.broadcast else 'shape'}, not {shapes}.")
@@ -80,7 +80,8 @@ class Concat(AlongAxis):
 
     def forward(self, scope: Scope, *bottoms: Blob) -> Blob:
         blobs = [ops.reshape(x, (ROWS, 1)) if x.ndim == 1 else x for x in bottoms]
-        return ops.concatenate(blobs, within_row(self.axis, blobs[0]))
+        axis = within_row(self.axis, blobs[0])
+        return ops.concatenate([with_sizes(scope, x, blobs[0].shape, apart=axis) for x in blobs], axis)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,7 @@ class Slice(AlongAxis):
             raise ShapeError(f"axis {axis} of {describe(x.shape)} has no {pieces} equal pieces. Give `points`.")
         ends = list(itertools.pairwise([0, *points, size]))
         if any(capacity(stop - start) < 1 for start, stop in ends):
-            raise ShapeError(f"points={self.points} lie beyond axis {axis} of {describe(x.shape)}, or do not rise.")
+            raise TooShort(f"points={self.points} lie beyond axis {axis} of {describe(x.shape)}, or do not rise.")
         for start, stop in ends:
             scope.require_size(stop - start, "it is too short", least=1)
         return [along(x, axis, start, stop - start) for start, stop in ends]
@@ -143,9 +144,15 @@ class Reshape(Layer):
         (start, stop), wanted = self.span or (1, len(shape)), per_axis(self.shape, 1)
         if stop > len(shape) or 0 in wanted[len(shape) - start :]:
             raise ShapeError(f"{wanted} in place of the axes {start}:{stop} needs more axes than {describe(shape)}.")
-        sizes = [size or shape[axis] for axis, size in enumerate(wanted, start)]
-        left = max(1, prod(shape[start:stop]) // abs(prod(sizes)))
-        return (*shape[:start], *(left if size == -1 else size for size in sizes), *shape[stop:])
+        sizes = {axis: size or shape[axis] for axis, size in enumerate(wanted, start)}
+        # Sizes that are kept cancel, since one that varies cannot be divided by.
+        kept = {axis for axis in range(start, stop) if sizes.get(axis) == shape[axis]}
+        total = prod(shape[axis] for axis in range(start, stop) if axis not in kept)
+        if isinstance(total, Size) and -1 not in wanted:
+            raise VariableSizeError(f"shape={wanted} fits one size alone, as it has no -1.")
+        left = total // prod(size for axis, size in sizes.items() if axis not in kept and size != -1)
+        left = left if capacity(left) else 1
+        return (*shape[:start], *(left if size == -1 else size for size in sizes.values()), *shape[stop:])
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         return ops.reshape(x, self.reshaped(x.shape))

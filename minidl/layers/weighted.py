@@ -6,6 +6,7 @@ from math import prod
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
+from minidl.graph.sizes import Size, VariableSizeError
 from minidl.layers.initializers import Initializer, Start, Xavier
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
@@ -87,6 +88,10 @@ class InnerProduct(Weighted):
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         inputs = prod(x.shape[1:])
+        if isinstance(inputs, Size):
+            raise VariableSizeError(
+                "it needs a fixed number of inputs. For a result at each position, use md.Convolution with kernel=1."
+            )
         if self.tied_to is None:
             x = x if 2 <= x.ndim <= 5 else ops.reshape(x, (ROWS, inputs))
             weight = self.weight(scope, (self.output_dim, *x.shape[1:]), (self.output_dim, inputs))

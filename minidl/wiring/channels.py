@@ -12,12 +12,15 @@ from typing import Literal
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape
 from minidl.graph.shapes import describe
+from minidl.graph.sizes import Size, capacity
+from minidl.layers.attention import Attention, Embedding, Positions
 from minidl.layers.base import Layer
 from minidl.layers.borders import Crop, Pad
 from minidl.layers.convolution import Convolution
 from minidl.layers.data import DataLayer
 from minidl.layers.pooling import ChannelPooling, GlobalPooling, Pooling, Upsample
 from minidl.layers.preprocessing import Channels
+from minidl.layers.recurrent import Recurrent
 from minidl.layers.scope import channels_first
 from minidl.layers.scores import Score
 from minidl.layers.spatial import MAX_RANK, Sliding, per_axis
@@ -27,6 +30,7 @@ from minidl.layers.weighted import InnerProduct
 Axis = int | Literal["unknown"] | None  # None: all of a row is one channel
 
 _SPATIAL_ARGUMENTS = {Sliding: "kernel", Crop: "size", Pad: "pad", Upsample: "factor"}
+_ON_SEQUENCES = Recurrent | Attention | Positions
 
 
 class ChannelPass:
@@ -70,7 +74,8 @@ class ChannelPass:
 
 def _fixes_channels(layer: Layer) -> bool:
     names_axes = isinstance(layer, Reshape) and layer.span is not None
-    return names_axes or isinstance(layer, Channels | Convolution | InnerProduct | GlobalPooling | OneHot)
+    makers = Channels | Convolution | InnerProduct | GlobalPooling | OneHot | Embedding
+    return names_axes or isinstance(layer, makers | _ON_SEQUENCES)
 
 
 def _reads_one_channel(layer: Sliding, shape: Shape) -> bool:
@@ -115,18 +120,24 @@ def _refuse_guesses(layer: Layer, shape: Shape) -> None:
     rank = len(shape) - 2
     argument = next((argument for kind, argument in _SPATIAL_ARGUMENTS.items() if isinstance(layer, kind)), "")
     size = getattr(layer, argument, None)
-    if isinstance(size, int) and not getattr(layer, "rank", None) and 0 < rank < MAX_RANK and shape[1] > 1:
+    if isinstance(size, int) and not getattr(layer, "rank", None) and 0 < rank < MAX_RANK and shape[1] != 1:
         raise ShapeError(
             f"{argument}={size} does not say how many axes of {describe(shape)} are spatial. Write "
             f"{argument}={(size,) * rank} for {shape[1]} channels, or {argument}={(size,) * (rank + 1)} for one."
         )
-    if isinstance(layer, Sliding) and 0 < rank == (layer.rank or rank) <= MAX_RANK:
-        channels, last = shape[1], shape[-1]
-        if channels > 4 and channels >= 4 * last and per_axis(layer.kernel, 1)[-1] > 1:
+    slides = isinstance(layer, Sliding) and 0 < rank == (layer.rank or rank) <= MAX_RANK
+    if (slides or isinstance(layer, _ON_SEQUENCES)) and isinstance(shape[1], Size) and isinstance(shape[-1], int):
+        raise ShapeError(
+            f"axis 1 of {describe(shape)} varies, so it cannot hold the channels. If they come last, put "
+            "md.Channels(axis=-1) before this layer."
+        )
+    if isinstance(layer, Sliding) and slides:
+        channels, last = capacity(shape[1]), shape[-1]
+        if isinstance(last, int) and channels > 4 and channels >= 4 * last and per_axis(layer.kernel, 1)[-1] > 1:
             raise ShapeError(
                 f"{describe(shape)} looks as if its {last} channels come last, and would be read as {channels} "
-                "channels. If they do, put md.Channels(name=…, axis=-1) before this layer; if not, "
-                "md.Channels(name=…, axis=1)."
+                "channels. If they do, put md.Channels(axis=-1) before this layer; if not, "
+                "md.Channels(axis=1)."
             )
         if layer.is_width_first(shape[2:]):
             raise layer.misfit(shape[2:])

@@ -1,5 +1,6 @@
 """Calls each layer's `forward`, and gathers what they make."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from minidl.errors import BackendError, ConfigError, MinidlError, ShapeError, Wi
 from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops, padding
 from minidl.graph.primitives import Feed
 from minidl.graph.shapes import describe, row_size
+from minidl.graph.sizes import VariableSizeError
 from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.scope import Parameter, Registry, Scope
@@ -20,6 +22,7 @@ from minidl.wiring.channels import ChannelPass
 from minidl.wiring.labels import Classes, forward_encoded, layers_on_labels, merged, passed_on
 
 MOST_ROW_VALUES = 2**31
+_ONE_SIZE = "To give all rows one size, put md.GlobalPooling() or md.Crop(size=…) before that layer."
 
 
 class Scoring(NamedTuple):
@@ -87,17 +90,26 @@ def wire(
     graph = (wired(on_labels, first.graph.tokens) if on_labels or first.graph.tokens else first).graph
     if padding.symbols(graph.blobs.values()):
         terms = (term for scoring in [*graph.scores.values(), *graph.details] for term in scoring.terms)
-        graph.conditions += padding.conditions([*graph.blobs.values(), *terms, *graph.updates.values()])
+        try:
+            graph.conditions += padding.conditions([*graph.blobs.values(), *terms, *graph.updates.values()])
+        except VariableSizeError as error:
+            raise VariableSizeError(f"{error} {_ONE_SIZE}") from None
     return graph
 
 
 @contextmanager
 def _blaming(layer: Layer, blobs: Mapping[str, Blob]) -> Iterator[None]:
     try:
-        yield
+        try:
+            yield
+        except TypeError as error:  # as from np.sqrt(size), which gives a size no chance to refuse
+            if re.search(r"\bSize\b", str(error)):
+                raise VariableSizeError("it needs the size of an axis as one number, and that varies.") from error
+            raise
     except MinidlError as error:
         inputs = " and ".join(f"{name!r} {describe(blobs[name].shape)}" for name in layer.bottoms if name in blobs)
-        error.args = (f"{layer}, reading {shortened(inputs, 300)}: {error}" if inputs else f"{layer}: {error}",)
+        fix = f" {_ONE_SIZE}" if isinstance(error, VariableSizeError) else ""
+        error.args = (f"{layer}{f', reading {shortened(inputs, 300)}' if inputs else ''}: {error}{fix}",)
         raise
 
 

@@ -48,7 +48,7 @@ def test_values_gradients_and_state_are_those_of_the_twin(case, backend):
 
 
 def test_every_layer_has_a_case():
-    elsewhere = {md.Layer, md.Loss, md.HDF5Data, md.MemoryData, md.Input, md.RandomNormal}
+    elsewhere = {md.Block, md.Layer, md.Loss, md.HDF5Data, md.MemoryData, md.Input, md.RandomNormal}
     exported = (getattr(md, name) for name in md.layers.__all__)
     layers = {each for each in exported if isinstance(each, type) and issubclass(each, md.Layer)}
     untested = layers - elsewhere - {type(case.layer) for case in CASES.values()}

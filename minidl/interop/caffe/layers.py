@@ -8,6 +8,7 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.graph.sizes import capacity
 from minidl.layers import Layer, Neuron, Scope, SoftmaxLoss
 from minidl.layers.initializers import Draws, Initializer
 from minidl.layers.neurons import safe_sqrt
@@ -44,8 +45,9 @@ class CaffeArgMax(Layer):
         axis, rank = self.axis or 2, max(3, x.ndim)
         if self.axis is None:
             x = ops.reshape(x, (ROWS, 1, math.prod(x.shape[1:]), *[1] * (rank - 3)))
-        if not 0 < self.top_k <= x.shape[axis]:
+        if not 0 < self.top_k <= capacity(x.shape[axis]):
             raise ShapeError(f"top_k must be from 1 to {x.shape[axis]}, not {self.top_k}.")
+        scope.require_size(x.shape[axis], "it has fewer values than top_k", least=self.top_k)
         index, largest, places = ops.positions(x, axis), [], []
         for _ in range(self.top_k):
             largest.append(ops.max(x, axis, keepdims=True))
