@@ -101,6 +101,10 @@ class Graph:
                 self._sizes[size] = self.name(self._computed(size))
         return self._sizes[size]
 
+    def integer(self, size: Size | int) -> Input:
+        """As an int32 scalar."""
+        return self.cast(self.node("Squeeze", [size]), "int32") if isinstance(size, Size) else np.array(size, np.int32)
+
     def _computed(self, size: Size | Atom | int) -> Input:
         match size:
             case Size(terms):
@@ -170,18 +174,10 @@ class Graph:
             x, have = self.node("Transpose", x, perm=list(map(old.index, new))), [[label] for label in new]
         return reshaped(x, have, wanted)
 
-    def sizes(self, shape: Shape) -> Input:
-        """`shape`, with the number of rows that the model is run on."""
-        return [self.size(ROWS) if size == ROWS else size for size in shape]
-
     def expanded(self, x: Input, shape: Shape) -> str:
-        return self.node("Expand", x, self.sizes(shape))
-
-    def counting(self, shape: Shape, axis: int) -> str:
-        """0, 1, 2, … as int64 along `axis`, shaped to broadcast against `shape`."""
-        end = self.node("Squeeze", self.sizes(shape[axis : axis + 1]))
-        along = self.node("Range", np.zeros((), np.int64), end, np.ones((), np.int64))
-        return self.node("Reshape", along, [-1] + [1] * (len(shape) - axis - 1))
+        if isinstance(x, Blob) and x.shape == shape:
+            return self.name(x)
+        return self.node("Expand", x, [self.size(ROWS) if size == ROWS else size for size in shape])
 
     def sliced(self, x: Input, have: Shape, view: p.Slice, fill: Input = 0.0) -> str:
         """For a value of the shape `have`: padded until it holds the view, which is then cut out."""

@@ -19,9 +19,10 @@ def translated(graph: Graph, blob: Blob) -> str:
             with np.errstate(over="ignore"):
                 return graph.expanded(np.array(value, blob.dtype), shape)
         case p.Length(shape, size), _:
-            return graph.expanded(graph.cast([size], "int32"), shape)
+            return graph.expanded(graph.integer(size), shape)
         case p.Iota(shape, axis), _:
-            return graph.expanded(graph.cast(graph.counting(shape, axis), "int32"), shape)
+            numbers = graph.node("Range", *(graph.integer(each) for each in (0, shape[axis], 1)))
+            return graph.expanded(graph.node("Reshape", numbers, [-1] + [1] * (len(shape) - axis - 1)), shape)
         case p.Map(function), inputs:
             return _mapped(graph, function, *inputs)
         case p.Reduce("sum", axes), (x,) if x.dtype == "int32":  # runtimes differ on a sum that overflows
@@ -69,13 +70,12 @@ def _mapped(graph: Graph, function: str, x: Blob, *others: Blob) -> str:
             fits = graph.node("Less", graph.node("Abs", x), 2.0**31)
             return graph.cast(graph.node("Where", fits, x, float(p.LEAST_INTEGER)), "int32")
         case "floor_divide", (by,):  # Div rounds toward 0, and crashes on 0 or an overflow
-            is_zero = graph.node("Equal", by, np.zeros((), np.int32))
+            is_zero = graph.node("Equal", by, graph.integer(0))
             wide, divisor = (
-                graph.cast(x, "int64"),
-                graph.cast(graph.node("Where", is_zero, np.ones((), np.int32), by), "int64"),
+                graph.cast(each, "int64") for each in (x, graph.node("Where", is_zero, graph.integer(1), by))
             )
             quotient = graph.node("Div", graph.node("Sub", wide, graph.node("Mod", wide, divisor)), divisor)
-            return graph.node("Where", is_zero, np.zeros((), np.int32), graph.cast(quotient, "int32"))
+            return graph.node("Where", is_zero, graph.integer(0), graph.cast(quotient, "int32"))
     if function in _COMPARISONS:
         return graph.cast(graph.node(_COMPARISONS[function], x, *others), "float32")
     return graph.node(_FUNCTIONS.get(function, function.capitalize()), x, *others)
@@ -90,7 +90,8 @@ def _gathered(graph: Graph, x: Blob, index: Blob, axis: int, shape: Shape) -> st
     safe, inside = _clipped(graph, index, x.shape[axis])
     others = _labelled(x.shape)
     if any(label and size != 1 for label, size in zip(others, index.shape, strict=True) if label != [axis]):
-        picked = graph.node("Gather", graph.reshaped(x, (prod(x.shape),)), _flat_index(graph, safe, axis, x.shape))
+        wide = (*shape[:axis], x.shape[axis], *shape[axis + 1 :])
+        picked = graph.node("GatherElements", graph.expanded(x, wide), graph.expanded(safe, shape), axis=axis)
     else:  # a lookup of whole slices, as in an embedding
         labels = _labelled(index.shape)
         have, sizes = [*others[:axis], *labels, *others[axis + 1 :]], dict(enumerate(shape))
@@ -100,23 +101,14 @@ def _gathered(graph: Graph, x: Blob, index: Blob, axis: int, shape: Shape) -> st
 
 def _scattered(graph: Graph, values: Blob, index: Blob, axis: int, shape: Shape) -> str:
     safe, inside = _clipped(graph, index, shape[axis])
-    places = graph.expanded(_flat_index(graph, safe, axis, shape), values.shape)
-    arrays = graph.expanded(0.0, shape), places, graph.node("Where", inside, values, 0.0)
-    flat = graph.node("ScatterElements", *(graph.node("Reshape", each, [-1]) for each in arrays), reduction="add")
-    return graph.node("Reshape", flat, graph.sizes(shape))
+    wide = (*values.shape[:axis], shape[axis], *values.shape[axis + 1 :])
+    arrays = graph.expanded(0.0, wide), graph.expanded(safe, values.shape), graph.node("Where", inside, values, 0.0)
+    total = graph.node("ScatterElements", *arrays, axis=axis, reduction="add")
+    summed = [each for each, size in enumerate(shape) if size != wide[each]]
+    return graph.node("ReduceSum", total, summed) if summed else total
 
 
 def _clipped(graph: Graph, index: Blob, size: int) -> tuple[str, str]:
     """The nearest index that is in range, and whether that is the index itself."""
-    last = graph.cast(graph.node("Squeeze", [size - 1]), "int32")
-    safe = graph.node("Clip", index, np.zeros((), np.int32), last)
+    safe = graph.node("Clip", index, graph.integer(0), graph.integer(size - 1))
     return safe, graph.node("Equal", safe, index)
-
-
-def _flat_index(graph: Graph, index: str, axis: int, shape: Shape) -> str:
-    """The number in C order of each element of `shape` that `index` points at along `axis`."""
-    flat = graph.node("Mul", graph.cast(index, "int64"), [prod(shape[axis + 1 :])])
-    for other, size in enumerate(shape):
-        if other != axis and size != 1:
-            flat = graph.node("Add", flat, graph.node("Mul", graph.counting(shape, other), [prod(shape[other + 1 :])]))
-    return flat
