@@ -32,6 +32,9 @@ class Layer(Checked):
     keeps_values: ClassVar[bool] = False
     """Whether each top only rearranges the matching bottom, so that labels are still labels after it."""
 
+    fixes_channels: ClassVar[bool] = False
+    """Whether axis 1 of its tops is known to hold the channels, even if its bottoms are raw data."""
+
     within: ClassVar[tuple[str, ...]] = ()
     """For a part of an opened block: the full names of the blocks around it, the outermost first."""
 

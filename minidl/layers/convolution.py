@@ -23,6 +23,8 @@ class Convolution(Sliding, Weighted):
     dilation: Sizes = 1
     n_group: int = 1
 
+    fixes_channels = True
+
     def check(self) -> None:
         self.require_sizes("dilation")
         super().check()

@@ -75,6 +75,8 @@ class GlobalPooling(Layer):
     mode: Literal["mean", "max"] = "mean"
     keepdims: bool = False
 
+    fixes_channels = True
+
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 3)
         return (ops.mean if self.mode == "mean" else ops.max)(x, range(2, x.ndim), self.keepdims)

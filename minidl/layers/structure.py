@@ -264,6 +264,8 @@ class OneHot(Layer):
 
     n_class: int
 
+    fixes_channels = True
+
     def check(self) -> None:
         self.require_whole("n_class")
 

@@ -82,6 +82,8 @@ class InnerProduct(Weighted):
     output_dim: int
     tied_to: str | None = None
 
+    fixes_channels = True
+
     def check(self) -> None:
         super().check()
         self.require_whole("output_dim")

@@ -18,14 +18,13 @@ from minidl.layers.base import Layer
 from minidl.layers.borders import Crop, Pad
 from minidl.layers.convolution import Convolution
 from minidl.layers.data import DataLayer
-from minidl.layers.pooling import ChannelPooling, GlobalPooling, Pooling, Upsample
+from minidl.layers.pooling import ChannelPooling, Pooling, Upsample
 from minidl.layers.preprocessing import Channels
 from minidl.layers.recurrent import Recurrent
 from minidl.layers.scope import channels_first
 from minidl.layers.scores import Score
 from minidl.layers.spatial import MAX_RANK, Sliding, per_axis
-from minidl.layers.structure import OneHot, Permute, Reduction, Reshape
-from minidl.layers.weighted import InnerProduct
+from minidl.layers.structure import Permute, Reduction, Reshape
 
 Axis = int | Literal["unknown"] | None  # None: all of a row is one channel
 
@@ -74,8 +73,7 @@ class ChannelPass:
 
 def _fixes_channels(layer: Layer) -> bool:
     names_axes = isinstance(layer, Reshape) and layer.span is not None
-    makers = Channels | Convolution | InnerProduct | GlobalPooling | OneHot | Embedding
-    return names_axes or isinstance(layer, makers | _ON_SEQUENCES)
+    return names_axes or layer.fixes_channels or isinstance(layer, Channels | Embedding | _ON_SEQUENCES)
 
 
 def _reads_one_channel(layer: Sliding, shape: Shape) -> bool:

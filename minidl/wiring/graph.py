@@ -1,7 +1,7 @@
 """Calls each layer's `forward`, and gathers what they make."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -64,12 +64,14 @@ def wire(
     only: Sequence[Layer] | None = None,
     at_top: Callable[[str, Blob], Blob] | None = None,
     parameters: Mapping[str, Parameter] | None = None,
+    will_run: bool = True,
 ) -> Graph:
     """The graph of arranged `layers`, given the shape of one row of each of the data's tops.
 
     With `only`, it has just those layers and is for predicting: losses do not read their targets.
     `at_top(name, blob)` may replace a top. `parameters` has those of the layers left out, which others may be tied to.
     Shapes may hold sizes that vary. Then a layer that cannot honour them raises `VariableSizeError`.
+    A graph that only goes to a file, with `will_run=False`, may have rows of any size.
     """
     channels = ChannelPass(layers)
 
@@ -82,6 +84,8 @@ def wire(
                     wiring.add_data(layer, shapes)
                 else:
                     wiring.add(layer)
+                if will_run:
+                    _refuse_huge_rows(graph.blobs[top].shape for top in layer.tops if top in graph.blobs)
         graph.loss = reduce(Blob.__add__, graph.losses.values()) if graph.losses else None
         return wiring
 
@@ -128,7 +132,7 @@ class _Wiring:
     def add_data(self, layer: DataLayer, shapes: Mapping[str, Shape]) -> None:
         for top in layer.tops:
             feed = Feed((ROWS, *shapes[top]), top, dtype="int32" if top in self.graph.tokens else "float32")
-            self._bind(top, *_blobs(ops.to_float(Blob(feed))))
+            self._bind(top, ops.to_float(Blob(feed)))
             self.graph.label_sources[top] = top
 
     def add(self, layer: Layer) -> None:
@@ -211,12 +215,16 @@ def _blobs(result: object) -> tuple[Blob, ...]:
             raise ConfigError(f"`forward` must return blobs made with minidl.ops, not {type(blob).__name__}.")
         if not blob.has_rows:
             raise ShapeError(f"`forward` must return blobs with rows first, not the shape {blob.shape}.")
-        if row_size(blob.shape) > MOST_ROW_VALUES:
+    return blobs
+
+
+def _refuse_huge_rows(shapes: Iterable[Shape]) -> None:
+    for shape in shapes:
+        if row_size(shape) > MOST_ROW_VALUES:
             raise BackendError(
-                f"each row of {describe(blob.shape)} needs {4e-9 * row_size(blob.shape):,.1f} GB, and the limit is "
+                f"each row of {describe(shape)} needs {4e-9 * row_size(shape):,.1f} GB, and the limit is "
                 f"{MOST_ROW_VALUES:,} values. Use smaller rows or fewer filters, or pool earlier."
             )
-    return blobs
 
 
 def _mean(losses: Blob, weights: Blob | None = None) -> Blob:
