@@ -47,7 +47,7 @@ def _before_loops(step: Step) -> Step:
 
 def _after_loops(step: Step) -> Step:
     moved: dict[Blob, Blob] = {}  # the sequence of each blob that no carry needs, if it leaves the loop
-    products: set[Blob] = set()
+    totals: dict[Blob, Blob] = {}  # for such a sequence, its sum over time, if that can be had without it
 
     @cache
     def recurrent(recurrence: Blob) -> set[Blob]:
@@ -68,16 +68,16 @@ def _after_loops(step: Step) -> Step:
             if _is_worth_moving(blob) or any(x in moved for x in blob.inputs):
                 with made_by(blob.origin):
                     moved[blob] = _at_all_times(blob, sequence)
-                if isinstance(blob.primitive, p.Contraction | p.ScatterAdd):
-                    products.add(moved[blob])
+                    if (total := _summed_over_time(moved[blob], totals)) is not None:
+                        totals[moved[blob]] = total
         return sequence(value)
 
     def rule(blob: Blob) -> Blob:
         match blob.primitive, blob.inputs:
             case p.Stack(scan), (value, recurrence) if scan.hoist:
                 return stacked(value, recurrence)
-            case p.Reduce("sum", axes), (x,) if x in products and axes == (x.ndim - 1,):
-                return _summed_over_time(x)
+            case p.Reduce("sum", axes), (x,) if x in totals and axes == (x.ndim - 1,):
+                return totals[x]
         return blob
 
     return step.rewritten(rule)
@@ -120,11 +120,15 @@ def _repeated(x: Blob, length: int) -> Blob:
     return x if x.shape[-1] == length else Blob(p.Rearrange((*x.shape[:-1], length), (*range(x.ndim - 1), None)), x)
 
 
-def _summed_over_time(product: Blob) -> Blob:
-    primitive = product.primitive
-    assert isinstance(primitive, p.Contraction | p.ScatterAdd)
-    primitive = replace(primitive, shape=(*product.shape[:-1], 1))
-    if isinstance(primitive, p.Contraction):
-        primitive = replace(primitive, nest=replace(primitive.nest, out=(*primitive.nest.out[:-1], ZERO)))
-    with made_by(product.origin):
-        return Blob(primitive, *product.inputs)
+def _summed_over_time(sequence: Blob, totals: dict[Blob, Blob]) -> Blob | None:
+    shape, inputs = (*sequence.shape[:-1], 1), sequence.inputs
+    match primitive := sequence.primitive:
+        case p.Contraction(_, nest):
+            return Blob(replace(primitive, shape=shape, nest=replace(nest, out=(*nest.out[:-1], ZERO))), *inputs)
+        case p.ScatterAdd():
+            return Blob(replace(primitive, shape=shape), *inputs)
+        case p.Reduce("sum", axes):
+            return Blob(p.Reduce("sum", (*axes, len(shape) - 1)), *inputs)
+        case p.View() if inputs[0] in totals:
+            return Blob(replace(primitive, shape=shape), totals[inputs[0]])
+    return None

@@ -300,6 +300,17 @@ CASES = {name: lambda result=result: trained(result()) for name, result in RESUL
 CASES["updates that read each other"] = _swapped
 
 
+def _counted():
+    count, x = variable("count", 3), feed("x", 3)
+    following = ops.exp(count * 0.1)
+    return Step(
+        {"y": ops.tanh(x * following), "z": ops.sum(ops.sum(ops.exp(x), 0) * x * count, 0)}, {"count": following}
+    )
+
+
+CASES["an update that rows read"] = _counted
+
+
 def random_step(seed):
     """A few random layers in a random rank."""
     random = np.random.default_rng(seed)

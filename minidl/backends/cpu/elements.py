@@ -32,6 +32,13 @@ class Elements:
         values = {blob: self.value(blob, site, known) for blob in self.kernel.results}
         for blob in self.kernel.writes:  # only now, because an update overwrites what the others read
             self.buffers[blob].store(self.stored_at(blob, site), values[blob])
+            if isinstance(blob.primitive, p.Stack):
+                self._prefetch_next(blob, self.stored_at(blob, site), blob.primitive.scan)
+
+    def _prefetch_next(self, sequence: Blob, site: Site, scan: p.Scan) -> None:
+        """A scan walks along more sequences at once than the processor's own prefetcher follows."""
+        following = site.position[-1] + (-1 if scan.reverse else 1)
+        self.buffers[sequence].prefetch(site.at((*site.position[:-1], following)))
 
     def row_end(self, size: Extent, row: Index) -> Index:
         """How many positions of an axis this row needs."""
@@ -84,6 +91,8 @@ class Elements:
                 moved, guards = access.viewed(view, x.shape, position, self._time)
                 source = site.at(moved, *guards)
                 found = self.value(x, source, known)
+                if isinstance(view, p.Current) and x in self._reads:
+                    self._prefetch_next(x, source, view.scan)
                 return code.select(inside(code, source), found, 0) if guards else found
             case p.Argmax(window), (x, pooled):
                 return pooling.argmax(self.buffers[x], self.value(pooled, site, known), window, site)

@@ -12,10 +12,11 @@ from minidl.backends.cpu.processor import Processor
 from minidl.graph import ROWS, Blob, Step, made_by, ops, primitives as p
 from minidl.graph.access import output_nests
 from minidl.graph.index import Index, Nest, Position, variables_in
-from minidl.graph.shapes import ceil_div
+from minidl.graph.shapes import ceil_div, size_of
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
 _WORTH_PACKING = 200  # the least side of such matrices
+_WORTH_TRANSPOSING = 512  # uses of each value of a weight in one step
 # Multiply-adds that take as long as transposing one value, and as its readers take to fetch it with a stride.
 _TRANSPOSING, _STRIDED = 16, 256
 
@@ -90,6 +91,7 @@ class Lowering:
         weight = frozenset(loop for loop in nest.loops if weights and loop[0] in variables_in(weights[0]))
         usual = self._weight_lanes.get(weight)
         dot = list(nest.summed) == [usual] and nest.summed[usual or ""] >= 4 * self._processor.lanes
+        dot = dot and self._uses(nest, weights[0]) * blob.repeats < _WORTH_TRANSPOSING
         choices = [
             (self._cost(nest, name, at, x), side, name)
             for side, (at, x) in enumerate(zip([nest.a, nest.b], inputs, strict=True))
@@ -110,15 +112,22 @@ class Lowering:
 
     def _cost(self, nest: Nest, lanes: str, position: Position, x: Blob) -> float:
         """Of one multiply-add, with the lanes on that loop, which runs over `x` at `position`."""
-        size, rows = nest.sizes[lanes], self._partition.rows
+        size = nest.sizes[lanes]
         cost = self._processor.vectors(size) * self._processor.lanes / size
         found = self._formats.inferred(x)
         if found and not position[fastest_axis(x, found)].factor(lanes):
-            uses = [rows if n == ROWS else n for name, n in nest.loops if name not in variables_in(position)]
-            cost += _TRANSPOSING / math.prod(uses)
-        if not nest.out[-1 if x.has_rows else min(1, len(nest.out) - 1)].factor(lanes):  # what readers seldom expect
+            cost += _TRANSPOSING / self._uses(nest, position)
+        # Readers expect the lanes on a weight's outputs if there is a weight, and else on the last axis.
+        if x.has_rows and "r" not in variables_in(nest.a) & variables_in(nest.b):
+            cost += _STRIDED / 4 / abs(math.prod(nest.summed.values()))
+        if not nest.out[-1 if x.has_rows else min(1, len(nest.out) - 1)].factor(lanes):
             cost += _STRIDED / abs(math.prod(nest.summed.values()))
         return cost
+
+    def _uses(self, nest: Nest, position: Position) -> int:
+        """Of each value of the input at `position`."""
+        others = [size for name, size in nest.loops if name not in variables_in(position)]
+        return size_of(tuple(others), self._partition.rows)
 
     def _packed(self, nest: Nest, inputs: tuple[Blob, ...], lanes: str) -> tuple[Blob, ...]:
         """Large matrices are copied into the order in which tiles read them, as BLIS does."""

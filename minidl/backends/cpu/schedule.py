@@ -19,7 +19,7 @@ from minidl.graph.shapes import ceil_div, size_of
 from minidl.graph.sizes import Extent
 
 VALUE_COST = 8  # multiply-adds that take as long as reading or writing one value
-_FEWEST_ROWS_IN_A_SCAN, _ROWS_IN_A_SCAN = 6, 32  # enough to fill a tile; few enough for the carries to stay in cache
+_ROWS_IN_A_TILE, _ROWS_IN_A_SCAN = 6, 32  # enough to fill a tile; few enough for the carries to stay in cache
 
 
 @dataclass
@@ -94,9 +94,35 @@ def _weight_uses(kernel: Kernel) -> float | None:
 
 def _chains(kernel: Kernel, layouts: Layouts, partition: Partition) -> bool:
     first = kernel.results[0]
+    if isinstance(kernel, ScanKernel):
+        return kernel.by_rows and all(
+            _chains(each, layouts, partition) or partition.block >= _ROWS_IN_A_TILE for each in kernel.body
+        )
     if (uses := _weight_uses(kernel)) is None:
         return first.has_rows or first in layouts.partial
     return prod(first.inputs[1].shape) <= PRIVATE_CACHE // 4 or uses * partition.block >= ROWS_FOR_A_WEIGHT // 4
+
+
+def _prologue(fused: Fused) -> set[Kernel]:
+    """What need not wait for any row to go through the net: laying out weights, or counting the batch's labels.
+
+    It runs before the chain, which it would otherwise cut in two.
+    """
+    learnt: set[Blob] = set()  # depends on a variable
+    late = set(fused.updates.values())  # and on rows; or is made with an update, which must wait for its readers
+    for kernel in fused.kernels:
+        if any(x in learnt or isinstance(x.primitive, p.Variable) for x in kernel.reads) or late & set(kernel.writes):
+            learnt.update(kernel.writes)
+            if any(x in late or x.has_rows for x in kernel.reads + kernel.writes):
+                late.update(kernel.writes)
+    found, needed = set(), set[Blob]()
+    for kernel in reversed(fused.kernels):
+        if not needed.isdisjoint(kernel.writes):
+            found.add(kernel)
+            needed.update(kernel.reads)
+        elif any(x.has_rows for x in kernel.writes):
+            needed.update(x for x in kernel.reads if not x.has_rows and x not in late)
+    return found
 
 
 def _stage_numbers(fused: Fused, chained: set[Kernel]) -> dict[Kernel, int]:
@@ -105,15 +131,17 @@ def _stage_numbers(fused: Fused, chained: set[Kernel]) -> dict[Kernel, int]:
     stage: dict[Kernel, int] = {}
     maker: dict[Blob, Kernel] = {}
     free_from: dict[str, int] = defaultdict(int)  # the first stage in which a variable may be overwritten
-    for kernel in fused.kernels:
+    prologue, start = _prologue(fused), 0
+    for kernel in sorted(fused.kernels, key=lambda kernel: kernel not in prologue):
         waits = [
             stage[maker[blob]] + (not (blob.has_rows and kernel in chained and maker[blob] in chained))
             for blob in kernel.reads
             if blob in maker
         ]
         waits += [free_from[updated[blob]] for blob in kernel.writes if blob in updated]
-        # Chains start late enough for weights to be laid out first, or that would cut them in two.
-        stage[kernel] = max([*waits, 3 * (kernel in chained)])
+        stage[kernel] = max([*waits, start if kernel in chained and kernel not in prologue else 0])
+        if kernel in prologue:
+            start = max(start, stage[kernel] + 1)
         maker.update(dict.fromkeys(kernel.writes, kernel))
         for blob in kernel.reads:
             if isinstance(blob.primitive, p.Variable):
@@ -128,7 +156,7 @@ def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
     elif isinstance(kernel, ScanKernel) and kernel.by_rows:
         rounds = ceil_div(partition.rows, partition.threads * _ROWS_IN_A_SCAN)
         if isinstance(kernel.scan.length, Extent):  # each block stops at its own longest row
-            rounds = max(rounds, min(4, partition.rows // (partition.threads * _FEWEST_ROWS_IN_A_SCAN)))
+            rounds = max(rounds, min(4, partition.rows // (partition.threads * _ROWS_IN_A_TILE)))
         block = ceil_div(partition.rows, partition.threads * rounds)
     elif (uses := _weight_uses(kernel)) is not None:
         block = min(partition.rows, max(partition.block, round(ROWS_FOR_A_WEIGHT / max(uses, 1))))
@@ -141,12 +169,16 @@ def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
 def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Layouts, partition: Partition) -> Job:
     position = {kernel: number for number, kernel in enumerate(kernels)}
     scratch = {
-        blob: Lifetime(layouts.of(blob).size, position[kernel], max(position[each] for each in readers[blob]))
+        blob: Lifetime(
+            layouts.of(blob).size, position[kernel], max(position[each] for each in [kernel, *readers[blob]])
+        )
         for kernel in kernels
         for blob in kernel.writes
-        if blob.has_rows and readers[blob] and readers[blob] <= position.keys()
+        if blob.has_rows and not layouts.is_external(blob) and readers[blob] <= position.keys()
     }
     widest = max(sum(layouts.of(x).size for x in kernel.reads + kernel.writes if x.has_rows) for kernel in kernels)
     fitting = max(1, PRIVATE_CACHE // max(widest, place(scratch)[1], 1))
     chunks = ceil_div(partition.block, fitting)
+    if any(isinstance(kernel, ScanKernel) and any(map(_weight_uses, kernel.body)) for kernel in kernels):
+        chunks = max(1, min(chunks, partition.block // _ROWS_IN_A_TILE))  # only other rows use a step's weights again
     return Job(kernels, partition.block, ceil_div(partition.block, chunks), is_chain=True, scratch=scratch)
