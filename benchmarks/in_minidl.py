@@ -42,16 +42,7 @@ def translated(chain, bottom: str) -> list[md.Layer]:
             case specs.Positions():
                 layers.append(md.Positions(**wired))
             case specs.Transformer(heads, hidden):
-                n = f"{name}/block1/"
-                layers += [
-                    md.LayerNorm(name=n + "norm1", bottoms=[bottom], over="channels"),
-                    md.Attention(name=n + "attention", n_head=heads),
-                    md.ElementWise(name=n + "mixed", bottoms=[bottom, n + "attention"]),
-                    md.LayerNorm(name=n + "norm2", over="channels"),
-                    md.Convolution(name=n + "hidden", n_filter=hidden, kernel=1, neuron="gelu"),
-                    md.Convolution(name=n + "output", n_filter=shape[0], kernel=1),
-                    md.ElementWise(name=name, bottoms=[n + "mixed", n + "output"]),
-                ]
+                layers.append(md.Transformer(**wired, n_head=heads, hidden_dim=hidden))
         bottom = name
     return layers
 

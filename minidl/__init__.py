@@ -1,6 +1,6 @@
 """minidl: declare layers, wire them by name, and train them on a CPU or a GPU."""
 
-from minidl import datasets as datasets, testing as testing
+from minidl import datasets as datasets, models as models, testing as testing
 from minidl.backends import *
 from minidl.errors import (
     BackendError as BackendError,

@@ -40,6 +40,7 @@ from minidl.layers.structure import (
     Slice,
     Softmax,
 )
+from minidl.layers.transformer import Transformer
 from minidl.layers.weighted import InnerProduct, Scale
 
 __all__ = [
@@ -107,6 +108,7 @@ __all__ = [
     "SoftmaxLoss",
     "SquareLoss",
     "Standardize",
+    "Transformer",
     "Upsample",
     "WassersteinLoss",
     "initializers",

@@ -1,14 +1,13 @@
 """Multi-head attention, and the layers that prepare its input."""
 
 from dataclasses import dataclass
-from math import log, pi, prod
+from math import log, nan, pi, prod
 from typing import Literal
 
 import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops
-from minidl.graph.shapes import describe
 from minidl.graph.sizes import capacity
 from minidl.layers.base import Layer
 from minidl.layers.dot_product import attend
@@ -71,8 +70,8 @@ def _projected(x: Blob, weight: Blob, bias: Blob) -> Blob:
 class Embedding(Layer):
     """A learnt vector for each token: `(rows, *positions)` gives `(rows, output_dim, *positions)`.
 
-    Tokens are the whole numbers from 0 to `n_token` - 1, and any other value is refused. The weight is
-    `(n_token, output_dim)`.
+    Tokens are the whole numbers from 0 to `n_token` - 1, and any other value in the data is a `DataError`. One that
+    the net itself has computed gives NaN. The weight is `(n_token, output_dim)`.
     """
 
     n_token: int
@@ -87,7 +86,11 @@ class Embedding(Layer):
 
     def forward(self, scope: Scope, tokens: Blob) -> Blob:
         weight = scope.parameter("weight", (self.n_token, self.output_dim), self.weight_init, decay_mult=1)
-        vectors = weight[ops.to_int(tokens)]
+        index = ops.to_int(tokens)
+        vectors = ops.gather(weight[(None,) * tokens.ndim], index[..., None, None], -2)[..., 0, :]
+        if not scope.expect_tokens(tokens, self.n_token):
+            valid = ops.equal(index, tokens) * (index >= 0) * (index < self.n_token)
+            vectors = ops.where(valid[..., None], vectors, nan)
         return ops.rearrange(vectors, [0, tokens.ndim, *range(1, tokens.ndim)])
 
 
@@ -113,10 +116,8 @@ class Positions(Layer):
             channels = np.arange(width)[:, None]
             rates = np.exp(-log(10_000) * (channels // 2 * 2) / width)
             return ops.reshape(flat + ops.cos(ops.positions(flat, 2) * rates - (1 - channels % 2) * pi / 2), x.shape)
-        known = scope.registry.outside.get(f"{self.name}/weight")
-        most = self.max_length or (known.shape[0] if known else capacity(length))
-        if isinstance(length, int) and length > most:
-            raise ShapeError(f"{describe(x.shape)} has more than the {most} positions that it learns.")
-        weight = scope.parameter("weight", (most, width), Gaussian(0.02), decay_mult=1)
-        table = ops.broadcast(ops.rearrange(weight, [1, 0]), (ROWS, width, most))
+        most = self.max_length or (scope.known_shape("weight") or [capacity(length)])[0]
+        scope.require_size(length, f"it is longer than the {most} positions that are learnt (max_length)", most=most)
+        weight = scope.parameter("weight", (most, width), Gaussian(0.02), decay_mult=1)[: capacity(length)]
+        table = ops.broadcast(ops.rearrange(weight, [1, 0]), (ROWS, *weight.shape[::-1]))
         return ops.reshape(flat + ops.crop(table, [0] * 3, flat.shape), x.shape)

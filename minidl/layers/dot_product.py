@@ -15,6 +15,7 @@ from minidl.graph.sizes import capacity
 
 MOST_SCORES = 512 * 512  # of one head; with more, the queries are taken in blocks
 QUERY_BLOCK = 64
+_LEAST_FLOAT = float(np.finfo(np.float32).min)
 _PRIME = 32749  # the greatest for which a sum of two products of residues fits in int32
 
 
@@ -51,12 +52,17 @@ def attend(
 
 
 def unblocked(blob: Blob) -> Blob:
-    """For `Step.rewritten`, as the first pass: attention on all queries at once, which holds for any length."""
-    if isinstance(blob.primitive, Override) and isinstance(rule := blob.primitive.rule, _Gradient) and rule.in_blocks:
-        _, queries, keys, values, *mask = blob.inputs
-        asked = rule.asked._replace(queries=queries, mask=mask[0] if mask else None)
-        return replace(rule.memory, keys=keys, values=values).result(asked)
-    return blob
+    """For `Step.rewritten`, as the first pass: attention as a plain softmax of all scores, which fits any length."""
+    if not (isinstance(blob.primitive, Override) and isinstance(rule := blob.primitive.rule, _Gradient)):
+        return blob
+    _, queries, keys, values, *mask = blob.inputs
+    asked = rule.asked._replace(queries=queries, mask=mask[0] if mask else None)
+    scores = replace(rule.memory, keys=keys).scores(asked)
+    weights = ops.softmax(ops.maximum(scores, _LEAST_FLOAT) if mask else scores, 3)
+    result = ops.einsum(
+        "rhqk,rhkd->rhqd", weights * rule.memory.kept(asked) if rule.memory.dropout else weights, values
+    )
+    return result * (ops.max(scores, 3, keepdims=True) > -math.inf) if mask else result
 
 
 class _Queries(NamedTuple):
@@ -78,13 +84,13 @@ class _Memory:
     dropout: float
 
     def result(self, asked: _Queries) -> Blob:
-        powers, inverse = self._softmax(asked)
-        return ops.einsum("rhqk,rhkd->rhqd", powers * self._kept(asked), self.values) * inverse
+        powers, inverse = self.softmax(asked)
+        return ops.einsum("rhqk,rhkd->rhqd", powers * self.kept(asked), self.values) * inverse
 
     def gradients(self, asked: _Queries) -> tuple[list[Blob], list[Blob]]:
         """Those of the queries and of any mask's scores, and those of the keys and values."""
         assert asked.gradient is not None and asked.along is not None
-        (powers, inverse), kept = self._softmax(asked), self._kept(asked)
+        (powers, inverse), kept = self.softmax(asked), self.kept(asked)
         g = asked.gradient * inverse
         scores = powers * (ops.einsum("rhqd,rhkd->rhqk", g, self.values) * kept - asked.along * inverse)
         by_query = [ops.einsum("rhqk,rhkd->rhqd", scores, self.keys)] + ([] if asked.mask is None else [scores])
@@ -92,18 +98,22 @@ class _Memory:
             ops.einsum("rhqk,rhqd->rhkd", *pair) for pair in [(scores, asked.queries), (powers * kept, g)]
         ]
 
-    def _softmax(self, asked: _Queries) -> tuple[Blob, Blob]:
-        """As two factors, so that the division is done on the results, which are fewer than the scores."""
+    def scores(self, asked: _Queries) -> Blob:
         scores = ops.einsum("rhqd,rhkd->rhqk", asked.queries, self.keys)
         if asked.mask is not None:
             scores = scores + asked.mask
         if asked.positions is not None:
             scores = ops.where(ops.positions(scores, 3) <= asked.positions, scores, -math.inf)
+        return scores
+
+    def softmax(self, asked: _Queries) -> tuple[Blob, Blob]:
+        """As two factors, so that the division is done on the results, which are fewer than the scores."""
+        scores = self.scores(asked)
         # The two bounds act only where a mask leaves no key.
-        powers = ops.exp(scores - ops.maximum(ops.max(scores, 3, keepdims=True), float(np.finfo(np.float32).min)))
+        powers = ops.exp(scores - ops.maximum(ops.max(scores, 3, keepdims=True), _LEAST_FLOAT))
         return powers, 1 / ops.maximum(ops.sum(powers, 3, keepdims=True), 0.5)
 
-    def _kept(self, asked: _Queries) -> Blob | float:
+    def kept(self, asked: _Queries) -> Blob | float:
         """Each pair's draw is a universal hash of its query's and its key's, so that any block can be drawn again."""
         if asked.codes is None or self.codes is None:
             return 1

@@ -62,3 +62,29 @@ for shape in (4, 6), SIGNAL, IMAGE:
     case(md.GroupNorm, shape, lambda x, scale, bias: F.group_norm(x, 2, scale, bias).relu(), n_group=2, neuron="relu")
 case(md.GroupNorm, SIGNAL, lambda x: F.group_norm(x, 1, eps=0.1), n_group=1, affine=False, eps=0.1)
 case(md.InstanceNorm, IMAGE, lambda x, scale, bias: F.instance_norm(x, weight=scale, bias=bias))
+
+
+def transformer(x, causal=False, **parameters):
+    names = {
+        "attention/in_": "self_attn.in_proj_",
+        "attention/out_": "self_attn.out_proj.",
+        "hidden/": "linear1.",
+        "output/": "linear2.",
+        "/scale": ".weight",
+        "/bias": ".bias",
+    }
+    module = torch.nn.TransformerEncoderLayer(6, 2, 5, 0, "gelu", batch_first=True, norm_first=True).double()
+    y = x.flatten(2).mT
+    hidden = torch.ones(y.shape[1], y.shape[1], dtype=torch.bool).triu(1) if causal else None
+    for block in sorted({name[:7] for name in parameters}):
+        named = {
+            re.sub("|".join(names), lambda found: names[found[0]], name[7:]): value.squeeze()
+            for name, value in parameters.items()
+            if name.startswith(block)
+        }
+        y = torch.func.functional_call(module, named, (y, hidden), strict=True)
+    return y.mT.reshape(x.shape)
+
+
+case(md.Transformer, SIGNAL, partial(transformer, causal=True), n_head=2, hidden_dim=5, depth=2, causal=True)
+case(md.Transformer, IMAGE, transformer, training=False, n_head=2, hidden_dim=5, dropout=0.3)
