@@ -7,16 +7,17 @@ import h5py
 import numpy as np
 
 from minidl.data.hdf5 import DatasetPart, still_open
+from minidl.data.hdf5_rows import holds_rows
 from minidl.data.names import as_names, places
-from minidl.data.parts import TEXT, Names, Part, array_part, is_missing, unmasked
+from minidl.data.parts import TEXT, ListPart, Names, Part, array_part, is_missing, unmasked
 from minidl.errors import ConfigError, DataError
-from minidl.text import shortened, shown
+from minidl.text import brief, shortened, shown
 
 
 def as_part(name: str, array: Any, wanted: Names | None) -> Part:
     """An array is not copied. Of a table, only the `wanted` columns are: the others may hold anything."""
     refuse_generator(array)
-    if isinstance(array, h5py.Dataset):
+    if isinstance(array, h5py.Dataset) or holds_rows(array):
         return DatasetPart(f"{shown(still_open(name, array).file.filename)}, dataset {array.name!r}", array)
     if hasattr(array, "toarray"):
         raise DataError(f"{name} is a sparse matrix. Give a dense array: matrix.toarray().")
@@ -30,13 +31,28 @@ def as_part(name: str, array: Any, wanted: Names | None) -> Part:
             array = array.iloc[:, picked] if hasattr(array, "iloc") else array.select([labels[at] for at in picked])
             names = wanted
     try:
-        part = array_part(name, _sliceable(array))
+        part = _rows_part(name, array)
+    except DataError:
+        raise
     except (ValueError, TypeError, RuntimeError) as error:
-        cause = shortened(str(error), 300)
-        raise DataError(f"{name} is not an array of numbers with rows of one shape: {cause}") from None
+        raise DataError(f"{name} is not an array of numbers, or a list of such: {shortened(str(error), 300)}") from None
     part.names = names
     if is_netcdf and array.ndim > 1:  # netCDF4's slices are scaled and masked
         part.dtype = np.result_type(array[:1].dtype, np.float32)
+    return part
+
+
+def _rows_part(name: str, given: Any) -> Part:
+    try:
+        return array_part(name, _sliceable(given))
+    except ValueError:  # NumPy's sign of rows that differ
+        if not isinstance(given, list | tuple) and np.ndim(given) != 1:
+            raise
+    rows = given if isinstance(given, list | tuple) else np.asarray(given)
+    if len(headers := {tuple(row.columns) for row in rows if hasattr(row, "iloc") and row.ndim == 2}) > 1:
+        raise DataError(f"{name} holds tables with different columns, or in different orders: {brief(list(headers))}.")
+    part = ListPart(name, [unmasked(_sliceable(row)) for row in rows])
+    part.origin = id(given)
     return part
 
 

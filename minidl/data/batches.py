@@ -1,7 +1,6 @@
 """Training batches: the dataset's rows in the sampler's order, with a good row in place of each that is skipped."""
 
 import itertools
-import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minidl.data import selection
-from minidl.data.column import Arrays, gather
+from minidl.data import ragged, selection
+from minidl.data.column import gather
 from minidl.data.dataset import Dataset
 from minidl.data.digests import Digests
+from minidl.data.ragged import Arrays
 from minidl.data.sampler import Sampler
 from minidl.errors import BackendError, DataError
+from minidl.graph.shapes import row_size
 
 BUNDLE_STEPS = 256
 MOST_ATTEMPTS = 100  # at a batch, since a transform may spoil whatever rows it gets
@@ -53,10 +54,11 @@ class Batches:
         self.dataset, self.sampler, self.digests, self.stop = dataset, sampler, digests, threading.Event()
         self.first_skipped: str | None = None
         self.rows = sampler.arranged(dataset.selected)
-        # A transform gets whole batches, so that it draws the same whatever the part.
-        gathered, self.kept = (slice(None), part) if dataset.transform else (part, slice(None))
+        # Whole batches are transformed and sorted, so that each row meets the same random numbers whatever the part.
+        self.varies = ragged.varies(dataset.shapes)
+        gathered, self.kept = (slice(None), part) if dataset.transform or self.varies else (part, slice(None))
         self.gathered = np.arange(dataset.batch_size)[gathered]
-        row_values = max(dataset.row_values, sum(math.prod(shape) for shape in dataset.shapes.values()))
+        row_values = max(dataset.row_values, sum(map(row_size, dataset.shapes.values())))
         self.most_steps = max(1, min(BUNDLE_STEPS, bundle_values // (max(1, len(self.gathered)) * row_values)))
         self.held_tops = [
             top for top, column in dataset.columns.items() if sampler.fits_in_memory and column.in_memory() is None
@@ -75,20 +77,19 @@ class Batches:
     def make(self, iteration: int, steps: int, buffers: Arrays) -> Bundle:
         dataset, rows = self.dataset, len(self.gathered)
         if not (kept := len(self.gathered[self.kept])):
-            empty = {top: np.zeros((steps, 0, *shape), np.float32) for top, shape in dataset.shapes.items()}
-            return Bundle(empty, np.zeros(steps))
+            return Bundle(dataset.zeros(steps, 0), np.zeros(steps))
         positions = (iteration + np.arange(steps))[:, None] * dataset.batch_size + self.gathered
-        if dataset.transform is None:  # so all batches can be made at once
+        if not (dataset.transform or self.varies):  # so all batches can be made at once
             arrays, replaced = self._good_rows(positions.ravel(), buffers, iteration)
             arrays = {top: values.reshape(steps, rows, *values.shape[1:]) for top, values in arrays.items()}
             return Bundle(arrays, replaced.reshape(steps, rows).sum(axis=1))
-        arrays = {top: np.empty((steps, kept, *shape), np.float32) for top, shape in dataset.shapes.items()}
-        skipped = np.zeros(steps)
+        arrays, shapes, skipped = dataset.zeros(steps, kept), dataset.shapes, np.zeros(steps)
         for step in range(steps):
             batch, replaced = self._good_rows(positions[step], buffers, iteration + step)
-            skipped[step] = replaced[self.kept].sum()
-            for top, values in batch.items():
-                arrays[top][step] = values[self.kept]
+            these = ragged.longest_first(batch, shapes)[self.kept] if self.varies else self.kept
+            skipped[step] = replaced[these].sum()
+            room = {name: values[step] for name, values in arrays.items()}
+            ragged.padded({top: values[these] for top, values in batch.items()}, shapes, room)
         return Bundle(arrays, skipped)
 
     def _good_rows(self, positions: np.ndarray, buffers: Arrays, iteration: int) -> tuple[Arrays, np.ndarray]:

@@ -1,20 +1,26 @@
 """Rows that cannot be used: those with NaN, infinity or missing text, and those that were never written."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from minidl.data import selection
-from minidl.data.column import READ_VALUES, Arrays, Column
+from minidl.data import ragged, selection
+from minidl.data.column import READ_VALUES, Column
 from minidl.data.netcdf import is_numeral
 from minidl.data.parts import TEXT, rows_within
+from minidl.data.ragged import RAGGED, Arrays
 from minidl.errors import DataError
 from minidl.text import brief
 
 FEWEST_BLANK_ROWS = 16
 LEAST_BLANK_SHARE = 0.1
+LET_NAN_IN = (
+    " To work with gaps, put md.FillMissing first on an input, or give skip_missing=True to all that read a target."
+    " If NaN is padding, give sizes=."
+)
 
 
 @dataclass(frozen=True)
@@ -23,41 +29,53 @@ class Bad:
 
     mask: np.ndarray
     fault: str
+    advice: str = ""
 
     def error(self) -> DataError:
         return DataError(
             f"{self.fault}. Correct the row or leave it out with rows=. In training and testing, but not in "
-            'predicting, a data layer with on_bad_row="skip" passes over such rows.'
+            'predicting, a data layer with on_bad_row="skip" passes over such rows.' + self.advice
         )
 
 
-def missing(values: np.ndarray) -> np.ndarray:
+def missing(values: np.ndarray, nan_is_fine: bool = False) -> np.ndarray:
     """A mask of NaN, of what is infinite as float32, and of missing text."""
-    return ~_present(values)
-
-
-def _present(values: np.ndarray) -> np.ndarray:
     if values.dtype == TEXT:
-        return np.not_equal(values, np.array(None))
-    return abs(values) <= np.finfo(np.float32).max if values.dtype == np.float64 else np.isfinite(values)
+        return np.equal(values, np.array(None))
+    if values.dtype.kind != "f":
+        return np.zeros(values.shape, bool)
+    if values.dtype == np.float64:
+        largest = np.finfo(np.float32).max
+        return abs(values) > largest if nan_is_fine else ~(abs(values) <= largest)
+    if nan_is_fine:
+        return np.isinf(values)
+    return np.logical_not(finite := np.isfinite(values), out=finite)
 
 
-def bad_rows(arrays: Arrays) -> np.ndarray | None:
-    """A mask of the rows that have a missing value, or None if there is none."""
-    masks = [
-        ~present.reshape(len(present), -1).all(axis=1)
-        for values in arrays.values()
-        if values.dtype.kind in "fO" and not (present := _present(values)).all()
-    ]
+def bad_rows(arrays: Arrays, with_nan: Collection[str]) -> np.ndarray | None:
+    """A mask of the rows that have a missing value or none at all, if there are any. Tops `with_nan` may hold NaN."""
+    masks = [ragged.rows_with(values, partial(missing, nan_is_fine=top in with_nan)) for top, values in arrays.items()]
+    masks += [np.array([not row.size for row in each["row"]]) for each in arrays.values() if each.dtype == RAGGED]
+    masks = [mask for mask in masks if mask.any()]
     return np.any(masks, axis=0) if masks else None
 
 
-def described(columns: Mapping[str, Column], raw: Arrays, numbers: np.ndarray, mask: np.ndarray) -> Bad:
-    """`numbers` are the places in the source of the rows `raw`, of which those in `mask` have a missing value."""
-    index = int(mask.argmax())
-    top = next(top for top, values in raw.items() if missing(values[index : index + 1]).any())
-    column, row = columns[top], raw[top][index : index + 1]
-    place = tuple(np.argwhere(missing(row))[0].tolist())
+def first_fault(arrays: Arrays, mask: np.ndarray, with_nan: Collection[str]) -> str:
+    """The top that makes the first of these rows bad."""
+    row = slice(index := int(mask.argmax()), index + 1)
+    return next(top for top, values in arrays.items() if bad_rows({top: values[row]}, with_nan) is not None)
+
+
+def described(
+    columns: Mapping[str, Column], raw: Arrays, numbers: np.ndarray, mask: np.ndarray, with_nan: Collection[str]
+) -> Bad:
+    """`numbers` are the places in the source of the rows `raw`, of which those in `mask` are bad."""
+    index, top = int(mask.argmax()), first_fault(raw, mask, with_nan)
+    column = columns[top]
+    row = raw[top]["row"][index][None] if column.free else raw[top][index : index + 1]
+    if not row.size:
+        return Bad(mask, f"{column.where(numbers[index])} is empty")
+    place = tuple(np.argwhere(missing(row, top in with_nan))[0].tolist())
     if row.dtype == TEXT:
         found = "a missing value"
     elif np.isnan(row[place]):
@@ -66,7 +84,7 @@ def described(columns: Mapping[str, Column], raw: Arrays, numbers: np.ndarray, m
         found = "infinity (or a value too large for float32)"
     at = f" at index {place[1:]}" if place[1:] else ""
     named = f", in the column {brief(column.names[place[1]])}" if column.names and len(place) == 2 else ""
-    return Bad(mask, f"{column.where(numbers[index])} holds {found}{at}{named}")
+    return Bad(mask, f"{column.where(numbers[index])} holds {found}{at}{named}", found.startswith("NaN") * LET_NAN_IN)
 
 
 def text_error(column: Column, row: np.ndarray, place: str) -> DataError:
@@ -118,8 +136,8 @@ def _end_of_data(columns: list[Column], rows: range) -> int:
         filled = np.zeros(len(numbers), bool)
         for column in columns:
             if not filled[-1]:
-                filled |= column.take(numbers).reshape(len(numbers), -1).astype(bool).any(axis=1)
+                filled |= ragged.rows_with(column.take(numbers), lambda values: values.astype(bool))
         if filled.any():
             return int(numbers[filled][-1]) + 1
-        stop, count = int(numbers[0]), min(16 * count, *(rows_within(READ_VALUES, each.shape) for each in columns))
+        stop, count = int(numbers[0]), min(16 * count, *(rows_within(READ_VALUES, each.size) for each in columns))
     return stop

@@ -11,9 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import selection
+from minidl.data import ragged, selection
 from minidl.data.names import places
-from minidl.data.parts import RESIDENT_BYTES, TEXT, DerivedPart, Names, Part, assign, rows_within
+from minidl.data.parts import (
+    RESIDENT_BYTES,
+    TEXT,
+    CutPart,
+    DecodedRows,
+    DerivedPart,
+    Names,
+    Part,
+    assign,
+    cast,
+    rows_within,
+)
+from minidl.data.ragged import RAGGED
 from minidl.data.sampler import WINDOW_ROWS
 from minidl.data.scratch import unpack
 from minidl.errors import DataError
@@ -22,8 +34,6 @@ READ_VALUES = 2**22  # the most that one read takes, unless compressed chunks ar
 TALLEST_READ_VALUES = 2**26
 GAP_VALUES = 2**14  # reading over a gap this small is cheaper than another read
 TEXT_BYTES = 64  # of a short string in Python
-
-Arrays = dict[str, np.ndarray]  # rows by top
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,8 @@ class Column:
 
     `compact_dtype` loses no more than that, and keeps small integers small. A column reads its files as they were
     when it was made, or raises; `current` gives one for the files as they are now.
+    Rows that differ along some `free` axes come out `RAGGED`. Then `sizes` has the shape of each, `shape` has room for
+    all, and `size` is the mean number of their values.
     """
 
     def __init__(self, stored: Sequence[Part], conversion: Conversion) -> None:
@@ -49,10 +61,12 @@ class Column:
         self.names = conversion.names or next((part.names for part in self.stored if part.names), None)
         self.parts = [self._converted(part) for part in self.stored]
         first = self.parts[0]
-        self.shape = first.shape[1:]
-        self.size = math.prod(self.shape)
+        self.shape, self.free, self.sizes = first.shape[1:], tuple[int, ...](), None
+        if any(part.sizes is not None for part in self.stored):
+            self._take_sizes()
+        self.size = math.ceil(self.sizes.prod(axis=1).mean()) if self.sizes is not None else math.prod(self.shape)
         for part in self.parts:
-            if part.shape[1:] != self.shape and not self.size == math.prod(part.shape[1:]) == 1:
+            if part.shape[1:] != self.shape and not (self.free or self.size == math.prod(part.shape[1:]) == 1):
                 raise DataError(f"{part.name} has rows of shape {part.shape[1:]}, but {first.name} has {self.shape}.")
             if (part.dtype.kind in "biuf") != (first.dtype.kind in "biuf"):
                 raise DataError(f"{part.name} holds {part.dtype}, but {first.name} {first.dtype}: text and numbers.")
@@ -60,21 +74,42 @@ class Column:
             raise DataError(f"{first.name} has the shape {first.shape}: its rows hold no values.")
         self.starts = np.cumsum([0] + [part.shape[0] for part in self.parts])
         types = {part.dtype for part in self.parts}
-        self.dtype, self.compact_dtype = _dtypes(types, self.size, conversion.wide)
+        self.dtype, self.compact_dtype = _dtypes(types, math.prod(self.shape), conversion.wide)
+        if self.free:
+            self.compact_dtype = self.dtype
         self.is_whole = all(dtype.kind in "biu" for dtype in types)  # so no value is missing
         self.exceeds_float32 = self.dtype != TEXT and not all(np.can_cast(dtype, np.float32) for dtype in types)
-        self.is_decoded = conversion.decode and any(part.coding for part in self.stored)
+        self.is_decoded = conversion.decode and any(part.coding or any(part.row_codings) for part in self.stored)
         self._copy: np.ndarray | None = None
 
     def _converted(self, part: Part) -> Part:
-        coding = part.coding.keeping(self.conversion.kept_fill) if self.conversion.decode and part.coding else None
-        if coding and None in (coding.scale, coding.offset):
+        stored = {part.coding, *part.row_codings} if self.conversion.decode else set()
+        codings = {each: each.keeping(self.conversion.kept_fill) for each in stored if each}
+        if any(None in (each.scale, each.offset) for each in codings):
             raise DataError(
                 f"{part.name} has a scale_factor or add_offset that is not one number. To read the stored values as "
                 "they are, give the data layer decode=False."
             )
+        if codings and part.row_codings:
+            return DecodedRows(part, [each and codings[each] for each in part.row_codings])
         picked = places(part.names, self.names, part.name)
-        return DerivedPart(part, coding, picked) if coding or picked else part
+        return DerivedPart(part, next(iter(codings.values()), None), picked) if codings or picked else part
+
+    def _take_sizes(self) -> None:
+        tables, first = [], self.parts[0]
+        for stored, part in zip(self.stored, self.parts, strict=True):
+            if len(part.shape) != len(first.shape):
+                raise DataError(f"{part.name} has rows of shape {part.shape[1:]}, but {first.name} has {self.shape}.")
+            full = np.tile(np.array(part.shape[1:], np.int64), (part.shape[0], 1))
+            tables.append(full if stored.sizes is None else np.minimum(stored.sizes, full))  # names may pick channels
+        sizes = np.concatenate(tables)
+        self.free = ragged.differing_axes(sizes) or tuple(part.cut_axis for part in self.stored if part.padded)[:1]
+        if self.free and len(sizes):
+            self.shape, self.sizes = tuple(sizes.max(axis=0).tolist()), sizes
+            self.parts = [
+                CutPart(part, table) if stored.padded or stored.sizes is None else part
+                for stored, part, table in zip(self.stored, self.parts, tables, strict=True)
+            ]
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -96,7 +131,7 @@ class Column:
     def where(self, row: int) -> str:
         """A row as a message names it: file, dataset, and row within that file."""
         index = np.searchsorted(self.starts, row, side="right") - 1
-        return f"{self.parts[index].name}, row {row - self.starts[index]}"
+        return self.stored[index].where(row - self.starts[index])
 
     def extents(self) -> Iterator[tuple[Part, int, int]]:
         """Each stored part, with the rows at which it starts and stops."""
@@ -122,17 +157,19 @@ class Column:
 
     def unpack(self, tallest: int) -> None:
         """Move the parts whose compressed chunks are over `tallest` rows high to scratch space."""
-        if self.in_memory() is None:
-            self.parts = unpack(self.parts, tallest, self.compact_dtype, rows_within(TALLEST_READ_VALUES, self.shape))
+        if self.in_memory() is None and not self.free:
+            self.parts = unpack(self.parts, tallest, self.compact_dtype, rows_within(TALLEST_READ_VALUES, self.size))
 
     def empty(self, rows: int, compact: bool = False) -> np.ndarray:
+        if self.free:
+            return np.empty(rows, RAGGED)
         return np.empty((rows, *self.shape), self.compact_dtype if compact else self.dtype)
 
     def take(self, rows: np.ndarray, out: np.ndarray | None = None, stop: threading.Event | None = None) -> np.ndarray:
         """The given rows, in any order. Setting `stop` cancels a long read."""
         out = self.empty(len(rows)) if out is None else out
         if (array := self.in_memory()) is not None:
-            return self._blanked(gather(array, rows, out))
+            return self._finished(gather(array, rows, out))
         if not (rows[1:] > rows[:-1]).all():
             distinct, inverse = np.unique(rows, return_inverse=True)
             return gather(self.take(distinct, self.empty(len(distinct), compact=True), stop), inverse, out)
@@ -141,7 +178,7 @@ class Column:
             part, these = self.parts[index], slice(bounds[index], bounds[index + 1])
             local, target = rows[these] - self.starts[index], out[these]
             with part.reader() as read:
-                for run in _runs(local, part.chunk_rows, self.stored[index].shape[1:]):
+                for run in _runs(local, part.chunk_rows, self.stored[index].row_values):
                     if stop is not None and stop.is_set():
                         raise CancelledError
                     first, count = int(local[run.start]), int(local[run.stop - 1] - local[run.start]) + 1
@@ -151,30 +188,33 @@ class Column:
                         span = self.empty(count, compact=True)
                         read(first, span)
                         target[run] = span[local[run] - first]
-        return self._blanked(out)
+        return self._finished(out)
 
-    def _blanked(self, values: np.ndarray) -> np.ndarray:
+    def _finished(self, values: np.ndarray) -> np.ndarray:
+        if self.free:
+            values[...] = ragged.of(cast(row, self.dtype) for row in values["row"])
         if self.conversion.blank_is_missing:
-            values[values == ""] = None
+            for each in values["row"] if self.free else [values]:
+                each[each == ""] = None
         return values
 
 
-def _runs(rows: np.ndarray, chunk_rows: int, row_shape: tuple[int, ...]) -> Iterator[slice]:
+def _runs(rows: np.ndarray, chunk_rows: int, row_values: int) -> Iterator[slice]:
     """Cut ascending rows into runs that are each best read at once."""
-    span = chunk_rows * max(1, rows_within(READ_VALUES, row_shape) // chunk_rows)
-    span = min(span, rows_within(TALLEST_READ_VALUES, row_shape))
+    span = chunk_rows * max(1, rows_within(READ_VALUES, row_values) // chunk_rows)
+    span = min(span, rows_within(TALLEST_READ_VALUES, row_values))
     first, last = int(rows[0]), int(rows[-1])
     if last - first + 1 == len(rows):  # no gaps, which spares some passes over the rows
         cuts = np.arange(span - first % span, len(rows), span)
     else:
-        gap = max(chunk_rows, rows_within(GAP_VALUES, row_shape))
+        gap = max(chunk_rows, rows_within(GAP_VALUES, row_values))
         cuts = np.flatnonzero((np.diff(rows) > gap) | (np.diff(rows // span) > 0)) + 1
     return itertools.starmap(slice, itertools.pairwise([0, *cuts.tolist(), len(rows)]))
 
 
 def gather(array: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
     """`out[:] = array[rows]`, by NumPy calls that release the GIL."""
-    if array.dtype == out.dtype != TEXT and array.flags.c_contiguous and array.flags.aligned:
+    if array.dtype == out.dtype and not array.dtype.hasobject and array.flags.c_contiguous and array.flags.aligned:
         array.take(rows, axis=0, out=out, mode="clip")  # the default mode works through a second buffer
     else:
         assign(out, array[rows])  # `take` would first copy the whole of a strided array

@@ -5,24 +5,27 @@ in which rows they ask for, and in what they do with a bad one.
 """
 
 import copy
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from minidl.data import checks, precision, selection
+from minidl.data import checks, precision, ragged, selection
 from minidl.data.checks import Bad
-from minidl.data.column import READ_VALUES, Arrays, Column
-from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, count_values, first_true
+from minidl.data.column import READ_VALUES, Column
+from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, as_tokens, count_values, first_true
 from minidl.data.parts import TEXT
+from minidl.data.ragged import RAGGED, Arrays
 from minidl.data.reading import Reading, column_names, is_format_1
 from minidl.data.sampler import WINDOW_ROWS, WINDOW_VALUES
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import DataError, did_you_mean
-from minidl.graph.shapes import ceil_div
+from minidl.graph.shapes import Shape, capacities, ceil_div
+from minidl.graph.sizes import Condition, Size, sizes_in, varying
 
 TRIAL_ROWS = 16
 KEPT_LABEL_BYTES = 2**25
@@ -30,12 +33,17 @@ KEPT_LABEL_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Chunk:
-    """Good rows as C-contiguous float32 arrays by top, and how many bad ones were left out among them."""
+    """Good rows as a program for rows of `shapes` is fed them, and how many bad ones were left out among them.
+
+    `places` are their indices among all the good rows of the dataset.
+    """
 
     arrays: Arrays
-    skipped: int
+    shapes: dict[str, Shape]
+    places: np.ndarray
     numbers: np.ndarray
     column: Column
+    skipped: int = 0
 
     @property
     def rows(self) -> int:
@@ -72,22 +80,35 @@ class Dataset:
         self.labels: dict[str, Labels] = {}
         self.class_counts: dict[str, np.ndarray] = {}
         self.offsets: Arrays = {}
+        self.missing: Collection[str] = ()  # see `expecting`
+        self.tokens: Mapping[str, int] = {}
+        self.conditions: Sequence[Condition] = ()
         self.format_1 = False  # for a run that began then: rows are checked before the transform, and little else is
         self.transform = None
         self._unencoded_shapes = {top: column.shape for top, column in columns.items()}
+        numbers = selection.spelled_out(self.selected) if any(each.free for each in columns.values()) else None
+        sizes = {top: column.sizes[numbers] for top, column in columns.items() if column.sizes is not None}
+        self._unencoded_shapes |= ragged.shapes_of(sizes, {top: columns[top].free for top in sizes})
         for column in columns.values():
             checks.refuse_unwritten(column, self.selected)
         if transform is not None:
             self.columns = self.precise().columns
             trial = np.resize(selection.spread(self.selected, TRIAL_ROWS), batch_size)  # it may count on that size
-            self.transform = CheckedTransform(transform, name, self.read(trial))
+            if sizes:  # the longest rows more than once, for a transform that draws a length
+                table = np.hstack(list(sizes.values()))
+                filled = np.where(table.all(axis=1, keepdims=True), table, table.max(axis=0))
+                ends = selection.pick(self.selected, np.unique([table.argmax(axis=0), filled.argmin(axis=0)]))
+                trial = np.concatenate([np.resize(ends, 8 * len(ends)), trial])
+                trial = trial[np.all([self.columns[top].sizes[trial].all(axis=1) for top in sizes], axis=0)]
+            batches = np.resize(trial, (ceil_div(len(trial), batch_size), batch_size))
+            self.transform = CheckedTransform(transform, name, list(map(self.read, batches)), self._unencoded_shapes)
             self._unencoded_shapes = self.transform.shapes
 
     def __len__(self) -> int:
         return len(self.selected)
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, Shape]:
         return {top: self.labels[top].shape if top in self.labels else s for top, s in self._unencoded_shapes.items()}
 
     @property
@@ -145,8 +166,9 @@ class Dataset:
         columns = dict(self.columns)
         for top in () if self.format_1 else columns.keys() - self.labels.keys():
             if (wide := columns[top].widened()) is not columns[top]:
-                sample = wide.take(precision.sample_rows(self.selected, wide.size))
-                columns[top] = wide if precision.worst_column(sample)[0] > precision.COARSE else columns[top]
+                sample = ragged.stacked(wide.take(precision.sample_rows(self.selected, wide.size)), wide.free)
+                if sample.size and precision.worst_column(sample)[0] > precision.COARSE:
+                    columns[top] = wide
         return self.changed(columns=columns)
 
     def shifted(self, offsets: Mapping[str, np.ndarray]) -> "Dataset":
@@ -172,6 +194,34 @@ class Dataset:
         columns = {top: column.converted(wide=False) for top, column in self.columns.items()}
         return self.changed(columns=columns, format_1=True)._undecoded().with_labels(self.labels)
 
+    def expecting(
+        self,
+        missing: Iterable[str] = (),
+        tokens: Mapping[str, int] | None = None,
+        conditions: Iterable[Condition] = (),
+        check: bool = False,
+    ) -> "Dataset":
+        """For a net that lets NaN into the tops `missing`, reads tops as so many `tokens`, and has `conditions`.
+
+        Each adds to what is expected already. With `check`, all sizes and tokens are checked now, not when due.
+        """
+        tokens = {top: count for top, count in (tokens or {}).items() if top in self.columns}
+        result = self.changed(
+            missing={*self.missing, *missing} & self.columns.keys(),
+            tokens={**self.tokens, **tokens},
+            conditions=list(dict.fromkeys([*self.conditions, *conditions])),
+            columns=self.columns | {top: self.columns[top].widened() for top in tokens},
+        )
+        for top in tokens if check else ():
+            for values, where in result._scan(top):
+                as_tokens(values, tokens[top], where)
+        if check and result.conditions and not (self.transform or self.skip_bad_rows):
+            numbers = selection.spelled_out(self.selected)
+            sizes = {top: column.sizes[numbers] for top, column in self.columns.items() if column.sizes is not None}
+            if bad := result._unfit(sizes, numbers):
+                raise bad.error()
+        return result
+
     def with_labels(self, labels: Mapping[str, Labels]) -> "Dataset":
         """Check every label of these tops, and give a dataset that hands them out encoded.
 
@@ -194,8 +244,14 @@ class Dataset:
 
         If some are, and are to be skipped, `raw` is left as it was: take them out or replace them, and call again.
         """
-        before = checks.bad_rows({top: values for top, values in raw.items() if not self.columns[top].is_whole})
-        stored = None if before is None else checks.described(self.columns, raw, numbers, before)
+        arrays, bad = self._transformed(raw, numbers, seed, iteration)
+        if bad is None and self.conditions:
+            bad = self._unfit(self._sizes(arrays), numbers)
+        return arrays, bad
+
+    def _transformed(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> tuple[Arrays, Bad | None]:
+        before = self._bad_as_stored(raw)
+        stored = None if before is None else checks.described(self.columns, raw, numbers, before, self.missing)
         if self.transform is None or (stored and self.format_1):
             return raw, stored
         given = {top: values.copy() for top, values in raw.items()} if stored or self.skip_bad_rows else raw
@@ -205,17 +261,43 @@ class Dataset:
             if stored is None:
                 raise
             return raw, stored  # the transform need not cope with missing values
-        if (after := checks.bad_rows(arrays)) is None:
+        if (after := checks.bad_rows(arrays, self.missing)) is None:
             return arrays, None
         if stored and (both := after & stored.mask).any():  # these first: a transform may spread NaN to other rows
-            return arrays, checks.described(self.columns, raw, numbers, both)
-        top = next(top for top, values in arrays.items() if checks.missing(values[after][:1]).any())
+            return arrays, checks.described(self.columns, raw, numbers, both, self.missing)
+        top = checks.first_fault(arrays, after, self.missing)
+        made = "NaN or infinity" if ragged.flat(arrays[top][after][:1]).size else "an empty row"
         place = self.columns[top].where(numbers[after][0])
-        return arrays, Bad(after, f"{self.transform.name} made NaN or infinity out of {place}, in batch {iteration}")
+        return arrays, Bad(after, f"{self.transform.name} made {made} out of {place}, in batch {iteration}")
+
+    def _bad_as_stored(self, raw: Arrays) -> np.ndarray | None:
+        doubtful = {top: x for top, x in raw.items() if self.columns[top].free or not self.columns[top].is_whole}
+        return checks.bad_rows(doubtful, self.missing)
+
+    def _sizes(self, arrays: Arrays) -> Arrays:
+        return {top: ragged.sizes_of(arrays[top]) for top in self._unencoded_shapes if self._free(top)}
+
+    def _unfit(self, sizes: Arrays, numbers: np.ndarray, conditions: Sequence[Condition] = ()) -> Bad | None:
+        """The rows whose `sizes` the net cannot take."""
+        axes = [(top, *each) for top, shape in self._unencoded_shapes.items() for each in sizes_in(shape)]
+        feeds = {ragged.name_of(size): sizes[top][:, axis] for top, axis, size in axes}
+        names = {each: {symbol.name for symbol in each.size.symbols} for each in conditions or self.conditions}
+        fails = {each: each.fails(feeds) for each in names if names[each] <= feeds.keys()}
+        if not np.any(mask := np.any(list(fails.values()), axis=0)):
+            return None
+        index = int(mask.argmax())
+        failed = next(each for each in fails if fails[each][index])
+        first, *others = dict.fromkeys(top for top, _, size in axes if ragged.name_of(size) in names[failed])
+        beside = "".join(f", with {tuple(sizes[top][index].tolist())} in {top!r}" for top in others)
+        return Bad(
+            mask,
+            f"{self._where(first, numbers)(index)} has the shape {tuple(sizes[first][index].tolist())}{beside}, "
+            f"which the layer {failed.layer!r} cannot take: {failed.why.rstrip('.')}",
+        )
 
     def bad_rows(self, raw: Arrays, numbers: np.ndarray) -> np.ndarray | None:
         """A mask of the rows that have a missing value, and still have one after any transform."""
-        mask = checks.bad_rows({top: values for top, values in raw.items() if not self.columns[top].is_whole})
+        mask = self._bad_as_stored(raw)
         if mask is None or self.transform is None:
             return mask
         for rows in selection.pieces(np.flatnonzero(mask), self.batch_size):
@@ -224,18 +306,35 @@ class Dataset:
         return mask if mask.any() else None
 
     def encoded(self, arrays: Arrays, numbers: np.ndarray) -> Arrays:
-        """Prepared, good rows as the net gets them: float32, with labels encoded and offsets subtracted."""
+        """Prepared, good rows as float32, or int32 for tokens, with labels encoded and offsets subtracted."""
         result = {}
         for top in self._unencoded_shapes:
-            values, where = arrays[top], self._where(top, numbers)
+            values, free = arrays[top], self._free(top)
+            is_plain = not (top in self.labels or top in self.tokens or top in self.offsets)
+            if free and is_plain and values["row"][0].dtype == np.float32:
+                result[top] = values
+                continue
+            values, where = self._positions(top, values, numbers)
             if top in self.labels:
-                values = self.labels[top].encode(values, where)
+                values = _by_position(self.labels[top]).encode(values, where)
+            elif top in self.tokens:
+                values = as_tokens(values, self.tokens[top], where)
             elif values.dtype == TEXT:
                 raise checks.text_error(self.columns[top], values[:1].ravel(), where(0))
             elif top in self.offsets:
                 values = precision.subtract(values, self.offsets[top])
-            result[top] = np.ascontiguousarray(values, np.float32)
+            result[top] = np.ascontiguousarray(values, self._feed_type(top))
+            if free:
+                sizes = ragged.sizes_of(arrays[top])[:, free]
+                result[top] = ragged.unstacked(result[top], ragged.free_axes(self.shapes[top]), sizes)
         return result
+
+    def zeros(self, *leading: int) -> Arrays:
+        """Room for all that a program is fed, with these axes in front of a row's."""
+        shapes = self.shapes
+        tops = {top: np.zeros((*leading, *capacities(shape)), self._feed_type(top)) for top, shape in shapes.items()}
+        sizes = (size for shape in shapes.values() for _, size in sizes_in(shape))
+        return tops | {ragged.name_of(size): np.zeros(leading, np.int32) for size in sizes}
 
     def in_order(self, seed: int = 0, full: bool = True) -> Iterator[tuple[Arrays, np.ndarray, int]]:
         """The prepared, good rows and their numbers, some at a time, with the count of the bad ones left out.
@@ -258,32 +357,82 @@ class Dataset:
                 yield arrays, numbers, len(asked) - len(numbers)
                 iteration += 1
 
-    def chunks(self, rows: int, seed: int = 0) -> Iterator[Chunk]:
-        """Each row once, in order, at most `rows` at a time. No chunk is empty."""
-        dataset = self.current()
-        column = dataset.columns[next(iter(self.shapes))]
-        skipped, held = 0, None  # a chunk is held back so that the last one can count the bad rows after it
-        for arrays, numbers, bad_rows in dataset.in_order(seed, full=False):
-            skipped += bad_rows
-            arrays = dataset.encoded(arrays, numbers) if len(numbers) else {}
-            for start in range(0, len(numbers), rows):
+    def chunks(self, runner_for: Any, seed: int = 0, exact: bool = False) -> Iterator[Chunk]:
+        """Each row once. No chunk is empty, and rows of one size come in order.
+
+        `runner_for(shapes)` gives what will run such rows, with its `chunk_rows` and `conditions`; or it is just the
+        number of rows. Rows of different sizes are grouped by capacity, or with `exact` by size.
+        """
+        dataset, shapes = self.current(), self.shapes
+        if isinstance(rows := runner_for, int):
+            runner_for = lambda _: SimpleNamespace(chunk_rows=rows, conditions=())  # noqa: E731
+        if ragged.varies(shapes) and not exact:  # first, since a net may not even exist at a short row's capacity
+            dataset = dataset.expecting(conditions=runner_for(ragged.roomy(shapes)).conditions)
+        column = dataset.columns[next(iter(shapes))]
+        done, skipped, held = 0, 0, None  # a chunk is held back so that the last one can count the bad rows after it
+        for prepared, numbers, bad_rows in dataset.in_order(seed, full=False):
+            skipped += bad_rows + len(numbers)
+            arrays = dataset.encoded(prepared, numbers) if len(numbers) else {}
+            for these, room in dataset._grouped(prepared, numbers, runner_for, exact) if len(numbers) else ():
                 if held is not None:
                     yield held
-                piece = {top: array[start : start + rows] for top, array in arrays.items()}
-                held, skipped = Chunk(piece, skipped, numbers[start : start + rows], column), 0
+                piece = {top: values[these] for top, values in arrays.items()}
+                if exact:
+                    piece = {top: np.stack(x["row"].tolist()) if x.dtype == RAGGED else x for top, x in piece.items()}
+                held = Chunk(
+                    ragged.padded(piece, room), room, done + np.arange(len(numbers))[these], numbers[these], column
+                )
+                skipped -= held.rows
+            done += len(numbers)
         if held is None:
-            raise DataError(f"All {len(self):,} rows of {self.name} are bad: each has a missing or infinite value.")
-        yield replace(held, skipped=held.skipped + skipped)
+            raise DataError(
+                f"All {len(self):,} rows of {self.name} are bad: each has a missing or infinite value, or a size "
+                "that the net cannot take."
+            )
+        yield replace(held, skipped=skipped)
+
+    def _grouped(
+        self, arrays: Arrays, numbers: np.ndarray, runner_for: Any, exact: bool
+    ) -> Iterator[tuple[Any, dict[str, Shape]]]:
+        """An index of the rows of each chunk, and the shapes at which they run."""
+        if not ragged.varies(shapes := self.shapes):
+            height = runner_for(shapes).chunk_rows
+            yield from ((slice(start, start + height), shapes) for start in range(0, len(numbers), height))
+            return
+        feeds, sizes = ragged.size_feeds(arrays, self._unencoded_shapes), self._sizes(arrays)
+        order = ragged.longest_first(arrays, self._unencoded_shapes)
+        table = np.stack(list(feeds.values()), axis=1)[order]
+        groups = defaultdict(list)
+        for index, key in zip(order, (table if exact else ragged.room_for(table, shapes)).tolist(), strict=True):
+            groups[tuple(key)].append(index)
+        for key, members in groups.items():
+            new = {name: size if exact else varying(name, size) for name, size in zip(feeds, key, strict=True)}
+            these, room = np.array(members), ragged.resized(shapes, lambda size: new[ragged.name_of(size)])  # noqa: B023
+            try:
+                runner = runner_for(room)
+                bad = self._unfit({top: each[these] for top, each in sizes.items()}, numbers[these], runner.conditions)
+            except DataError as error:
+                place = self._where(next(iter(sizes)), numbers)(these[0])
+                bad = Bad(np.ones(len(these), bool), f"{place}: {str(error).rstrip('.')}")
+            if bad and not self.skip_bad_rows:
+                raise bad.error()
+            these = these[~bad.mask] if bad else these
+            if len(these):
+                yield from ((piece, room) for piece in selection.pieces(these, runner.chunk_rows))
 
     def spread_of(self, top: str) -> np.ndarray | None:
         """Prepared rows from a few places, if they may have more digits than float32 has. For `precision`."""
         dataset = self.only([top])
-        if self.format_1 or top in self.labels or not self.columns[top].exceeds_float32:
+        if self.format_1 or top in self.labels or top in self.tokens or not self.columns[top].exceeds_float32:
             return None
         if self.transform is None:
             dataset = dataset.changed(columns={top: self.columns[top].widened()})
         dataset = dataset.changed(selected=precision.sample_rows(self.selected, dataset.row_values), skip_bad_rows=True)
-        found = [arrays[top] for arrays, numbers, _ in dataset.current().in_order() if len(numbers)]
+        found = [
+            ragged.stacked(arrays[top], self._free(top))
+            for arrays, numbers, _ in dataset.current().in_order()
+            if len(numbers)
+        ]
         return np.concatenate(found) if found and found[0].dtype != TEXT else None
 
     def label_counts(self, top: str) -> dict[Any, int]:
@@ -312,6 +461,19 @@ class Dataset:
         if top not in self._unencoded_shapes:
             raise DataError(f"{self.name} has no top {top!r}. {did_you_mean(top, self._unencoded_shapes)}")
         return self._unencoded_shapes[top]
+
+    def _free(self, top: str) -> tuple[int, ...]:
+        return ragged.free_axes(self._unencoded_shapes[top])
+
+    def _feed_type(self, top: str) -> type:
+        return np.int32 if top in self.tokens else np.float32
+
+    def _positions(self, top: str, values: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, Where]:
+        """Rows of one shape: these, or if they differ in size, one for each of their positions."""
+        if free := self._free(top):
+            ends, where = np.cumsum(ragged.sizes_of(values)[:, free].prod(axis=1)), self._where(top, numbers)
+            return ragged.stacked(values, free), lambda index: where(int(np.searchsorted(ends, index, side="right")))
+        return values, self._where(top, numbers)
 
     def _column(self, top: str) -> Column:
         self._shape_of(top)
@@ -342,14 +504,16 @@ class Dataset:
             dataset = alone
         for arrays, numbers, _ in dataset.in_order():
             if len(numbers):
-                yield arrays[top], self._where(top, numbers)
+                yield self._positions(top, arrays[top], numbers)
 
     def _check_labels(self, top: str, labels: Labels) -> tuple[Labels, np.ndarray]:
-        counts = np.zeros(labels.n_classes)
-        as_shares = labels.holds_shares(self._shape_of(top), self.columns[top].parts[0].name)
+        counts, stored = np.zeros(labels.n_classes), self._shape_of(top)
+        if self._free(top):  # the scores may have other symbols or capacities
+            labels = replace(labels, positions=stored[labels.soft and stored[0] == labels.n_classes :])
+        as_shares = labels.holds_shares(stored, self.columns[top].parts[0].name)
         for values, where in self._scan(top):
             if as_shares:
-                shares = labels.shares(values, where)
+                shares = _by_position(labels).shares(values, where)
                 labels = replace(labels, soft=labels.soft or bool(((shares != 0) & (shares != 1)).any()))
                 counts += shares.reshape(len(shares), labels.n_classes, -1).sum(axis=(0, 2), dtype=np.float64)
                 continue
@@ -363,6 +527,13 @@ class Dataset:
         rows = selection.ascending(self.selected)
         for part, start, stop in next(iter(self.columns.values())).extents():
             yield part.origin, selection.between(rows, start, stop, part.origin_row - start)
+
+
+def _by_position(labels: Labels) -> Labels:
+    """For `stacked` rows."""
+    if not ragged.free_axes(labels.positions):
+        return labels
+    return replace(labels, positions=tuple(1 if isinstance(size, Size) else size for size in labels.positions))
 
 
 def _for_labels(column: Column, labels: Labels) -> Column:

@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import selection
-from minidl.data.column import READ_VALUES, Arrays
+from minidl.data import ragged, selection
+from minidl.data.column import READ_VALUES
 from minidl.data.dataset import Dataset
 from minidl.data.parts import TEXT, assign, rows_within
+from minidl.data.ragged import Arrays
 from minidl.data.sampler import STRATA, Sampler
 from minidl.errors import DataError
 
@@ -108,9 +109,8 @@ class Digests:
             if is_wanted:
                 numbers, raw = selection.spelled_out(self.rows[first:last]), {}
                 for top, column in self.dataset.columns.items():
-                    raw[top] = (
-                        held[top][these].astype(column.dtype, copy=False) if top in held else column.take(numbers)
-                    )
+                    values = held[top][these] if top in held else column.take(numbers)
+                    raw[top] = values if column.free else values.astype(column.dtype, copy=False)
                 yield block, numbers, raw
 
     def _groups(self, wanted: np.ndarray) -> Iterator[list[int]]:
@@ -129,13 +129,13 @@ class Digests:
     @cached_property
     def _identity(self) -> str | None:
         """Equal only for the same unchanged files, read in the same way, beside the same arrays."""
-        found: list[object] = [self.dataset.transform is None]
+        found: list[object] = [self.dataset.transform is None, *sorted(self.dataset.missing)]
         for column in self.dataset.columns.values():
-            found += [column.conversion, column.names]
+            found += [column.conversion, column.names, *([] if column.sizes is None else [_hash(column.sizes)])]
             if all(part.identity for part in column.stored):
                 found += [(part.identity, part.reverse) for part in column.stored]
             elif column.in_memory() is not None:  # such as the labels of a memory map
-                pieces = selection.pieces(self.rows, rows_within(READ_VALUES, column.shape))
+                pieces = selection.pieces(self.rows, rows_within(READ_VALUES, column.size))
                 found += [_digest(column.take(numbers)) for numbers in pieces]
             else:
                 return None
@@ -148,6 +148,8 @@ def _digests(raw: Arrays, bad: np.ndarray | None) -> list[int]:
 
 def _digest(values: np.ndarray) -> int:
     """Of the values as float32, and of what that drops, if they came with more digits."""
+    if values.dtype == ragged.RAGGED:
+        return _hash(ragged.sizes_of(values), seed=_digest(ragged.flat(values)))
     if values.dtype == TEXT:
         return _hash(repr(values.ravel().tolist()).encode(errors="backslashreplace"))
     if values.dtype == np.float32:

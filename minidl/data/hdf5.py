@@ -1,6 +1,5 @@
 """Datasets in HDF5 files as parts."""
 
-import importlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data import foreign
-from minidl.data.holes import source_files, unwritten_rows
+from minidl.data import foreign, ragged
+from minidl.data.hdf5_rows import GroupOfRows, VariableLength, holds_rows
+from minidl.data.holes import source_files, unwritten_rows, unwritten_within
 from minidl.data.names import as_names
 from minidl.data.netcdf import coding_of
-from minidl.data.opening import opened, reading
+from minidl.data.opening import load_filters, opened, reading
 from minidl.data.parts import Part, Read, assign, read_raw
 from minidl.data.stamps import changed_error, same_file, stamps, unchanged
 from minidl.errors import DataError, did_you_mean
@@ -26,31 +26,46 @@ MOST_LISTED = 20
 SCANNED_ROWS = 2**20
 
 
-def open_parts(path: Path, datasets: Mapping[str, str], reverse: bool) -> dict[str, Part]:
-    """A checked part for each top, given the path of its dataset in the file."""
+def open_parts(
+    path: Path, datasets: Mapping[str, str], reverse: bool, sizes: Mapping[str, str], remembered: bool
+) -> dict[str, Part]:
+    """A checked part for each top, given the paths in the file of its dataset and of any sizes of its rows.
+
+    Sizes that are only `remembered` from the training data do not apply to rows that have their own.
+    """
     before = stamps([path])
     with opened(path) as file:
-        parts = {top: FilePart(path, file, inner, reverse) for top, inner in datasets.items()}
+        sizes = {top: each for top, each in sizes.items() if not (remembered and holds_rows(file.get(datasets[top])))}
+        parts = {top: FilePart(path, file, inner, reverse, sizes.get(top)) for top, inner in datasets.items()}
     if any(part.identity and part.stamps[:1] != before for part in parts.values()):
         raise changed_error(shown(path))
     return dict(parts)
 
 
 class DatasetPart(Part):
-    """An h5py dataset that the user keeps open; or with `fields`, a field of a compound one."""
+    """An h5py dataset or a group of rows that the user keeps open; or with `fields`, a field of a compound dataset."""
+
+    _rows: GroupOfRows | VariableLength | None = None
 
     def __init__(self, name: str, dataset: h5py.Dataset, fields: Sequence[str] = (), reverse: bool = False) -> None:
         has_attributes = bool(h5py.h5a.get_num_attrs(dataset.id))  # most have none, and shards may be many
         if has_attributes and (objection := foreign.objection(dataset)):
             raise DataError(f"{name} {objection}.")
+        self.dataset, self.origin = dataset, dataset.id
+        if holds_rows(dataset):
+            is_group = isinstance(dataset, h5py.Group)
+            self._rows = rows = GroupOfRows(name, dataset, reverse) if is_group else VariableLength(name, dataset)
+            super().__init__(name, (len(rows.sizes), *rows.sizes.max(axis=0, initial=0).tolist()), rows.dtype)
+            self.sizes, self.members, self.row_codings = rows.sizes, rows.members, rows.codings
+            self.files, self.holes = list(dict.fromkeys(rows.files)), ([], [])
+            return
         self.fields, item = fields, _element(name, dataset.id.get_type(), fields)[0]
         super().__init__(name, dataset.shape and dataset.shape + item.shape, item.base, reverse)
-        self.dataset, self.origin = dataset, dataset.id
         self.files = list(dict.fromkeys(source_files(name, dataset)))
         self.holes = unwritten_rows(dataset)
         if dataset.chunks is not None:  # they count only if it is costly to read less than a chunk
             split_rows = any(chunk < size for chunk, size in zip(dataset.chunks[1:], dataset.shape[1:], strict=True))
-            self.chunks = dataset.chunks + item.shape if _load_filters(name, dataset) or split_rows else None
+            self.chunks = dataset.chunks + item.shape if load_filters(name, dataset) or split_rows else None
         names: Any = foreign.column_names(dataset) if has_attributes and not fields else None
         if np.ndim(names) == 1 and self.shape[1:] and len(names) in (self.shape[1], math.prod(self.shape[1:])):
             self.names = as_names(names)
@@ -62,12 +77,19 @@ class DatasetPart(Part):
     def unwritten(self) -> list[range]:  # type: ignore[override]
         return self.holes[self.reverse]
 
+    def cut(self, given: Part) -> None:
+        super().cut(given)
+        if self.unwritten and self.dataset.chunks and len(self.shape) == self.dataset.ndim:
+            self.holes = (unwritten_within(self.dataset, self.unwritten, self.sizes, self.reverse),) * 2
+
     @contextmanager
     def reader(self) -> Iterator[Read]:
         yield self._reader_of(still_open(self.name, self.dataset))
 
     def _reader_of(self, dataset: h5py.Dataset) -> Read:
         """By h5py's low level, since its slices fail on some types."""
+        if rows := self._rows:
+            return lambda start, out: assign(out, ragged.of(rows.read(dataset, start, len(out))))
         item, memory_type = _element(self.name, dataset.id.get_type(), self.fields)
 
         def read(start: int, out: np.ndarray) -> None:
@@ -105,16 +127,25 @@ class DatasetPart(Part):
 class FilePart(DatasetPart):
     """A dataset in a file that is opened for each read. A plain one is read without HDF5, by its offset."""
 
-    def __init__(self, path: Path, file: h5py.File, inner: str, reverse: bool) -> None:
+    def __init__(self, path: Path, file: h5py.File, inner: str, reverse: bool, sizes: str | None = None) -> None:
         dataset, fields = _find(file, path, inner)
-        super().__init__(f"{shown(path)}, dataset {inner!r}", dataset, fields, reverse)
-        self.path, self.inner, self.dataset = path, inner, None
+        kind = "group" if isinstance(dataset, h5py.Group) else "dataset"
+        super().__init__(f"{shown(path)}, {kind} {inner!r}", dataset, fields, reverse)
+        if sizes is not None:
+            if not file.get(sizes.partition("/")[0] or sizes):
+                raise DataError(f"{shown(path)} has no dataset {sizes!r}, where sizes= looks for those of {inner!r}.")
+            self.cut(given := FilePart(path, file, sizes, reverse))
+            self.files = [*self.files, *given.files]
+        self.path, self.inner, self.dataset, self._sizes_at = path, inner, None, sizes
+        self._transposes = reverse and bool(self._rows)
         self.files = list(dict.fromkeys([path, *self.files]))
         self.stamps = stamps(self.files)
         self.origin = ((status := path.stat()).st_dev, status.st_ino, dataset.name, *fields)
         if file.mode == "r" and not file.swmr_mode:  # or a writer is at work, and the disk may be behind
             self.identity = (*self.stamps, inner)
-        plain = self.identity and len(self.files) == 1 and not self.holes[0] and self.dtype.kind in "iuf"
+        plain = (
+            self.identity and not self._rows and len(self.files) == 1 and not self.holes[0] and self.dtype.kind in "iuf"
+        )
         plain = plain and dataset.id.get_type() == h5py.h5t.py_create(self.dtype)
         self.offset = dataset.id.get_offset() if plain else None
 
@@ -125,9 +156,10 @@ class FilePart(DatasetPart):
         if lost := next((shown(path) for path in self.files if not path.exists()), None):
             raise DataError(f"{self.name} was there when the net was built, but is not now: {lost} is missing.")
         with opened(self.path) as file:
-            part = FilePart(self.path, file, self.inner, self.reverse)
+            part = FilePart(self.path, file, self.inner, self.reverse or self._transposes, self._sizes_at)
         if not self.identity and part.shape[0] >= self.shape[0] and part.shape[1:] == self.shape[1:]:
             part.stored_shape = self.stored_shape  # its writer has appended rows
+            part.sizes = None if part.sizes is None else part.sizes[: self.shape[0]]
         elif part.shape != self.shape or part.holes != self.holes:
             raise DataError(
                 f"{self.name} has changed since the net was built: its shape was {self.shape} and is {part.shape}, "
@@ -145,7 +177,8 @@ class FilePart(DatasetPart):
             else:
                 with opened(self.path) as file:
                     dataset = _find(file, self.path, self.inner)[0]
-                    _load_filters(self.name, dataset)  # this may be another process than the one that built the part
+                    if not self._rows:
+                        load_filters(self.name, dataset)  # this may be another process than the one that built the part
                     yield self._reader_of(dataset)
         finally:
             self.refuse_change()
@@ -188,7 +221,7 @@ def _element(name: str, stored: h5py.h5t.TypeID, fields: Sequence[str]) -> tuple
     if kind == h5t.BITFIELD:  # PyTables' bools, which HDF5 does not convert to integers
         return stored.dtype, stored
     if kind in (h5t.REFERENCE, h5t.VLEN):
-        raise DataError(f"{name} holds references to other objects, or rows of varying length. Save one array.")
+        raise DataError(f"{name} holds references to other objects, or lists within a table. Save the rows themselves.")
     if kind == h5t.INTEGER and stored.get_size() not in (1, 2, 4, 8):  # such as 24-bit samples
         dtype = np.dtype(f"{'i' if stored.get_sign() else 'u'}{4 if stored.get_size() < 4 else 8}")
     else:
@@ -203,7 +236,9 @@ def _find(file: h5py.File, path: Path, inner: str) -> tuple[h5py.Dataset, list[s
         found = file.get("/".join(steps[:count]) or "/")
         if isinstance(found, h5py.Dataset) and (count == len(steps) or found.id.get_type().get_class() == COMPOUND):
             return found, steps[count:]
-    if (found := file.get(inner)) and (objection := foreign.objection(found)):
+    if holds_rows(found := file.get(inner)):
+        return found, []
+    if found and (objection := foreign.objection(found)):
         raise DataError(f"{shown(path)}, group {inner!r} {objection}.")
     shapes: dict[str, Any] = {}
 
@@ -222,20 +257,3 @@ def _find(file: h5py.File, path: Path, inner: str) -> tuple[h5py.Dataset, list[s
         f"{', …' if len(shapes) > MOST_LISTED else ''}. {hint + ' ' if hint.startswith('Did') else ''}"
         f'{foreign.advice(file)}To read a top from a dataset of another name, give datasets={{"top": "path/in/file"}}.'
     )
-
-
-def _load_filters(name: str, dataset: h5py.Dataset) -> bool:
-    """Make the dataset's filters available, and say whether it has any."""
-    creation = dataset.id.get_create_plist()
-    filters = [creation.get_filter(index) for index in range(creation.get_nfilters())]
-    for code, _, _, title in filters:
-        if h5py.h5z.filter_avail(code):
-            continue
-        cause = f"{name} is compressed with the filter {code} ({title.decode(errors='replace')[:40]!r})"
-        try:
-            importlib.import_module("hdf5plugin")  # importing it registers its filters
-        except ImportError:
-            raise DataError(f'{cause}, which needs hdf5plugin: pip install "minidl[filters]"') from None
-        if not h5py.h5z.filter_avail(code):
-            raise DataError(f"{cause}, which neither HDF5 nor hdf5plugin has. Set HDF5_PLUGIN_PATH to its plugin.")
-    return bool(filters)

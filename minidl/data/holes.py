@@ -5,8 +5,10 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import h5py
+import numpy as np
 
 from minidl.data.opening import opened
 from minidl.errors import DataError
@@ -36,6 +38,19 @@ def unwritten_rows(dataset: h5py.Dataset) -> tuple[list[range], list[range]]:
     corners: list[tuple[int, ...]] = []
     dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
     return _missing_bands(dataset, corners, grid, 0), _missing_bands(dataset, corners, grid, -1)
+
+
+def unwritten_within(dataset: h5py.Dataset, holes: list[range], sizes: Any, reverse: bool) -> list[range]:
+    """Of the rows in `holes`, those that lack a chunk within their `sizes`. Padding need not be written."""
+    order = -1 if reverse else 1
+    chunks = np.array(dataset.chunks)
+    written = np.zeros(ceil_div(np.array(dataset.shape), chunks), bool)  # type: ignore[arg-type]
+    dataset.id.chunk_iter(lambda chunk: written.__setitem__(tuple(chunk.chunk_offset // chunks), True))
+    written, (height, *rest) = written.T if reverse else written, chunks[::order]
+    lacking = (
+        row for hole in holes for row in hole if not written[row // height, *map(slice, -(-sizes[row] // rest))].all()
+    )
+    return _gaps(_gaps([range(row, row + 1) for row in lacking], len(sizes)), len(sizes))  # which joins neighbours
 
 
 def _missing_bands(dataset: h5py.Dataset, corners: list[tuple[int, ...]], grid: list[int], axis: int) -> list[range]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from minidl.data.parts import TEXT
 from minidl.errors import ConfigError, DataError
+from minidl.graph.shapes import describe
 from minidl.text import brief
 
 IGNORED = -1  # the index that the ignored label gets
@@ -68,8 +69,9 @@ class Labels:
         if squeezed(row_shape) == squeezed((self.n_classes, *self.positions)):
             return True
         raise DataError(
-            f"{name} has labels of row shape {row_shape}, but the scores have {(self.n_classes, *self.positions)}"
-            f". Expected the shape {self.positions}, or the shape of the scores for one-hot or soft labels."
+            f"{name} has labels of row shape {describe(row_shape)}, but the scores have "
+            f"{describe((self.n_classes, *self.positions))}. Expected the shape {describe(self.positions)}, or the "
+            "shape of the scores for one-hot or soft labels."
         )
 
     def encode(self, values: np.ndarray, where: Where) -> np.ndarray:
@@ -159,6 +161,17 @@ class Labels:
             f"{message} Correct the row; or, if it is a class, give the net a score for each class and list them "
             "all in md.Net(layers, classes=[…])."
         )
+
+
+def as_tokens(values: np.ndarray, count: int, where: Where) -> np.ndarray:
+    if values.dtype != TEXT and _all_below(values, count):
+        return values.astype(np.int32)
+    wrong = values == values if values.dtype == TEXT else ~((values >= 0) & (values < count) & (values % 1 == 0))
+    raise DataError(
+        f"{where(first_true(wrong) or 0)} holds {brief(_plain(values[wrong][0]))}, but an Embedding with "
+        f"n_token={count} takes whole numbers from 0 to {count - 1}. Correct the row, or raise n_token. "
+        "If it is padding, give sizes=."
+    )
 
 
 def _all_below(values: np.ndarray, count: int) -> bool:

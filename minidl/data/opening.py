@@ -1,5 +1,6 @@
 """Opening an HDF5 file, with errors that name the cause. "Damaged" is said only when nothing else explains it."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,3 +68,20 @@ def _cause(path: Path, fault: OSError) -> str | None:
     if kind is None:
         return "is not an HDF5 file" if path.stat().st_size else "is not an HDF5 file: it is empty"
     return f"is {kind}, not an HDF5 file"
+
+
+def load_filters(name: str, dataset: h5py.Dataset) -> bool:
+    """Make the dataset's filters available, and say whether it has any."""
+    creation = dataset.id.get_create_plist()
+    filters = [creation.get_filter(index) for index in range(creation.get_nfilters())]
+    for code, _, _, title in filters:
+        if h5py.h5z.filter_avail(code):
+            continue
+        cause = f"{name} is compressed with the filter {code} ({title.decode(errors='replace')[:40]!r})"
+        try:
+            importlib.import_module("hdf5plugin")  # importing it registers its filters
+        except ImportError:
+            raise DataError(f'{cause}, which needs hdf5plugin: pip install "minidl[filters]"') from None
+        if not h5py.h5z.filter_avail(code):
+            raise DataError(f"{cause}, which neither HDF5 nor hdf5plugin has. Set HDF5_PLUGIN_PATH to its plugin.")
+    return bool(filters)

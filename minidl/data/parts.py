@@ -4,14 +4,16 @@ import math
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from minidl.data import ragged
 from minidl.data.netcdf import Coding
+from minidl.data.ragged import RAGGED
 from minidl.data.stamps import changed_error, same_file, stamps, unchanged
 from minidl.errors import DataError
 
@@ -23,12 +25,20 @@ Names = tuple[str, ...]  # a table's columns: one for each entry along axis 1, o
 
 
 class Part(ABC):
-    """`stored_shape` is the shape in storage; `shape` has the rows first, which `reverse` may be needed for."""
+    """`stored_shape` is the shape in storage; `shape` has the rows first, which `reverse` may be needed for.
+
+    With `sizes`, each row has its own shape, and `shape` has room for all. Unless they are stored `padded`, such rows
+    are read into a `RAGGED` array, or into an ordinary one if they are equal.
+    """
 
     chunks: tuple[int, ...] | None = None  # the stored shape of what must be decompressed as one
     unwritten: Sequence[range] = ()  # rows that have room in the storage, but no values
     names: Names | None = None
     coding: Coding | None = None
+    row_codings: Sequence[Coding | None] = ()  # in place of `coding`, for rows with `sizes` that are not padded
+    sizes: np.ndarray | None = None
+    padded, cut_axis = False, 0
+    members: Sequence[str] | None = None  # the name of each row, in a group
     files: Sequence[Path] = ()
     identity: object = None  # stands for the values while they stay the same; None if they may change unnoticed
     origin: object = None  # equal for two parts that draw on the same data
@@ -52,6 +62,46 @@ class Part(ABC):
     def chunk_rows(self) -> int:
         """How many rows are decompressed to get at one."""
         return min(self.chunks[-1 if self.reverse else 0], self.shape[0]) if self.chunks else 1
+
+    @property
+    def row_values(self) -> int:
+        """How many values are read for a row, on average."""
+        if self.sizes is None or self.padded:
+            return math.prod(self.shape[1:])
+        return math.ceil(self.sizes.prod(axis=1).sum() / max(1, len(self.sizes)))
+
+    def where(self, row: int) -> str:
+        return f"{self.name}, row {row}" + (f" ({self.members[row]!r})" if self.members else "")
+
+    def cut(self, given: "Part") -> None:
+        """Take the rows to be padded. `given` has their true sizes along one axis, or along each of the last few."""
+        (rows, *full), cause = self.shape, f"{given.name} should hold the sizes of the rows of {self.name}"
+        if self.sizes is not None and ragged.differing_axes(self.sizes):
+            raise DataError(f"{self.name} has no padding: its rows have their own sizes. Leave it out of sizes=.")
+        count = 1 if math.prod(given.shape) == rows else given.shape[-1]
+        if given.dtype.kind not in "iuf" or given.shape not in [(rows,), (1, rows), (rows, count)] or count > len(full):
+            raise DataError(
+                f"{cause}, whose shape is {self.shape}: a number for each row, or one for each of its last few axes. "
+                f"It holds {given.dtype} of shape {given.shape}."
+            )
+        with given.reader() as read:
+            read(0, values := np.empty(given.shape))
+        values = values.reshape(rows, count)
+        axes = list(range(len(full) - count, len(full)))
+        if count == 1 and (longest := values.max(initial=0)) != full[-1]:  # the channels may come last
+            exact = [axis for axis, size in enumerate(full) if size == longest]
+            if exact and longest < full[-1] and longest > 1:
+                raise DataError(
+                    f"{cause}, whose shape is {self.shape}, and they would fit axis {exact[-1] + 1} as well as the "
+                    f"last. Give each row's whole shape, as an array of shape {(rows, len(full))}."
+                )
+            axes = [axis for axis, size in enumerate(full) if size >= longest][-1:] or axes
+        limits = [full[axis] for axis in axes]
+        if (wrong := ~((values >= 0) & (values <= limits) & (values == np.floor(values)))).any():
+            row, axis = np.argwhere(wrong)[0]
+            raise DataError(f"{cause}: whole numbers up to {limits[axis]}. For row {row} it has {values[row, axis]:g}.")
+        self.sizes, self.padded, self.cut_axis = np.tile(full, (rows, 1)), True, axes[-1]
+        self.sizes[:, axes] = values
 
     @abstractmethod
     def reader(self) -> AbstractContextManager[Read]:
@@ -94,12 +144,24 @@ class ArrayPart(Part):
         assign(out, values.reshape(out.shape))
 
 
+class ListPart(ArrayPart):
+    """Arrays that are each a row."""
+
+    def __init__(self, name: str, rows: Sequence[np.ndarray]) -> None:
+        self.array, self.sizes = ragged.of(rows), sizes_table([row.shape for row in rows], name)
+        dtype = common_type({row.dtype: f"{name}, row {number}" for number, row in reversed(list(enumerate(rows)))})
+        Part.__init__(self, name, (len(rows), *self.sizes.max(axis=0).tolist()), dtype)
+
+    def _read(self, start: int, out: np.ndarray) -> None:
+        assign(out, self.array[start : start + len(out)])
+
+
 class MapPart(ArrayPart):
     """A view of the memory map `whole`. Only a read-only one tells of changes: the user may write to any other."""
 
-    def __init__(self, name: str, array: np.ndarray, whole: np.memmap, reverse: bool = False) -> None:
+    def __init__(self, name: str, array: np.ndarray, whole: np.memmap) -> None:
         super().__init__(name, array)
-        self.whole, self.reverse = whole, reverse
+        self.whole = whole
         self.files = [Path(whole.filename)] if whole.filename else []
         self.stamps = stamps(self.files if whole.mode == "r" else [])
         if any(self.stamps):
@@ -107,10 +169,17 @@ class MapPart(ArrayPart):
             self.identity = (*self.stamps, start, array.strides, array.dtype.str)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayPart, (self.name, np.asarray(self.array)), {"reverse": self.reverse}  # pickling copies the rows
+        return ArrayPart, (self.name, np.asarray(self.array)), self._settings()  # pickling copies the rows
 
     def current(self) -> Part:
-        return MapPart(self.name, self.array, self.whole, self.reverse) if self._is_rewritten() else self
+        if not self._is_rewritten():
+            return self
+        part = MapPart(self.name, self.array, self.whole)
+        vars(part).update(self._settings())
+        return part
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("reverse", "sizes", "padded", "cut_axis")}
 
     def refuse_change(self) -> None:
         if self._is_rewritten():
@@ -162,6 +231,72 @@ class DerivedPart(Part):
             yield read
 
 
+class DecodedRows(Part):
+    """The rows of `source`, which have their own sizes, each after its own coding."""
+
+    def __init__(self, source: Part, codings: Sequence[Coding | None]) -> None:
+        types = {coding.dtype if coding else source.dtype for coding in codings}
+        super().__init__(source.name, source.shape, np.result_type(*types))
+        self.source, self.row_codings, self.sizes = source, codings, source.sizes
+
+    @contextmanager
+    def reader(self) -> Iterator[Read]:
+        def read(start: int, out: np.ndarray) -> None:
+            read_source(start, values := np.empty(len(out), RAGGED))
+            pairs = zip(values["row"], self.row_codings[start : start + len(out)], strict=True)
+            assign(out, ragged.of(coding.decode(row) if coding else row for row, coding in pairs))
+
+        with self.source.reader() as read_source:
+            yield read
+
+
+class CutPart(Part):
+    """The rows of `source` without their padding, which goes no further than this."""
+
+    def __init__(self, source: Part, sizes: np.ndarray) -> None:
+        super().__init__(source.name, source.shape, source.dtype)
+        self.source, self.sizes, self.chunks = source, sizes, (source.chunk_rows,)
+        self._views: np.ndarray | None = None
+
+    def in_memory(self) -> np.ndarray | None:
+        if self._views is None and (array := self.source.in_memory()) is not None:
+            self._views = ragged.of(self._cut(ragged.rows_of(array), 0))
+        return self._views
+
+    @contextmanager
+    def reader(self) -> Iterator[Read]:
+        def read(start: int, out: np.ndarray) -> None:
+            values = np.empty((len(out), *self.shape[1:]), self.dtype if self.dtype.kind in "biuf" else TEXT)
+            read_source(start, values)
+            out[...] = ragged.of(row.copy() for row in self._cut(values, start))
+
+        with self.source.reader() as read_source:
+            yield read
+
+    def _cut(self, rows: np.ndarray, start: int) -> Iterator[np.ndarray]:
+        sizes = self.sizes[start : start + len(rows)].tolist()  # type: ignore[index]
+        return (row[tuple(map(slice, size))] for row, size in zip(rows, sizes, strict=True))
+
+
+def sizes_table(shapes: Sequence[tuple[int, ...]], name: str, hint: str = "") -> np.ndarray:
+    if other := next((number for number, shape in enumerate(shapes) if len(shape) != len(shapes[0])), None):
+        raise DataError(
+            f"{name}: row 0 has the shape {shapes[0]}, and row {other} has {shapes[other]}. Rows may differ in size, "
+            f"but all need the same number of axes.{hint}"
+        )
+    return np.array(shapes, np.int64).reshape(len(shapes), len(shapes[0]) if shapes else 1)
+
+
+def common_type(places: Mapping[np.dtype, str]) -> np.dtype:
+    """For rows of these types. Each comes with a row that has it, for a message."""
+    if all(dtype.kind in "SUTO" for dtype in places):
+        return TEXT if places else np.dtype(np.float32)
+    for dtype, place in places.items():
+        if dtype.kind not in "biuf":
+            raise DataError(f"{place} holds {'text' if dtype.kind in 'SUTO' else dtype}, where numbers are needed.")
+    return np.result_type(*places)
+
+
 def array_part(name: str, array: Any) -> Part:
     """A `MapPart` if a memory map lies under the array."""
     owner = array
@@ -186,13 +321,23 @@ def is_missing(value: object) -> bool:
 
 def assign(out: np.ndarray, values: np.ndarray) -> None:
     """Copy and cast. What is too large for float32 becomes infinite, and so makes a bad row."""
-    if out.dtype == TEXT:
+    if values.dtype == RAGGED != out.dtype:
+        for index, row in enumerate(values["row"]):
+            assign(out[index : index + 1], row.reshape(1, *out.shape[1:]))
+    elif out.dtype == TEXT:
         out.flat[:] = [each if type(each) is str else _as_text(each) for each in values.flat]
     elif values.dtype.itemsize > out.dtype.itemsize:
         with np.errstate(over="ignore", invalid="ignore"):
             out[...] = values
     else:
         out[...] = values
+
+
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if values.dtype == dtype != TEXT:
+        return values
+    assign(out := np.empty(values.shape, dtype), values)
+    return out
 
 
 def _as_text(value: object) -> str | None:
@@ -212,6 +357,6 @@ def read_raw(part: Part, file: IO[bytes], offset: int, start: int, out: np.ndarr
         assign(out, stored)
 
 
-def rows_within(values: int, row_shape: tuple[int, ...]) -> int:
+def rows_within(values: int, row_values: int) -> int:
     """How many rows hold about `values` values; at least one."""
-    return max(1, values // max(1, math.prod(row_shape)))
+    return max(1, values // max(1, row_values))

@@ -15,12 +15,17 @@ class Reading:
     matlab: bool = False
     decode: bool | None = True  # None for a model of format 1, which reads stored values whatever a layer says
     columns: Mapping[str, Names] = field(default_factory=dict)  # by top
+    sizes: Mapping[str, str] = field(default_factory=dict)  # by top, the dataset or key with the sizes of padded rows
     split: tuple[Path, ...] = ()  # the files of which the layer uses only some rows
 
 
 def column_names(readings: Iterable[Reading]) -> dict[str, Names]:
     """By top, from the first reading that has them."""
     return {top: names for reading in reversed(list(readings)) for top, names in reading.columns.items()}
+
+
+def size_names(readings: Iterable[Reading]) -> dict[str, str]:
+    return {top: name for reading in reversed(list(readings)) for top, name in reading.sizes.items()}
 
 
 def is_format_1(readings: Iterable[Reading]) -> bool:

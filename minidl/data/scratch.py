@@ -31,7 +31,7 @@ class UnpackedPart(Part):
         super().__init__(source.name, source.shape, dtype)
         self.scratch, self.offset, self.coding = scratch, scratch.file.tell(), source.coding
         rows, row_shape = source.shape[0], source.shape[1:]
-        height = source.chunk_rows * max(1, rows_within(BAND_VALUES, row_shape) // source.chunk_rows)
+        height = source.chunk_rows * max(1, rows_within(BAND_VALUES, source.row_values) // source.chunk_rows)
         band = np.empty((min(height, most_rows, rows), *row_shape), dtype)
         with source.reader() as read:
             for start in range(0, rows, len(band)):

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from minidl.data.batches import Batches, Bundle, starting_thread
-from minidl.data.column import Arrays
+from minidl.data.ragged import Arrays
 from minidl.errors import ConfigError
 
 BUNDLES = 3  # one in use, one ready, one being filled
@@ -45,7 +45,7 @@ class Stream:
         return len(self._current.skipped) - self._used
 
     def take(self, count: int) -> Arrays:
-        """`count` of the batches that are `ready`, as C-contiguous float32 `(count, rows, ...)` by top.
+        """`count` of the batches that are `ready`, as C-contiguous `(count, rows, ...)` by top and size feed.
 
         The arrays are valid until the next call of either.
         """

@@ -2,17 +2,19 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from minidl.data import checks, precision, selection
+from minidl.data import checks, precision, ragged, selection
 from minidl.data.batches import Batches
-from minidl.data.column import READ_VALUES, Arrays
+from minidl.data.column import READ_VALUES
 from minidl.data.dataset import Dataset
 from minidl.data.digests import Digests
 from minidl.data.parts import TEXT
+from minidl.data.ragged import Arrays
 from minidl.data.sampler import STRATA, WINDOW_ROWS, Sampler
 from minidl.data.stream import Stream
 from minidl.errors import DataError
@@ -68,9 +70,9 @@ class TrainingData:
         if spoilt := set(numbers.tolist()).difference(*(good.tolist() for _, good, _ in prepared)):
             self._unsampled |= spoilt
             return self.sample(seed)
-        found = [{top: np.zeros((0, *shape), np.float32) for top, shape in dataset.shapes.items()}]
-        found += [dataset.encoded(arrays, good) for arrays, good, _ in prepared]
-        return {top: np.concatenate([each[top] for each in found]) for top in dataset.shapes}
+        found = [dataset.zeros(0)]
+        found += [ragged.padded(dataset.encoded(arrays, good), dataset.shapes) for arrays, good, _ in prepared]
+        return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
     def fingerprint(self, hurry: bool = False) -> dict[str, Any]:
         """JSON for `differences`, with no path and no row. In a `hurry`, nothing more is read from large files.
@@ -114,7 +116,8 @@ class TrainingData:
 
     def _sample_rows(self) -> np.ndarray:
         self._hold()  # or each row could cost a tall band of chunks
-        count = min(SAMPLE_ROWS, max(2, SAMPLE_VALUES // self.dataset.row_values))
+        columns = self.dataset.columns.values()
+        count = min(SAMPLE_ROWS, max(2, SAMPLE_VALUES // sum(math.prod(each.shape) for each in columns)))
         return selection.spread(self.dataset.selected, count)
 
     def _unsampled_rows(self) -> list[int]:
@@ -141,7 +144,10 @@ class TrainingData:
 
     def _outline(self) -> dict[str, Any]:
         dataset = self.dataset
-        shapes = {f"shape of {top}": list(c.shape) if c.size > 1 else [] for top, c in dataset.columns.items()}
+        shapes = {
+            f"shape of {top}": [None if axis in c.free else n for axis, n in enumerate(c.shape) if c.size > 1]
+            for top, c in dataset.columns.items()
+        }
         return {"row count": len(dataset), "rows": selection.describe(dataset.selected)} | shapes
 
     def _format_1_fingerprint(self, stored: Mapping[str, Any]) -> dict[str, Any]:

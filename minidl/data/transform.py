@@ -1,66 +1,100 @@
 """Calling a user's `transform` on a batch, and checking the form of what comes back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from minidl.data import ragged
 from minidl.data.checks import missing
-from minidl.data.column import Arrays
-from minidl.data.parts import TEXT, assign
+from minidl.data.parts import TEXT, ListPart, cast
+from minidl.data.ragged import RAGGED, Arrays
 from minidl.errors import ConfigError, DataError
 from minidl.graph.hashing import key_of
+from minidl.graph.shapes import ROWS, Shape, describe
 from minidl.text import brief
 
-Transform = Callable[[Arrays, np.random.Generator], Mapping[str, Any] | None]
+Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any] | None]
 
 
 class CheckedTransform:
-    """A trial on the batch `trial` tells the `shapes` that `function` gives, and the tops that it `changes`."""
+    """Some `trials` on rows of the shapes `stored` tell the `shapes` that `function` gives, and the tops it `changes`.
 
-    def __init__(self, function: Transform, name: str, trial: Arrays) -> None:
+    It gets rows of different sizes as a list. If it changes their sizes, there is room for twice the longest seen.
+    """
+
+    def __init__(self, function: Transform, name: str, trials: Sequence[Arrays], stored: Mapping[str, Shape]) -> None:
         self.function, self.name = function, f"The transform of {name}"
-        for values in trial.values():
-            values[missing(values)] = "" if values.dtype == TEXT else 0
-        result = self._call({top: values.copy() for top, values in trial.items()}, seed=0, iteration=0)
-        self.shapes = {top: result[top].shape[1:] for top in trial}
-        self.changes = {top for top in trial if not np.array_equal(trial[top], result[top])}
+        given = [{top: _without_gaps(values) for top, values in trial.items()} for trial in trials]
+        results = [
+            self._call({top: ragged.copied(x) for top, x in trial.items()}, 0, n) for n, trial in enumerate(given)
+        ]
+        self.changes, sizes, free = set(), {}, {}
+        for top, shape in stored.items():
+            before, after = (np.concatenate([ragged.sizes_of(each[top]) for each in side]) for side in (given, results))
+            keeps_sizes = np.array_equal(before, after)
+            free[top] = ragged.free_axes(shape) if keeps_sizes else ragged.differing_axes(after)
+            sizes[top] = np.vstack([after, after.max(axis=0)])
+            sizes[top][-1, list(free[top])] *= 1 if keeps_sizes else 2
+            pairs = ((ragged.flat(a[top]), ragged.flat(b[top])) for a, b in zip(given, results, strict=True))
+            if not (keeps_sizes and all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs)):
+                self.changes.add(top)
+        self.shapes = ragged.shapes_of(sizes, free)
 
     def __call__(self, raw: Arrays, seed: int, iteration: int) -> Arrays:
-        """The transformed batch. `raw` may be changed on the way."""
-        result = self._call(raw, seed, iteration)
+        """The transformed batch. `raw` may be changed on the way, but for rows of different sizes."""
+        given = {top: ragged.copied(values) if values.dtype == RAGGED else values for top, values in raw.items()}
+        result = self._call(given, seed, iteration)
         for top, values in result.items():
-            if values.shape[1:] != self.shapes[top]:
-                raise DataError(
-                    f"{self.name} gave {top!r} rows of shape {values.shape[1:]} in batch {iteration}, but "
-                    f"{self.shapes[top]} before. All batches need the same shape."
-                )
+            shape, free = self.shapes[top], ragged.free_axes(self.shapes[top])
+            for found in {row.shape for row in values["row"]} if values.dtype == RAGGED else [values.shape[1:]]:
+                if len(found) != len(shape) or any(
+                    n != shape[axis] for axis, n in enumerate(found) if axis not in free
+                ):
+                    raise DataError(
+                        f"{self.name} gave {top!r} rows of shape {found} in batch {iteration}, but "
+                        f"{describe((ROWS, *shape)) if free else shape} before. All batches need the same shape."
+                    )
+            if bool(free) != (values.dtype == RAGGED):
+                result[top] = ragged.of(values) if free else np.stack(values["row"].tolist())
         return result
 
     def _call(self, raw: Arrays, seed: int, iteration: int) -> Arrays:
-        batch, rows = dict(raw), len(next(iter(raw.values())))
+        given = {top: values["row"].tolist() if values.dtype == RAGGED else values for top, values in raw.items()}
+        batch = dict(given)
         returned = self.function(batch, np.random.default_rng([key_of(int(seed), "transform"), iteration]))
         returned = batch if returned is None else returned
         if not isinstance(returned, Mapping) or not returned.keys() <= raw.keys():
             found = f"the keys {brief(list(returned))}" if isinstance(returned, Mapping) else type(returned).__name__
             raise ConfigError(f"{self.name} must return a dict with the keys {list(raw)}, not {found}.")
-        result = {top: np.asarray(returned[top] if top in returned else batch.get(top, raw[top])) for top in raw}
-        for top, values in result.items():
-            if values.shape[:1] != (rows,) or values.dtype.kind == "c":
-                raise DataError(
-                    f"{self.name} gave {top!r} as {values.dtype} of shape {values.shape}. "
-                    f"It must keep the batch's {rows} rows, as real numbers."
-                )
-            if values.dtype != (dtype := _dtype(values, given=raw[top].dtype)) or dtype == TEXT:
-                result[top] = np.empty(values.shape, dtype)
-                assign(result[top], values)
-        return result
+        result = {**given, **batch, **returned}
+        return {top: self._as_rows(top, result[top], values) for top, values in raw.items()}
+
+    def _as_rows(self, top: str, result: Any, raw: np.ndarray) -> np.ndarray:
+        given = raw["row"][0].dtype if raw.dtype == RAGGED else raw.dtype
+        if isinstance(result, list | tuple) and len(result) == len(raw) and len(set(map(np.shape, result))) > 1:
+            part = ListPart(f"{self.name}, in {top!r}", [np.asarray(row) for row in result])
+            return ragged.of(cast(row, _dtype(part.dtype, given, False)) for row in part.array["row"])
+        values = np.asarray(result)
+        if values.shape[:1] != raw.shape[:1] or values.dtype.kind == "c":
+            raise DataError(
+                f"{self.name} gave {top!r} as {values.dtype} of shape {values.shape}. "
+                f"It must keep the batch's {len(raw)} rows, as real numbers."
+            )
+        return cast(values, _dtype(values.dtype, given, values.size == len(values)))
 
 
-def _dtype(values: np.ndarray, given: np.dtype) -> np.dtype:
+def _without_gaps(values: np.ndarray) -> np.ndarray:
+    if values.dtype == RAGGED:
+        return ragged.of(_without_gaps(row.copy()) for row in values["row"])
+    values[missing(values)] = "" if values.dtype == TEXT else 0
+    return values
+
+
+def _dtype(found: np.dtype, given: np.dtype, one_per_row: bool) -> np.dtype:
     """As a column would have them. What came in with more digits than float32 has may go out with them."""
-    if values.dtype.kind not in "biuf":
+    if found.kind not in "biuf":
         return TEXT
-    if values.dtype.kind != "f" and values.size == len(values):
-        return np.dtype(np.uint64 if values.dtype == np.uint64 else np.int64)
-    return np.dtype(np.float32 if given == np.float32 or np.can_cast(values.dtype, np.float32) else np.float64)
+    if found.kind != "f" and one_per_row:
+        return np.dtype(np.uint64 if found == np.uint64 else np.int64)
+    return np.dtype(np.float32 if given == np.float32 or np.can_cast(found, np.float32) else np.float64)

@@ -75,7 +75,7 @@ def arrays_in(stream: Any, origin: str, scratch: Callable[[], AbstractContextMan
 
 def column_blocks(column: Column) -> Iterator[np.ndarray]:
     """The rows of a dataset in HDF5 files, cut where its compressed chunks end unless those are very tall."""
-    height, chunk = rows_within(READ_VALUES, column.shape), column.chunk_rows
+    height, chunk = rows_within(READ_VALUES, column.size), column.chunk_rows
     height = height if chunk > 16 * height else math.ceil(height / chunk) * chunk
     return map(column.take, pieces(range(len(column)), height))
 

@@ -22,7 +22,7 @@ from minidl.layers.neurons import Activation, Neuron
 from minidl.layers.noise import Dropout, RandomMask, RandomNormal
 from minidl.layers.normalization import LRN, BatchNorm, LayerNorm
 from minidl.layers.pooling import ChannelPooling, GlobalPooling, Pooling, Upsample
-from minidl.layers.preprocessing import Channels, Rescale, Standardize
+from minidl.layers.preprocessing import Channels, FillMissing, Rescale, Standardize
 from minidl.layers.recurrent import GRU, LSTM, RNN
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Loss, Metric
@@ -72,6 +72,7 @@ __all__ = [
     "Dropout",
     "ElementWise",
     "Embedding",
+    "FillMissing",
     "Flatten",
     "GaussianKLLoss",
     "GlobalPooling",

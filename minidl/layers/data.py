@@ -54,11 +54,14 @@ class BatchedData(DataLayer):
     rows: Any = None
     transform: Transform | None = None
     on_bad_row: Literal["raise", "skip"] = "raise"
+    sizes: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def check(self) -> None:
         super().check()
         self.require_whole("batch_size")
         self.require("transform", self.transform is None or callable(self.transform), "a function f(batch, rng)")
+        self.require("sizes", isinstance(self.sizes, Mapping | None), 'a dict by top, such as {"data": "n_samples"}')
+        self._require_tops("sizes")
         self.settle("shuffle", bool(self.shuffle))
         if isinstance(self.rows, list | np.ndarray):
             self.settle("rows", self.rows.copy())  # a loop over folds may go on to change its own
@@ -77,12 +80,19 @@ class BatchedData(DataLayer):
             batch_size=self.batch_size,
             shuffle=self.shuffle,
             rows=self.rows,
+            sizes=self.sizes,
             transform=self.transform,
             skip_bad_rows=self.on_bad_row == "skip",
         )
 
     def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
         raise NotImplementedError
+
+    def _require_tops(self, argument: str) -> None:
+        for top in (given := dict(getattr(self, argument) or {})):
+            if top not in self.tops:
+                raise ConfigError(f"{self}: {top!r} in {argument} is no top. {did_you_mean(top, self.tops)}")
+        self.settle(argument, given or None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +104,9 @@ class HDF5Data(BatchedData):
     fill values as NaN. `rows` is a slice, indices or a mask over the whole source.
     `transform(batch, rng)` gets and returns a dict of arrays; `rng` depends on the seed and the iteration alone.
     A row with NaN or infinity after that is an error, or with `on_bad_row="skip"` is counted and passed over.
+
+    Rows of different sizes come from a variable-length dataset, or from a group with one dataset for each row, in the
+    natural order of their names. For padded rows, `sizes={"data": "n_samples"}` names the dataset of their true sizes.
     """
 
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -111,13 +124,11 @@ class HDF5Data(BatchedData):
             )
         if isinstance(self.source, list):
             self.settle("source", tuple(self.source))
-        datasets = {} if self.datasets is None else self.datasets
-        valid = isinstance(datasets, Mapping) and all(isinstance(path, str) and path for path in datasets.values())
-        self.require("datasets", valid, 'a dict from top to path in the file, such as {"data": "/train/images"}')
-        for top in datasets:
-            if top not in self.tops:
-                raise ConfigError(f"{self}: {top!r} in datasets is no top. {did_you_mean(top, self.tops)}")
-        self.settle("datasets", dict(datasets) or None)
+        for argument, example in (("datasets", "/train/images"), ("sizes", "n_samples")):
+            paths = {} if getattr(self, argument) is None else getattr(self, argument)
+            valid = isinstance(paths, Mapping) and all(isinstance(path, str) and path for path in paths.values())
+            self.require(argument, valid, f'a dict from top to path in the file, such as {{"data": "{example}"}}')
+        self._require_tops("datasets")
 
     def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
         return from_hdf5(self.source, tops, self.datasets, bool(self.matlab), bool(self.decode), **options)
@@ -129,6 +140,7 @@ class MemoryData(BatchedData):
 
     Nothing is copied: a memory map, an h5py dataset or a strided view is read as its rows are needed.
     The columns of a DataFrame are remembered, and matched by name in other data.
+    Rows of different sizes come as a list of arrays. For padded rows, `sizes` has an array, or a key of `data`.
     """
 
     data: Any = field(repr=False)
@@ -138,14 +150,17 @@ class MemoryData(BatchedData):
         refuse_generator(self.data)
         if is_source(self.data):
             raise ConfigError(f"{self}: data must be arrays. To read {brief(self.data)}, use HDF5Data(source=…).")
+        keys = self._keys()
         if isinstance(self.data, Mapping):
-            for top in self.tops:
-                if top not in self.data:
-                    raise ConfigError(f"{self}: data has no key {top!r}. {did_you_mean(top, map(str, self.data))}")
-            arrays = tuple(self.data[top] for top in self.tops)
+            for key in keys:
+                if key not in self.data:
+                    raise ConfigError(f"{self}: data has no key {key!r}. {did_you_mean(key, map(str, self.data))}")
+            arrays = tuple(self.data[key] for key in keys)
         else:
             arrays = tuple(self.data) if isinstance(self.data, list | tuple) else (self.data,)
-        if len(arrays) != len(self.tops):
+        if len(arrays) == len(self.tops) < len(keys):
+            raise ConfigError(f"{self}: sizes names {keys[-1]!r}, so data must be a dict with that key.")
+        if len(arrays) != len(keys):
             raise ConfigError(
                 f"{self} has the tops {list(self.tops)}, so data must be a list of {len(self.tops)}, one array for "
                 f'each, not of {len(arrays)}. For rows without labels, give data=[x] and tops=["data"].'
@@ -155,5 +170,8 @@ class MemoryData(BatchedData):
         self.settle("data", arrays)
 
     def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
-        arrays = dict(zip(self.tops, self.data, strict=True))
-        return from_arrays({top: arrays[top] for top in tops}, str(self), **options)
+        return from_arrays(dict(zip(self._keys(), self.data, strict=True)), str(self), tops=tops, **options)
+
+    def _keys(self) -> list[str]:
+        """Those of the arrays: the tops, and then the names in `sizes`."""
+        return list(dict.fromkeys([*self.tops, *(key for key in (self.sizes or {}).values() if isinstance(key, str))]))

@@ -1,15 +1,20 @@
 """Layers that prepare raw data. They are saved with the net, so `predict` takes rows as the files held them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from minidl.arguments import is_number
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
+from minidl.graph.sizes import Size
 from minidl.layers.base import Layer
+from minidl.layers.data import DataLayer
 from minidl.layers.scope import Scope
+from minidl.layers.scores import Score
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +52,52 @@ class Standardize(Layer):
     """
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        axis = scope.channel_axis(x)
-        keep = () if axis is None else (axis,)
+        keep = _channel_axes(scope, x)
         return (x - scope.measure("mean", "mean", x, keep)) * (1 / scope.measure("deviation", "deviation", x, keep))
+
+
+def _channel_axes(scope: Scope, x: Blob) -> tuple[int, ...]:
+    """None at all where a row is one channel, as a row that has only a length is."""
+    axis = scope.channel_axis(x)
+    return () if axis is None or (x.ndim == 2 and isinstance(x.shape[1], Size)) else (axis,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMissing(Layer):
+    """Lets NaN into a top of the data, and puts `value` in its place: a number, or the mean of its channel.
+
+    Channels are as in `Standardize`, and the mean is of the training values that are there, or 0 if none are.
+    `indicator=True` appends a channel for each, which is 1 where the value was missing and 0 elsewhere.
+    """
+
+    value: float | str = "mean"
+    indicator: bool = False
+
+    def check(self) -> None:
+        self.require("value", is_number(self.value) or str(self.value) == "mean", '"mean" or a finite number')
+
+    def forward(self, scope: Scope, x: Blob) -> Blob:
+        keep = _channel_axes(scope, x)
+        if self.indicator and not keep:
+            x = ops.rearrange(x, [0, None, *range(1, x.ndim)])
+        present = ops.equal(x, x)
+        value = scope.measure("mean", "mean", x, keep) if isinstance(self.value, str) else self.value
+        filled = ops.where(present, x, value)
+        return ops.concatenate([filled, 1 - present], keep[0] if keep else 1) if self.indicator else filled
+
+
+def tops_with_missing(layers: Sequence[Layer], predicting: bool = False) -> set[str]:
+    """The tops of the data that may hold NaN: all that read them fill it in, leave it out, or hand it on to such."""
+    takes: dict[str, bool] = {}  # for each blob that is read
+    for layer in reversed(layers):
+        for index, bottom in enumerate(layer.bottoms):
+            is_target = isinstance(layer, Score) and index == len(layer.bottoms) - 1 > 0
+            hands_on = layer.keeps_values or type(layer) in (Standardize, Rescale)
+            verdict = takes.get(layer.tops[min(index, len(layer.tops) - 1)]) if hands_on else False
+            if not (predicting and is_target) and verdict is not None:
+                verdict |= isinstance(layer, FillMissing) or (is_target and getattr(layer, "skip_missing", False))
+                takes[bottom] = takes.get(bottom, True) and verdict
+    return {top for layer in layers if isinstance(layer, DataLayer) for top in layer.tops if takes.get(top)}
 
 
 @dataclass(frozen=True, kw_only=True)

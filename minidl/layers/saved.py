@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from minidl.data import Reading
-from minidl.graph import Shape
+from minidl.data import Reading, ragged
+from minidl.graph.shapes import Shape, capacities
+from minidl.graph.sizes import Size, varying
 from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 
@@ -18,6 +19,8 @@ class SavedData(DataLayer):
     matlab: bool = False
     decode: bool | None = None  # None in format 1, which read stored values as they were
     columns: Mapping[str, tuple[str, ...]] | None = None  # their names, by top
+    sizes: Mapping[str, str] | None = None
+    symbols: Mapping[str, tuple[str | None, ...]] | None = None  # by top, the feed of each axis that varies
 
     @classmethod
     def of(cls, layer: DataLayer, shapes: Mapping[str, Shape], reading: Reading) -> "SavedData":
@@ -26,16 +29,31 @@ class SavedData(DataLayer):
             name=layer.name,
             tops=layer.tops,
             phase=layer.phase,
-            shapes=tuple(shapes[top] for top in layer.tops),
+            shapes=tuple(capacities(shapes[top]) for top in layer.tops),
             datasets=reading.datasets and dict(reading.datasets),
             matlab=reading.matlab,
             decode=reading.decode,
             columns={top: names for top, names in reading.columns.items() if top in layer.tops} or None,
+            sizes=dict(reading.sizes) or None,
+            symbols={
+                top: tuple(ragged.name_of(size) if isinstance(size, Size) else None for size in shapes[top])
+                for top in layer.tops
+                if ragged.free_axes(shapes[top])
+            }
+            or None,
         )
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.datasets, self.matlab, self.decode, self.columns or {})
+        return Reading(self.datasets, self.matlab, self.decode, self.columns or {}, self.sizes or {})
+
+    @property
+    def row_shapes(self) -> dict[str, Shape]:
+        """By top. An axis that varies has the capacity of the longest training row."""
+        shapes = dict(zip(self.tops, self.shapes, strict=True))
+        for top, names in (self.symbols or {}).items():
+            shapes[top] = tuple(varying(name, n) if name else n for name, n in zip(names, shapes[top], strict=True))
+        return shapes
 
     def check(self) -> None:
         super().check()

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from minidl.backends import Reference
-from minidl.data import precision
+from minidl.data import Chunk, precision, ragged
 from minidl.data.moments import Moments
 from minidl.errors import ConfigError
 from minidl.graph import Shape, Step
@@ -29,13 +29,18 @@ def centres(train: Phase, test: Phase) -> dict[str, tuple[str, Shape]]:
     return found
 
 
+def _fixed(shape: Shape | None) -> list[int | None] | None:
+    return None if shape is None else [size if isinstance(size, int) else None for size in shape]
+
+
 def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dict[str, np.ndarray]:
     """The statistic `name`, and the others of the same blob, in one pass over the training rows."""
-    graph = train.wire(training=False) if name in train.graph.measurements else test.graph
+    phase = train if name in train.graph.measurements else test
+    graph = phase.wire(training=False)
     _, blob, axes = wanted = graph.measurements[name]
     alike = {each: other.statistic for each, other in graph.measurements.items() if other[1:] == wanted[1:]}
     step = Step({"values": blob})
-    if train.data is None or any(train.shapes.get(top) != shape[1:] for top, shape in step.feeds().items()):
+    if train.data is None or any(_fixed(train.shapes.get(top)) != _fixed(s[1:]) for top, s in step.feeds().items()):
         raise ConfigError(
             f"{name!r} is measured on the training data, and the net has none that fits. Add a training data layer, "
             f"call net.load_weights(path), or assign net.parameters[{name!r}]."
@@ -50,8 +55,26 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
 
     # Light work is quicker done in NumPy than compiled, and gives the same figures whatever the net's backend.
     backend = None if any(multiply_adds(each.primitive, 1) for each in step.blobs()) else Reference()
-    runner = Runner(step, partial(parameters.compile, backend=backend))
-    chunks = (Moments.of(y["values"], (0, *axes)) for _, y in runner.over(data.shifted(offsets), train.seed))
+    runners: dict[tuple[Shape, ...], Runner] = {}
+
+    def runner_for(shapes: dict[str, Shape]) -> Runner:
+        if (key := tuple(shapes.values())) not in runners:
+            values = (
+                phase.wire(training=False, shapes=phase.shapes | shapes).measurements[name].of
+                if ragged.varies(shapes)
+                else blob
+            )
+            runners[key] = Runner(Step({"values": values}), partial(parameters.compile, backend=backend))
+        return runners[key]
+
+    def moments_of(chunk: Chunk) -> Moments:
+        runner = runner_for(chunk.shapes)
+        values, shape = runner.run(chunk.arrays, chunk.rows)["values"], runner.step.outputs["values"].shape[1:]
+        if free := ragged.free_axes(shape):
+            values = ragged.stacked(ragged.of(ragged.cut(values, shape, chunk.arrays)), free)
+        return Moments.of(values, (0, *axes))
+
+    chunks = map(moments_of, data.shifted(offsets).chunks(runner_for, train.seed))
     moments = sum(chunks, next(chunks))
     mean = moments.mean if origin is None else origin + moments.mean
     varies = moments.deviation > np.maximum(np.finfo(np.float32).tiny, precision.NOISE * abs(mean))

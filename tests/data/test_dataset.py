@@ -83,7 +83,7 @@ def test_a_closed_h5py_dataset(tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ([[1, 2], [3]], "rows of one shape"),
+        ([[1, 2], 3], "same number of axes"),
         (np.zeros((5, 2)), r"transposed.*\.T"),
         (np.zeros((3, 4)), "same number of rows"),
         (np.ma.masked_equal([[1, 2], [3, -999]], -999), "row 1 holds NaN"),

@@ -64,9 +64,9 @@ def test_a_missing_dataset_gets_a_list_of_those_in_the_file(tmp_path):
         file["lost"] = h5py.ExternalLink("nowhere.h5", "/x")
     with pytest.raises(DataError, match=r"no dataset 'data'.*'Data' \(5, 3\), 'meta/y' \(5,\).*Did you mean 'Data'"):
         on_disk(tmp_path / "a.h5")
-    for path, message in [("meta", "a group"), ("lost", "a broken link"), ("Data/x", "no dataset")]:
+    for path, message in [("meta", "In a group, each dataset counts as a row"), ("lost", "a broken link"), ("Data/x", "no dataset")]:
         with pytest.raises(DataError, match=message):
-            on_disk(tmp_path / "a.h5", datasets={"data": path})
+            on_disk(tmp_path / "a.h5", datasets={"data": path, "label": "meta/y"})
     assert len(on_disk(tmp_path / "a.h5", datasets={"data": "Data", "label": "/meta/y"})) == 5
 
 
@@ -105,7 +105,6 @@ def test_a_value_beyond_float32_is_a_bad_row(tmp_path, storage):
     [
         (np.zeros(3, complex), "complex numbers"),
         (np.zeros(3, [("x", "f4"), ("y", "f4")]), r"fields \['x', 'y'\].*path/x"),
-        (np.array([np.zeros(n) for n in (1, 2, 3)], h5py.vlen_dtype(float)), "varying length"),
         (3.0, "a single value"),
         (h5py.Empty("f4"), "a single value or none"),
         (np.zeros((3, 0)), "hold no values"),
