@@ -141,7 +141,7 @@ def _line_up(parts: list[Part], fix: str) -> None:
             part.reverse = not part.reverse
         if part.shape[0] != rows:
             message = f"{first.name} has the shape {first.shape} and {part.name} has {part.shape}"
-            if len(first.shape) > 1 and first.shape[-1] in (part.shape[0], part.shape[-1]):
+            if len(first.shape) > 1 and not first.members and first.shape[-1] in (part.shape[0], part.shape[-1]):
                 raise DataError(f"{message}: the first looks transposed, with its rows on the last axis. {fix}")
             hint = " In a group, each dataset counts as a row." if first.members or part.members else ""
             raise DataError(f"{message}, but both need the same number of rows on the first axis.{hint}")
