@@ -9,6 +9,7 @@ from minidl.layers.class_losses import ClassLoss
 from minidl.layers.losses import RegressionLoss
 from minidl.layers.metrics import ClassMetric
 from minidl.layers.normalization import Normalization
+from minidl.layers.recurrent import Recurrent
 from minidl.layers.weighted import Weighted
 from minidl.other_names import CAFFE, MOCHA
 
@@ -21,10 +22,41 @@ A layer is an immutable description with keyword arguments, and can go into any 
 
 | argument | meaning |
 |---|---|
-| `name` | Unique within a phase. Parameters are named `<name>/weight` and so on. |
+| `name` | Unique within a phase; by default as in `convolution2`. Parameters are named `<name>/weight` and so on. |
 | `bottoms` | The blobs that it reads. With one input, the default is the first top of the layer before it. |
 | `tops` | The blobs that it makes; by default `[name]`. A bare string is a list of one. |
 | `phase` | `"train"`, `"test"`, or None for both. `HDF5Data` and `MemoryData` default to `"train"`. |
+
+A default name is the class in lower case and a count from 1, among the layers of that list that have no name.
+Data layers are named `data`.
+
+## Blocks
+
+A `Block` is a layer made of layers. Names inside are local, so one function can make many blocks:
+
+```python
+import minidl as md
+
+
+def residual(name, n_filter):
+    layers = [
+        md.Convolution(n_filter=n_filter, kernel=(3, 3), pad=1),
+        md.BatchNorm(neuron="relu"),
+        md.Convolution(n_filter=n_filter, kernel=(3, 3), pad=1),
+        md.BatchNorm(name="body"),
+        md.ElementWise(bottoms=["input", "body"], neuron="relu"),
+    ]
+    return md.Block(name=name, layers=layers)
+
+
+net = md.Net([md.Input(shape=(8, 32, 32)), residual("stage1", 8), residual("stage2", 8)])
+assert net.parameters["stage1/body/scale"].shape == (8,)
+```
+
+Inside, a layer reads only the block's own blobs and its `inputs`. From outside, any layer can read `stage1/body`, and
+`predict` can ask for it. `tied_to` looks in the block first, and then in those around it. For a block with arguments of
+its own, write a subclass as a frozen, keyword-only dataclass, with a method `parts()` that returns its layers. It is
+saved as those layers, so loading it needs none of your code.
 
 ## Axes
 
@@ -45,6 +77,22 @@ convolution, an inner product or `Channels` has fixed them, a shape with two rea
 The channels seem to come last when there would be more than 4 of them, at least 4 times the size of the last axis, and
 the kernel slides along that axis.
 
+## Rows of different sizes
+
+Every layer gives a row what it would give that row alone, and in training batch norm and losses count only real
+positions. Shapes show such an axis by its largest size, as in `(rows, 3, ≤500)`. These need one size for all rows, and
+are otherwise a `ShapeError`:
+
+| layer | when | instead |
+|---|---|---|
+| `InnerProduct` | an axis of its input varies | `GlobalPooling` or `Crop` first, or a `Convolution` with `kernel=1` |
+| `Reshape` | `shape` has no -1 for what varies | a -1 |
+| `Scale`, `Rescale` | it has a value for each position | one for each channel |
+
+A row that is too short for a window, `Crop`, `Slice` or a reflecting `Pad` is a `DataError` that names the row and the
+layer. So is a row for which two blobs that must match would differ in size, such as an odd length that is pooled,
+upsampled and joined to itself; `Crop(like=…)` makes those match. See [sequences.md](sequences.md).
+
 ## Labels
 
 Class labels may pass through layers on their way to a loss or metric. They are checked, and `classes=` and
@@ -64,15 +112,17 @@ FAMILIES = {
     "Data": ["data"],
     "Preprocessing": ["preprocessing"],
     "Weights": ["weighted", "convolution"],
+    "Sequences": ["recurrent", "attention", "transformer"],
     "Pooling and resizing": ["pooling", "borders"],
-    "Normalisation and noise": ["normalization", "noise"],
-    "Structure": ["structure", "neurons"],
+    "Normalisation and noise": ["normalization", "group_norm", "noise"],
+    "Structure": ["block", "structure", "neurons"],
     "Losses": ["class_losses", "losses"],
     "Metrics": ["metrics"],
 }
 SHARED = {
     Weighted: "Weight options",
     Normalization: "Normalisation options",
+    Recurrent: "Recurrent options",
     md.Loss: "Loss options",
     ClassLoss: "Class loss options",
     RegressionLoss: "Regression options",
@@ -90,7 +140,11 @@ def signature(kind: type, left_out: list[type]) -> str:
 
 def entry(kind: type, title: str) -> str:
     bases = [base for base in SHARED if issubclass(kind, base) and base is not kind]
-    arguments = [f"`{listed}`"] if (listed := signature(kind, [md.Layer, *bases])) else []
+    arguments = (
+        [f"`{listed}`"]
+        if (listed := signature(kind, [md.Layer, *bases, *[md.Block] * (md.Block in kind.__bases__)]))
+        else []
+    )
     arguments += [f"[{SHARED[base].lower()}](#{SHARED[base].lower().replace(' ', '-')})" for base in bases]
     return "\n\n".join(filter(None, [f"### {title}", ", ".join(arguments), inspect.getdoc(kind)]))
 

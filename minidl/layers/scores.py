@@ -88,7 +88,7 @@ def matched(target: Blob, prediction: Blob, scope: Scope | None = None) -> Blob:
 
 def _as_sized(shape: Shape, target: Blob) -> Blob | None:
     """`target` with the axes of size 1 that `shape` has, if they are otherwise alike. Sizes that vary stay its own."""
-    own = (size for _, size in sizes_in(target.shape))
+    own = (size for size in target.shape if isinstance(size, Size))
     shape = tuple(next(own, size) if isinstance(size, Size) else size for size in shape)
     return ops.reshape(target, shape) if same_rows(target.shape, shape) else None
 

@@ -21,7 +21,7 @@ def per_axis(sizes: Sizes, rank: int) -> tuple[int, ...]:
     return sizes if isinstance(sizes, tuple) else (sizes,) * rank
 
 
-def along(x: Blob, axis: int, start: int, size: int) -> Blob:
+def along(x: Blob, axis: int, start: Any, size: Any) -> Blob:
     """As `ops.crop`, on one axis."""
     return ops.crop(x, resized((0,) * x.ndim, axis, start), resized(x.shape, axis, size))
 

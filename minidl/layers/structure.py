@@ -114,8 +114,6 @@ class Slice(AlongAxis):
         ends = list(itertools.pairwise([0, *points, size]))
         if any(capacity(stop - start) < 1 for start, stop in ends):
             raise TooShort(f"points={self.points} lie beyond axis {axis} of {describe(x.shape)}, or do not rise.")
-        for start, stop in ends:
-            scope.require_size(stop - start, "it is too short", least=1)
         return [along(x, axis, start, stop - start) for start, stop in ends]
 
 

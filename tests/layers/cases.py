@@ -60,6 +60,16 @@ def convolution_cases(rank, x):
     case(md.Convolution, x, partial(conv, stride=stride, padding=pad, dilation=dilation, groups=2), n_filter=6, **every)
     case(md.Convolution, x, partial(conv, groups=4), n_filter=4, kernel=kernel, n_group=4, bias=False)
     case(md.Convolution, x, partial(conv, padding="same"), n_filter=3, kernel=(4, 3, 2)[:rank], pad="same")
+    case(
+        md.Convolution,
+        x,
+        lambda x, **p: conv(F.pad(x, [4, 0] * rank), stride=stride, dilation=2, **p),
+        n_filter=3,
+        kernel=(3,) * rank,
+        stride=stride,
+        dilation=2,
+        pad="causal",
+    )
     twin = partial(deconv, stride=stride, padding=pad, dilation=dilation, groups=2)
     case(md.Deconvolution, x, twin, n_filter=6, **every)
     case(
@@ -187,6 +197,7 @@ case(md.Concat, [IMAGE, (3, 4, 2, 3)], lambda *x: torch.cat(x, -1), axis=-1)
 case(md.Concat, [TABLE, (5,)], lambda *x: torch.column_stack(x))
 case(md.Slice, IMAGE, lambda x: x.chunk(2, 1), tops=["a", "b"])
 case(md.Slice, IMAGE, lambda x: x.tensor_split([1, 3], -1), tops=["a", "b", "c"], axis=-1, points=[1, 3])
+case(md.Slice, IMAGE, lambda x: x.tensor_split([1, -2], 3), tops=["a", "b", "c"], axis=3, points=[1, -2])
 case(md.Reshape, IMAGE, lambda x: x.reshape(3, 5, 8), shape=(5, -1))
 case(md.Reshape, IMAGE, lambda x: x.reshape(3, 4, 1, 2, 5), shape=(0, 1, -1), span=(1, 3))
 case(md.Flatten, IMAGE, lambda x: x.flatten(2), span=(2, 4))
@@ -258,6 +269,13 @@ def wasserstein(scores, target):
     return source, (fitted * costs).sum((1, 2)).mean()
 
 
+GAPS = np.where([[0, 1, 0, 0], [1] * 4, [0] * 4, [1, 1, 1, 0], [0] * 4], np.nan, positive(*TABLE))
+
+
+def square_loss_with_gaps(a, b):
+    return a, F.mse_loss(a[~b.isnan()], b[~b.isnan()], reduction="sum") / 2 / 4  # one row of five has no target
+
+
 WEIGHTS = [1, 2, 0.5, 3]
 case(md.SoftmaxLoss, [TABLE, labels(4, 5)], softmax_loss)
 case(md.SoftmaxLoss, [TABLE, labels(4, 5, 1)], lambda x, y: softmax_loss(x, y[:, 0], WEIGHTS), class_weights=WEIGHTS)
@@ -281,5 +299,6 @@ case(md.SquareLoss, [IMAGE, IMAGE], lambda a, b: (a, F.mse_loss(a, b, reduction=
 case(md.SquareLoss, [(5, 1), (5,)], lambda a, b: (a, 3 * F.mse_loss(a[:, 0], b) / 2), weight=3)
 case(md.AbsoluteLoss, [TABLE, TABLE], lambda a, b: (a, F.l1_loss(a, b, reduction="sum") / 5))
 case(md.HuberLoss, [TABLE, TABLE], lambda a, b: (a, F.huber_loss(a, b, reduction="sum", delta=0.8) / 5), delta=0.8)
+case(md.SquareLoss, [TABLE, GAPS], square_loss_with_gaps, skip_missing=True)
 case(md.GaussianKLLoss, [TABLE, TABLE], gaussian_kl)
 case(md.ContrastiveLoss, [TABLE, TABLE, np.array([0, 1, 0, 1, 0])], contrastive, margin=3)

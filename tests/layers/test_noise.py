@@ -22,6 +22,13 @@ def test_a_share_is_dropped(kind, kept):
     assert (run(kind(name="y", ratio=0.3), ones, seed=1)["y"] != y).any()
 
 
+def test_whole_channels_are_dropped():
+    y = run(md.Dropout(name="y", ratio=0.25, over="channels"), np.ones((50, 40, 3, 2)))["y"]
+    assert (y == y[..., :1, :1]).all() and y.std(0).all() and y.std(1).all()
+    np.testing.assert_allclose(np.unique(y), [0, 4 / 3])
+    assert np.mean(y == 0) == pytest.approx(0.25, abs=0.03)
+
+
 def test_random_normal():
     layer = md.RandomNormal(name="y", shape=(50, 100), mean=2, std=3)
     y = run(layer)["y"]

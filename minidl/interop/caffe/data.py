@@ -12,6 +12,7 @@ import numpy as np
 from minidl.errors import ConfigError, DataError, ShapeError, WiringError
 from minidl.graph import ROWS, Shape
 from minidl.graph.shapes import describe
+from minidl.graph.sizes import Size, capacity
 from minidl.interop.caffe.builder import Builder
 from minidl.interop.caffe.definition import Definition, located
 from minidl.interop.caffe.layers import MeanImage
@@ -86,7 +87,7 @@ class DataOptions:
         """Caffe's channels are axis 1. Rows that the caller gives may lack it, and minidl's checks apply to them."""
         row = b.shapes[top][1:]
         if self.given is None or row == declared:
-            if len(row) > 1 and (row[0] > 4 or 1 in row[1:]):  # those checks might take these for a mistake
+            if len(row) > 1 and (capacity(row[0]) > 4 or 1 in row[1:]):  # those checks might take these for a mistake
                 _add_step(b, top, "channels", Channels, axis=1)
         elif declared and (same_rows(row, declared) or row == (prod(declared),)):
             _add_step(b, top, "shape", Reshape, shape=declared)
@@ -103,7 +104,9 @@ class DataOptions:
         if options.scale != 1 or mean.any():
             _add_step(b, top, "scale", Rescale, scale=options.scale, shift=-mean * options.scale if mean.any() else 0)
         mirror = options.mirror and b.phase == "train"
-        if options.crop_size or mirror:
+        if mirror and not options.crop_size and isinstance(shape[-1], Size):
+            _add_step(b, top, "crop", Crop, like=b.read(top), offset=(0,), mirror=True)
+        elif options.crop_size or mirror:
             size = (options.crop_size,) * 2 if options.crop_size else shape[-1:]
             _add_step(b, top, "crop", Crop, size=size, mirror=mirror)
         if options.mirror and b.phase == "test" and not b.implied:
