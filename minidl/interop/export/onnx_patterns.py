@@ -7,35 +7,114 @@ from typing import Any
 
 import numpy as np
 
-from minidl.graph import Blob, Shape, Step, ops, primitives as p
+from minidl.graph import ROWS, Blob, Shape, Step, ops, primitives as p
 from minidl.graph.passes import simplified
+from minidl.graph.sizes import Size
 from minidl.interop.export.onnx_graph import Graph
 from minidl.interop.export.onnx_products import pooled, product
+from minidl.layers.group_norm import group_norm
+from minidl.layers.neurons import ELU
+from minidl.layers.pooling import Upsample
+from minidl.layers.spatial import MAX_RANK
+
+_NO_SCOPE: Any = None  # the layers used here have no parameters
+_MOST_OFFSET = 100  # in deviations. Runtimes multiply before they subtract a mean, which loses more digits beyond it.
 
 
 def fused(graph: Graph, blob: Blob) -> str | None:
-    match blob.primitive, blob.inputs, [each.primitive for each in blob.inputs]:
-        case p.Map("add"), (y, bias), [p.Contraction(convolution=kind), _] if _is_bias(graph, bias, y):
-            if y.has_rows and (kind or y.ndim == 2):
-                return product(graph, y, graph.reshaped(bias, y.shape[1:2]))
-        case p.Map("add"), _, [_, p.Slice()]:
-            return _concatenation(graph, blob)
-        case p.Map("multiply"), (total, scale), [p.Pool("sum", window), _] if graph.is_fixed(scale):
+    if isinstance(blob.primitive, p.Map):
+        for pattern in _PATTERNS.get(blob.primitive.function, []):
+            if found := pattern(graph, blob):
+                return found
+    return None
+
+
+def _biased_product(graph: Graph, blob: Blob) -> str | None:
+    y, bias = blob.inputs
+    if isinstance(y.primitive, p.Contraction) and y.has_rows and (y.primitive.convolution or y.ndim == 2):
+        return product(graph, y, graph.reshaped(bias, y.shape[1:2])) if _is_per_channel(graph, bias, y) else None
+    return None
+
+
+def _is_per_channel(graph: Graph, values: Blob, y: Blob) -> bool:
+    return graph.is_fixed(values) and y.ndim > 1 and values.shape == (1, y.shape[1], *[1] * (y.ndim - 2))
+
+
+def _mean_pooling(graph: Graph, blob: Blob) -> str | None:
+    total, scale = blob.inputs
+    match total.primitive:
+        case p.Pool("sum", window) if graph.is_fixed(scale):
             mean = pooled(graph, total.inputs[0], window, "AveragePool")
             factor = graph.array(scale) * prod(window.kernel)
             same = total.shape == blob.shape and np.allclose(factor, 1, rtol=2e-7, atol=0)
             return mean if same else graph.node("Mul", mean, factor)
-        case p.Map("divide"), _, [_, p.Reduce("sum", (axis,))]:
-            if x := arguments(blob, partial(ops.softmax, axis=axis), blob.shape):
-                return graph.node("Softmax", *x, axis=axis)
-        case p.Map("divide"), _, [p.Map("where"), _]:
-            if x := arguments(blob, ops.sigmoid, blob.shape):
-                return graph.node("Sigmoid", *x)
+        case p.Reduce("sum", axes) if blob.has_rows and axes == tuple(range(2, blob.ndim)):
+            if x := arguments(blob, partial(ops.mean, axes=axes, keepdims=True), total.inputs[0].shape):
+                return graph.node("GlobalAveragePool", *x)
     return None
 
 
-def _is_bias(graph: Graph, bias: Blob, y: Blob) -> bool:
-    return graph.is_fixed(bias) and y.ndim > 1 and bias.shape == (1, y.shape[1], *[1] * (y.ndim - 2))
+def _softmax(graph: Graph, blob: Blob) -> str | None:
+    match blob.inputs[1].primitive:
+        case p.Reduce("sum", (axis,)) if x := arguments(blob, partial(ops.softmax, axis=axis), blob.shape):
+            return graph.node("Softmax", *x, axis=axis)
+    return None
+
+
+def _neuron(function: Callable[[Blob], Blob], operator: str, graph: Graph, blob: Blob) -> str | None:
+    return graph.node(operator, *x) if (x := arguments(blob, function, blob.shape)) else None
+
+
+def _leaky_relu(graph: Graph, blob: Blob) -> str | None:
+    match arguments(blob, lambda x, slope: ops.where(x > 0, x, x * slope), blob.shape, ()):
+        case [x, slope] if graph.is_fixed(slope):
+            return graph.node("LeakyRelu", x, alpha=float(graph.array(slope)))
+    return None
+
+
+def _batch_norm(graph: Graph, blob: Blob) -> str | None:
+    """Runtimes fold this operator into a convolution before it."""
+    if blob.has_rows and _is_per_channel(graph, blob.inputs[1], blob):
+        found = arguments(blob, lambda x, a, b, c: (x - a) * b + c, blob.shape, *[blob.inputs[1].shape] * 3)
+        if found and all(map(graph.is_fixed, found[1:])):
+            mean, factor, bias = (graph.array(each).ravel() for each in found[1:])
+            if abs(mean * factor).max() < _MOST_OFFSET:
+                return graph.node("BatchNormalization", found[0], factor, bias, mean, np.ones_like(mean), epsilon=0.0)
+    return None
+
+
+def _group_norm(graph: Graph, blob: Blob) -> str | None:
+    """As an instance norm with one channel for each group. Each group's first value is subtracted, as in the layer."""
+    near = [x for a in blob.inputs for b in (a, *a.inputs) for c in (b, *b.inputs) for x in c.inputs]
+    if blob.ndim < 3 or not blob.has_rows or isinstance(channels := blob.shape[1], Size):
+        return None
+    if not any(x.primitive == p.Map("sqrt") and x.shape == (ROWS, channels, *[1] * (blob.ndim - 2)) for x in near):
+        return None
+    affine = [(channels,)] * 2 * (blob.primitive == p.Map("add"))
+    for groups in (n for n in range(1, channels + 1) if channels % n == 0):
+        found = arguments(blob, lambda x, *rest, n=groups: group_norm(x, n, *rest), blob.shape, (), *affine)
+        if found and graph.is_fixed(found[1]):
+            x, eps, *learnt = found
+            lines = graph.reshaped(x, shape := (ROWS, groups, prod(x.shape[1:]) // groups))
+            lines = graph.node("Sub", lines, graph.node("Slice", lines, [0], [1], [2]))
+            plain = np.ones(groups, np.float32), np.zeros(groups, np.float32)
+            y = graph.node("InstanceNormalization", lines, *plain, epsilon=float(graph.array(eps)))
+            y = graph.reshape(y, shape, x.shape)
+            for operator, values in zip(["Mul", "Add"], learnt, strict=False):
+                y = graph.node(operator, y, graph.reshaped(values, (channels, *[1] * (x.ndim - 2))))
+            return y
+    return None
+
+
+def _linear_upsampling(graph: Graph, blob: Blob) -> str | None:
+    repeated = blob
+    while repeated.primitive == p.Map("add") and repeated.inputs[1].primitive == p.Map("multiply"):
+        repeated = repeated.inputs[0]
+    if isinstance(repeated.primitive, p.Unpool) and (window := repeated.primitive.window).rank <= MAX_RANK:
+        layer = Upsample(factor=window.kernel, mode="linear")
+        if x := arguments(blob, partial(layer.forward, _NO_SCOPE), repeated.inputs[0].shape):
+            return graph.node("Resize", *x, "", np.array([1, 1, *window.kernel], np.float32), mode="linear")
+    return None
 
 
 def arguments(blob: Blob, function: Callable[..., Blob], *shapes: Shape) -> list[Blob]:
@@ -47,12 +126,14 @@ def arguments(blob: Blob, function: Callable[..., Blob], *shapes: Shape) -> list
         wanted, actual = pending.pop()
         if wanted in found:
             fits = found[wanted] is actual
-        elif fits := wanted.shape == actual.shape and (wanted in unknowns or _kind(wanted) == _kind(actual)):
+        elif fits := (wanted.shape, wanted.dtype) == (actual.shape, actual.dtype) and (
+            wanted in unknowns or _kind(wanted) == _kind(actual)
+        ):
             found[wanted] = actual
             pending.extend(zip(wanted.inputs, actual.inputs, strict=False))
         if not fits:
             return []
-    return [found[x] for x in unknowns]
+    return [found[x] for x in unknowns] if found.keys() >= set(unknowns) else []
 
 
 def _kind(blob: Blob) -> Any:
@@ -76,3 +157,11 @@ def _concatenation(graph: Graph, total: Blob) -> str | None:
             return None
         start[axis] -= piece.shape[axis]
     return graph.node("Concat", *pieces, axis=axis) if -start[axis] == total.shape[axis] else None
+
+
+_PATTERNS: dict[str, list[Callable[[Graph, Blob], str | None]]] = {  # by the function that ends them
+    "add": [_biased_product, _concatenation, _batch_norm, _group_norm, _linear_upsampling],
+    "multiply": [_mean_pooling, _group_norm],
+    "divide": [_softmax, partial(_neuron, ops.sigmoid, "Sigmoid")],
+    "where": [_leaky_relu, partial(_neuron, partial(ELU().forward, _NO_SCOPE), "Elu")],
+}
