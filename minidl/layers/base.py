@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from types import NoneType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
 from minidl.arguments import Checked, is_number
 from minidl.errors import ConfigError
 from minidl.graph import Blob
+from minidl.layers.fields import check_fields, require_names
 from minidl.text import brief
 
 Phase = Literal["train", "test"]
@@ -54,18 +54,11 @@ class Layer(Checked):
 
     def __post_init__(self) -> None:
         self.require("name", isinstance(self.name, str | None) and self.name != "", "a string that is not empty")
-        self.require_names("bottoms", "tops")
+        require_names(self, "bottoms")
+        require_names(self, "tops")
         self.settle("tops", self.tops or ((self.name,) if self.name else ()))
-        _check_declared(self)
+        check_fields(self)
         self.check()
-
-    def require_names(self, *arguments: str) -> None:
-        for argument in arguments:
-            given = getattr(self, argument)
-            names = () if given is None else (given,) if isinstance(given, str) else given
-            valid = isinstance(names, list | tuple) and all(isinstance(name, str) and name for name in names)
-            self.require(argument, valid, "a blob's name or a list of names")
-            self.settle(argument, tuple(names))
 
     def check(self) -> None:
         """Refuse arguments that cannot be right, with `require`, and put the others in one form, with `settle`."""
@@ -96,19 +89,7 @@ class Option(Checked):
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self) if field.type is float):
             self.require(name, isinstance(value := getattr(self, name), bool) or is_number(value), "a finite number")
-        _check_declared(self)
-
-
-def _check_declared(owner: Checked) -> None:
-    """Checks those of minidl's own fields that are declared `bool`, `Literal`, `Literal | None` or `str | None`."""
-    for field in fields(next(kind for kind in type(owner).__mro__ if kind.__module__.startswith("minidl."))):
-        parts = get_args(field.type)
-        if field.type is bool or get_origin(field.type) is Literal:
-            owner.require_one_of(field.name, *parts or (True, False))
-        elif parts[1:] == (NoneType,) and get_origin(parts[0]) is Literal:
-            owner.require_one_of(field.name, *get_args(parts[0]), None)
-        elif parts == (str, NoneType):
-            owner.require(field.name, isinstance(getattr(owner, field.name), str | None), "a string or None")
+        check_fields(self)
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -2,13 +2,14 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from minidl.graph import Blob
 from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
+from minidl.layers.fields import require_names
 from minidl.layers.scope import Scope
 
 
@@ -25,7 +26,7 @@ class Block(Layer):
     inputs: Sequence[str] = ("input",)
 
     def check(self) -> None:
-        self.require_names("inputs")
+        require_names(self, "inputs")
         self.require("inputs", len(set(self.inputs)) == len(self.inputs), "names that all differ")
         self.require("layers", isinstance(self.layers, Iterable), "a list of layers")
         self.settle("layers", tuple(self.layers))
@@ -77,6 +78,13 @@ def named(layers: Sequence[Layer]) -> list[Layer]:
         return changed(layer, name=name, tops=layer.tops or (name,))
 
     return [with_name(layer) if layer.name is None else layer for layer in layers]
+
+
+def with_blobs(layer: Layer, rename: Callable[[str], str]) -> Layer:
+    """With new names for its bottoms, its tops and the blobs that it consults."""
+    arguments = {field.name: getattr(layer, field.name) for field in fields(layer) if field.name != "name"}
+    consulted = {key: rename(x) for key, x in arguments.items() if isinstance(x, str) and x in layer.consults}
+    return changed(layer, bottoms=tuple(map(rename, layer.bottoms)), tops=tuple(map(rename, layer.tops)), **consulted)
 
 
 def changed(layer: Layer, **values: object) -> Layer:

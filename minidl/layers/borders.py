@@ -10,8 +10,9 @@ from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.graph.sizes import capacity
 from minidl.layers.base import Layer
+from minidl.layers.fields import Margins, Number, Sizes
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, last_axes, padded, per_axis, with_sizes
+from minidl.layers.spatial import last_axes, padded, per_axis, with_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +27,13 @@ class Crop(Layer):
 
     size: Sizes | None = None
     like: str | None = None
-    offset: Sizes | None = None
+    offset: Margins | None = None
     mirror: bool = False
 
     keeps_values = True
 
     def check(self) -> None:
         self.require("size", (self.size is None) != (self.like is None), "given, or else `like`, but not both")
-        self.require_sizes("size")
-        self.require_sizes("offset", least=0)
 
     @property
     def consults(self) -> tuple[str, ...]:
@@ -96,14 +95,10 @@ class Pad(Layer):
     in `numpy.pad`.
     """
 
-    pad: Sizes
-    pad_after: Sizes | None = None
+    pad: Margins
+    pad_after: Margins | None = None
     mode: Literal["constant", "edge", "reflect"] = "constant"
-    value: float = 0.0
-
-    def check(self) -> None:
-        self.require_sizes("pad", "pad_after", least=0)
-        self.require_number("value")
+    value: Number = 0.0
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         before = last_axes(x, "pad", self.pad)

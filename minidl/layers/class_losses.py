@@ -9,6 +9,7 @@ import numpy as np
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
+from minidl.layers.fields import Count, Fraction, Integer, NonNegative, Positive
 from minidl.layers.metrics import Confusion
 from minidl.layers.neurons import softplus
 from minidl.layers.scope import Scope
@@ -19,13 +20,9 @@ from minidl.layers.scores import Loss, Metric, binary_labels, class_labels, matc
 class ClassLoss(Loss):
     """A loss whose labels are classes, one-hot rows or probabilities. One equal to `ignore_label` is left out."""
 
-    ignore_label: int | None = None
+    ignore_label: Integer | None = None
 
     threshold: ClassVar[float] = 0.5  # above which a lone prediction means yes
-
-    def check(self) -> None:
-        super().check()
-        self.require_whole("ignore_label", least=-np.inf)
 
     def one_score_each(self, scores: Shape) -> bool:
         """Whether each score stands for a yes or no of its own, and not for one class among several."""
@@ -65,11 +62,10 @@ class SoftmaxLoss(ClassLoss):
     """
 
     class_weights: Sequence[float] | Literal["balanced"] | None = None
-    smoothing: float = 0.0
+    smoothing: Fraction = 0.0
 
     def check(self) -> None:
         super().check()
-        self.require_number("smoothing", least=0, most=1)
         expected = 'None, "balanced", or a list of numbers that are at least 0, one for each class'
         if isinstance(self.class_weights, str | dict):
             self.require("class_weights", self.class_weights == "balanced", expected)
@@ -129,12 +125,11 @@ class BinaryCrossEntropyLoss(ClassLoss):
     through no sigmoid, unlike Mocha's.
     """
 
-    positive_weight: float = 1.0
+    positive_weight: NonNegative = 1.0
     soft_labels: bool = False
 
     def check(self) -> None:
         super().check()
-        self.require_number("positive_weight", least=0)
         self.require("ignore_label", self.ignore_label is None or not self.soft_labels, "None with soft labels")
 
     def detail(self, scores: Shape) -> Metric | None:
@@ -178,11 +173,7 @@ class DiceLoss(ClassLoss):
     `p` is the softmax of the scores, or the sigmoid where there is one channel, and is what it predicts.
     """
 
-    smooth: float = 1.0
-
-    def check(self) -> None:
-        super().check()
-        self.require_number("smooth", least=1e-30)
+    smooth: Positive = 1.0
 
     def one_score_each(self, scores: Shape) -> bool:
         return scores[1:2] == (1,)
@@ -205,14 +196,13 @@ class WassersteinLoss(ClassLoss):
 
     ground_metric: np.ndarray
     sharpness: float = 1.0
-    iterations: int = 20
+    iterations: Count = 20
 
     def check(self) -> None:
         super().check()
         self.require_numbers("ground_metric")
         self.require("ground_metric", np.ndim(self.ground_metric) == 2 and self.ground_metric.min() >= 0, "costs ≥ 0")
         self.require_number("sharpness", least=0, most=30 / max(self.ground_metric.max(), 1e-30))  # float32's range
-        self.require_whole("iterations")
 
     def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
         if scores.ndim != 2 or self.ground_metric.shape != scores.shape[1:] * 2:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from minidl.errors import ShapeError, TooShort
 from minidl.graph import Blob, Shape, Window, ops
 from minidl.graph.shapes import capacities, describe
+from minidl.layers.fields import Count, Sizes
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, Sliding, per_axis
+from minidl.layers.spatial import Sliding, per_axis
 from minidl.layers.weighted import Weighted
 
 
@@ -19,16 +20,14 @@ class Convolution(Sliding, Weighted):
     its own part of the channels; `n_group=channels` is a depthwise convolution.
     """
 
-    n_filter: int
+    n_filter: Count
     dilation: Sizes = 1
-    n_group: int = 1
+    n_group: Count = 1
 
     fixes_channels = True
 
     def check(self) -> None:
-        self.require_sizes("dilation")
         super().check()
-        self.require_whole("n_filter", "n_group")
         self.require("n_filter", self.n_filter % self.n_group == 0, f"a multiple of n_group={self.n_group}")
 
     def spatial_size(self, x: Blob) -> Shape:

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
+from minidl.arguments import Checked
 from minidl.graph import Shape, hashing
 from minidl.layers.base import Option
+from minidl.layers.fields import Rule
 
 __all__ = ["Constant", "Gaussian", "He", "Initializer", "Orthogonal", "Uniform", "Xavier"]
 
@@ -111,7 +113,14 @@ def _fan(shape: Shape, fan: Fan) -> float:
     return {"in": fan_in, "out": fan_out, "mean": (fan_in + fan_out) / 2}[fan]
 
 
-Start = Initializer | float | np.ndarray
+def require_start(owner: Checked, argument: str) -> None:
+    init = getattr(owner, argument)
+    owner.require(argument, not isinstance(init, str | type), "an object such as md.initializers.He()")
+    if not isinstance(init, Initializer):
+        owner.require_numbers(argument)
+
+
+Start = Annotated[Initializer | float | np.ndarray, Rule(require_start)]
 
 
 def initial_values(init: Start, shape: Shape, key: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.layers.fields import NonNegative, Positive
 from minidl.layers.metrics import Fit
 from minidl.layers.neurons import safe_sqrt
 from minidl.layers.scope import Scope, channels_first
@@ -68,11 +69,7 @@ class AbsoluteLoss(RegressionLoss):
 class HuberLoss(RegressionLoss):
     """As `SquareLoss` for differences up to `delta`, and growing in a straight line beyond."""
 
-    delta: float = 1.0
-
-    def check(self) -> None:
-        super().check()
-        self.require_number("delta", least=1e-30)
+    delta: Positive = 1.0
 
     def penalty(self, difference: Blob) -> Blob:
         size = abs(difference)
@@ -98,11 +95,7 @@ class ContrastiveLoss(Loss):
     It is averaged over rows, and predicts `d`.
     """
 
-    margin: float = 1.0
-
-    def check(self) -> None:
-        super().check()
-        self.require_number("margin", least=0)
+    margin: NonNegative = 1.0
 
     def forward(self, scope: Scope, a: Blob, b: Blob, similar: Blob) -> Blob:
         distance = self.predict(scope, a, b)

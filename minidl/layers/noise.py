@@ -5,18 +5,16 @@ from typing import Literal
 
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.layers.base import Layer
+from minidl.layers.fields import DropRatio, NonNegative, Number, Sizes
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, per_axis
+from minidl.layers.spatial import per_axis
 
 
 @dataclass(frozen=True, kw_only=True)
 class RandomMask(Layer):
     """In training, zero the fraction `ratio` of the values, and leave the rest as they are."""
 
-    ratio: float = 0.5
-
-    def check(self) -> None:
-        self.require_number("ratio", least=0, below=1)
+    ratio: DropRatio = 0.5
 
     def mask_shape(self, x: Blob) -> Shape:
         return x.shape
@@ -49,13 +47,8 @@ class RandomNormal(Layer):
     """Normal noise, with `shape` for each row, and no bottoms. Outside training every value is `mean`."""
 
     shape: Sizes
-    mean: float = 0.0
-    std: float = 1.0
-
-    def check(self) -> None:
-        self.require_sizes("shape")
-        self.require_number("mean")
-        self.require_number("std", least=0)
+    mean: Number = 0.0
+    std: NonNegative = 1.0
 
     def forward(self, scope: Scope) -> Blob:
         shape = (ROWS, *per_axis(self.shape, 1))

@@ -9,6 +9,7 @@ from minidl.errors import ConfigError, ShapeError
 from minidl.graph import Blob, Window, ops
 from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
+from minidl.layers.fields import Count, Fraction, NonNegative, Positive
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.pooling import channel_lines, from_channel_lines
 from minidl.layers.scope import Scope
@@ -24,13 +25,9 @@ class Normalization(WithNeuron):
     Layers with the same `param_key` share them.
     """
 
-    eps: float = 1e-5
+    eps: Positive = 1e-5
     affine: bool = True
     param_key: str | None = None
-
-    def check(self) -> None:
-        super().check()
-        self.require_number("eps", least=1e-30)
 
     def scale_and_bias(self, scope: Scope, shape: tuple[int, ...]) -> list[Blob]:
         """Shaped to broadcast as `shape` does; nothing without `affine`."""
@@ -48,13 +45,9 @@ class BatchNorm(Normalization):
     layer is frozen, or has `use_global_stats=True`, it trains with them too and leaves them as they are.
     """
 
-    momentum: float = 0.9
+    momentum: Fraction = 0.9
     use_global_stats: bool = False
     debias: bool = False
-
-    def check(self) -> None:
-        super().check()
-        self.require_number("momentum", least=0, most=1)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         channel = scope.channel_axis(x)
@@ -190,17 +183,14 @@ class LRN(Layer):
     each spatial axis. Neighbours beyond the edge count as 0.
     """
 
-    size: int = 5
-    alpha: float = 1.0
-    beta: float = 0.75
-    k: float = 1.0
+    size: Count = 5
+    alpha: NonNegative = 1.0
+    beta: NonNegative = 0.75
+    k: Positive = 1.0
     mode: Literal["across", "within"] = "across"
 
     def check(self) -> None:
-        self.require_whole("size")
         self.require("size", self.size % 2, "odd")
-        self.require_number("alpha", "beta", least=0)
-        self.require_number("k", least=1e-30)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         squares = channel_lines(x * x) if self.mode == "across" else x * x

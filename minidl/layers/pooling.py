@@ -10,8 +10,9 @@ from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Window, ops
 from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
+from minidl.layers.fields import Sizes
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import MAX_RANK, Rounding, Sizes, Sliding, along, last_axes, need_axes, places
+from minidl.layers.spatial import MAX_RANK, Rounding, Sliding, along, last_axes, need_axes, places
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,9 +93,6 @@ class Upsample(Layer):
 
     factor: Sizes = 2
     mode: Literal["nearest", "linear"] = "nearest"
-
-    def check(self) -> None:
-        self.require_sizes("factor")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 3)

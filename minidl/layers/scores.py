@@ -12,6 +12,7 @@ from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.graph.sizes import Size, sizes_in
 from minidl.layers.base import Layer
+from minidl.layers.fields import Number
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import with_sizes
 
@@ -46,10 +47,7 @@ class Loss(Score):
     each row or position, of which the mean is taken; for a weighted mean, it gives weighted losses and their weights.
     """
 
-    weight: float = 1.0
-
-    def check(self) -> None:
-        self.require_number("weight")
+    weight: Number = 1.0
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         """What `net.predict` returns, from all the bottoms but the last, which is the target."""

@@ -10,9 +10,9 @@ from minidl.graph import Blob, Shape, Window, ops
 from minidl.graph.shapes import capacities, ceil_div, describe
 from minidl.graph.sizes import Size, capacity, greater, sizes_in
 from minidl.layers.base import Layer
+from minidl.layers.fields import Sizes
 from minidl.layers.scope import Scope
 
-Sizes = int | tuple[int, ...]
 Rounding = Literal["ceil", "floor", "caffe"]
 MAX_RANK = 3
 
@@ -95,9 +95,6 @@ class Sliding(Layer):
 
     def check(self) -> None:
         super().check()
-        self.require_sizes("kernel")
-        if self.stride is not None:
-            self.require_sizes("stride")
         if isinstance(self.pad, str):
             self.require("pad", self.pad in ("same", "causal"), '"same", "causal", a whole number or a tuple')
         else:

@@ -16,9 +16,10 @@ from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.graph.sizes import Size, VariableSizeError, capacity
 from minidl.layers.base import Layer
+from minidl.layers.fields import Count, Integer, Integers, Number
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import Sizes, along, per_axis, with_sizes
+from minidl.layers.spatial import along, per_axis, with_sizes
 
 _OPERATIONS: dict[str, Callable[[Blob, Blob], Blob]] = {
     "add": operator.add,
@@ -39,10 +40,9 @@ def within_row(axis: int, x: Blob) -> int:
 class AlongAxis(Layer):
     """A layer that works along `axis`, counted as in NumPy. It cannot be axis 0, the rows."""
 
-    axis: int = 1
+    axis: Integer = 1
 
     def check(self) -> None:
-        self.require_whole("axis", least=-np.inf)
         self.require("axis", self.axis, "another axis than 0, which is the rows")
 
 
@@ -91,12 +91,11 @@ class Slice(AlongAxis):
     A negative point counts from the end.
     """
 
-    points: Sizes | None = None
+    points: Integers | None = None
 
     def check(self) -> None:
         super().check()
         if self.points is not None:
-            self.require_sizes("points", least=-np.inf)
             points, count = per_axis(self.points, 1), max(0, len(self.tops) - 1)
             rising = 0 not in points and all(a < b or a * b < 0 for a, b in itertools.pairwise(points))
             self.require("points", len(points) == count and rising, f"{count} rising numbers, one fewer than its tops")
@@ -124,15 +123,14 @@ class Reshape(Layer):
     With `span=(start, stop)`, only the axes `start:stop` are replaced, and a size of 0 keeps the one in its place.
     """
 
-    shape: Sizes
+    shape: Integers
     span: tuple[int, int] | None = None
 
     keeps_values = True
 
     def check(self) -> None:
-        self.require_sizes("shape", least=-1)
         self.settle("shape", shape := per_axis(self.shape, 1))
-        valid = shape.count(-1) < 2 and (self.span is not None or 0 not in shape)
+        valid = shape.count(-1) < 2 and min(shape, default=0) >= -1 and (self.span is not None or 0 not in shape)
         self.require("shape", valid, "the sizes of one row, with at most one -1")
         if self.span is not None:
             self.require_sizes("span")
@@ -160,7 +158,7 @@ class Reshape(Layer):
 class Flatten(Reshape):
     """Makes each row one axis, in C order; or with `span=(start, stop)`, the axes `start:stop`."""
 
-    shape: Sizes = field(default=-1, init=False, repr=False)
+    shape: Integers = field(default=-1, init=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,11 +195,8 @@ class Reduction(Layer):
     """Reduces each row over `axes`, by default all of them. With `keepdims` they stay, with size 1."""
 
     operation: Literal["sum", "mean", "max", "abs_sum", "square_sum"] = "sum"
-    axes: Sizes | None = None
+    axes: Integers | None = None
     keepdims: bool = False
-
-    def check(self) -> None:
-        self.require_sizes("axes", least=-np.inf)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         axes = range(1, x.ndim) if self.axes is None else [within_row(axis, x) for axis in per_axis(self.axes, 1)]
@@ -212,12 +207,9 @@ class Reduction(Layer):
 class Power(Layer):
     """`(x * scale + shift) ** power`."""
 
-    power: float = 1.0
-    scale: float = 1.0
-    shift: float = 0.0
-
-    def check(self) -> None:
-        self.require_number("power", "scale", "shift")
+    power: Number = 1.0
+    scale: Number = 1.0
+    shift: Number = 0.0
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         base, power = x * self.scale + self.shift, self.power
@@ -260,12 +252,9 @@ class Argmax(AlongAxis):
 class OneHot(Layer):
     """Labels `(rows, *spatial)` or `(rows, 1, *spatial)` as `(rows, n_class, *spatial)` of zeros and ones."""
 
-    n_class: int
+    n_class: Count
 
     fixes_channels = True
-
-    def check(self) -> None:
-        self.require_whole("n_class")
 
     def forward(self, scope: Scope, label: Blob) -> Blob:
         scope.labels = Labels(self.n_class)

@@ -7,7 +7,8 @@ from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.graph.sizes import Size, VariableSizeError
-from minidl.layers.initializers import Initializer, Start, Xavier
+from minidl.layers.fields import Count, NonNegative
+from minidl.layers.initializers import Start, Xavier
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
 
@@ -26,24 +27,14 @@ class Weighted(WithNeuron):
     bias: bool = True
     weight_init: Start = Xavier()  # noqa: RUF009 (immutable)
     bias_init: Start = 0.0
-    weight_lr: float = 1.0
-    bias_lr: float = 1.0
-    weight_decay_mult: float = 1.0
-    bias_decay_mult: float = 0.0
-    l1: float = 0.0
-    l2: float = 0.0
-    max_norm: float | None = None
+    weight_lr: NonNegative = 1.0
+    bias_lr: NonNegative = 1.0
+    weight_decay_mult: NonNegative = 1.0
+    bias_decay_mult: NonNegative = 0.0
+    l1: NonNegative = 0.0
+    l2: NonNegative = 0.0
+    max_norm: NonNegative | None = None
     param_key: str | None = None
-
-    def check(self) -> None:
-        super().check()
-        self.require_number("weight_lr", "bias_lr", "weight_decay_mult", "bias_decay_mult", "l1", "l2", least=0)
-        self.require_number("max_norm", least=0)
-        for argument in ("weight_init", "bias_init"):
-            init = getattr(self, argument)
-            self.require(argument, not isinstance(init, str | type), "an object such as md.initializers.He()")
-            if not isinstance(init, Initializer):
-                self.require_numbers(argument)
 
     def weight(self, scope: Scope, shape: Shape, public_shape: Shape | None = None, name: str = "weight") -> Blob:
         return scope.parameter(
@@ -79,14 +70,10 @@ class InnerProduct(Weighted):
     has only a bias of its own.
     """
 
-    output_dim: int
+    output_dim: Count
     tied_to: str | None = None
 
     fixes_channels = True
-
-    def check(self) -> None:
-        super().check()
-        self.require_whole("output_dim")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         inputs = prod(x.shape[1:])
@@ -120,7 +107,7 @@ class Scale(Weighted):
     axis: int = 1
     n_axes: int = 1
     weight_init: Start = 1.0
-    weight_decay_mult: float = 0.0
+    weight_decay_mult: NonNegative = 0.0
 
     def check(self) -> None:
         super().check()

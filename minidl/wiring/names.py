@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 
 from minidl.errors import WiringError, did_you_mean
 from minidl.layers.base import Layer, Phase
-from minidl.layers.block import Block, BlockEnd, changed, named
+from minidl.layers.block import Block, BlockEnd, changed, named, with_blobs
 from minidl.layers.data import DataLayer
 from minidl.layers.scores import Metric, Score
 from minidl.text import brief
@@ -98,22 +97,14 @@ def _parts(block: Block, phase: Phase) -> list[Layer]:
     except WiringError as error:
         raise WiringError(f"In {block}: {error}") from None
 
-    def full(blobs: Iterable[str]) -> tuple[str, ...]:
-        return tuple(outside.get(blob, f"{block.name}/{blob}") for blob in blobs)
+    def full(blob: str) -> str:
+        return outside.get(blob, f"{block.name}/{blob}")
 
     def moved(part: Layer) -> Layer:
-        arguments = {field.name: getattr(part, field.name) for field in fields(part)}
-        consulted = {key: full([x])[0] for key, x in arguments.items() if isinstance(x, str) and x in part.consults}
-        return changed(
-            changed(part, **consulted),
-            name=f"{block.name}/{part.name}",
-            bottoms=full(part.bottoms),
-            tops=full(part.tops),
-            phase=part.phase or block.phase,
-            within=(block.name, *(f"{block.name}/{inner}" for inner in part.within)),
-        )
+        name, *within = (f"{block.name}/{name}" for name in (part.name, *part.within))
+        return changed(with_blobs(part, full), name=name, phase=part.phase or block.phase, within=(block.name, *within))
 
-    end = BlockEnd(name=block.name, bottoms=full(results), tops=block.tops, phase=block.phase)
+    end = BlockEnd(name=block.name, bottoms=list(map(full, results)), tops=block.tops, phase=block.phase)
     return [*map(moved, parts), changed(end, kind=type(block).__name__)]
 
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +13,8 @@ from minidl.graph.shapes import describe
 from minidl.interop.caffe.definition import Definition, described
 from minidl.interop.caffe.schema import Message, choice, new
 from minidl.interop.export.names import Names
-from minidl.layers import Crop, Layer, Scope
+from minidl.layers import Layer, Scope
+from minidl.layers.block import with_blobs
 from minidl.layers.scope import Registry
 from minidl.layers.scores import Score
 from minidl.text import brief
@@ -176,13 +176,7 @@ class Builder:
     def finished(self) -> list[tuple[int, Layer]]:
         """The layers, in which the last value of an input that was overwritten is `blob:last`, as `predict` expects."""
         last = {self._values[blob]: self.spare(f"{blob}:last") for blob in self.inputs if self._values[blob] != blob}
-
-        def renamed(layer: Layer) -> Layer:
-            bottoms, tops = ([last.get(name, name) for name in names] for names in (layer.bottoms, layer.tops))
-            layer = replace(layer, like=last[layer.like]) if isinstance(layer, Crop) and layer.like in last else layer
-            return replace(layer, bottoms=bottoms, tops=tops)
-
-        return [(position, renamed(layer)) for position, layer in self.layers]
+        return [(position, with_blobs(layer, lambda name: last.get(name, name))) for position, layer in self.layers]
 
     def helper(self, wanted: str) -> str:
         """A name for a layer that Caffe does not have."""
