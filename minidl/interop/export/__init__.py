@@ -11,7 +11,7 @@ __all__ = ["FORMATS", "encoder", "free_size"]
 
 Encoder = Callable[..., bytes]
 """A file's content, given the step that predicts, the order of its inputs, the parameters, the classes, the inputs'
-offsets, the values that a program gets for the step's variables, and the conditions on free sizes."""
+offsets, the values that a program gets for the step's variables, the conditions on sizes, and the inputs' tokens."""
 
 FORMATS: dict[str, Encoder] = {
     ".onnx": lambda step, inputs, _, *others: onnx_bytes(step, inputs, *others),

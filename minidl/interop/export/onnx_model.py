@@ -14,7 +14,7 @@ from minidl.graph.passes import simplified
 from minidl.graph.scans import Loop, with_loops
 from minidl.graph.sizes import Condition, Size, varying
 from minidl.interop.export.names import Names
-from minidl.interop.export.onnx_graph import TYPES, Body, Graph, Node
+from minidl.interop.export.onnx_graph import TYPES, Body, Graph, Input, Node
 from minidl.interop.export.onnx_patterns import fused
 from minidl.interop.export.onnx_primitives import translated
 from minidl.interop.export.onnx_recurrent import recurrent
@@ -37,9 +37,18 @@ def free_size(name: str, built: int) -> Any:
 
 
 def onnx_bytes(
-    step: Step, order: Iterable[str], classes: Any, offsets: Arrays, variables: Arrays, needs: Iterable[Condition] = ()
+    step: Step,
+    order: Iterable[str],
+    classes: Any,
+    offsets: Arrays,
+    variables: Arrays,
+    conditions: Iterable[Condition] = (),
+    tokens: Mapping[str, int] | None = None,
 ) -> bytes:
-    """`order` is that of the inputs. One with an offset is float64, and is rounded only after that is subtracted."""
+    """`order` is that of the inputs. One with an offset is float64, and is rounded only after that is subtracted.
+
+    The model checks the `conditions`, and that each input in `tokens` has only values from 0 to below that number.
+    """
     onnx = import_extra("onnx", "onnx")
     feeds = {blob.primitive.name: blob for blob in step.blobs() if isinstance(blob.primitive, p.Feed)}
     inputs, step = {name: feeds[name] for name in order if name in feeds}, simplified(step.rewritten(unblocked))
@@ -48,13 +57,19 @@ def onnx_bytes(
     outputs = _outputs(step, inputs)
     graph = Graph(inputs, outputs, variables)
     known = symbols(inputs.values())
-    zero = _checked_zero(graph, [each for each in needs if each.size.symbols <= known])
+    zero = _checked_sizes(graph, [each for each in conditions if each.size.symbols <= known])
     for blob in step.blobs():
         if isinstance(blob.primitive, p.Feed):
-            graph.layer = x = blob.primitive.name
-            if x in offsets:
-                x = graph.cast(graph.node("Sub", x, np.asarray(offsets[x], np.float64)), "float32")
-            graph.values[blob] = graph.node("Add", x, graph.cast(zero, blob.dtype)) if zero else x
+            graph.layer = x = name = blob.primitive.name
+            if name in offsets:
+                x = graph.cast(graph.node("Sub", x, np.asarray(offsets[name], np.float64)), "float32")
+            checks = [zero] if zero else []
+            if count := (tokens or {}).get(name):
+                why = f"a token is not from 0 to {count - 1}"
+                checks.append(_checked(graph, why, x, graph.integer(0), graph.integer(count - 1)))
+            for check in checks:
+                x = graph.node("Add", x, graph.cast(check, blob.dtype))
+            graph.values[blob] = x
     _translate(graph, with_loops(step.blobs()))
     graph.nodes += [Node("Identity", [graph.name(blob)], [name], {}) for name, blob in outputs.items()]
     whole, used = Body(graph.size_nodes + graph.nodes, inputs, outputs).pruned()
@@ -91,17 +106,22 @@ def _outputs(step: Step, inputs: Collection[str]) -> dict[str, Blob]:
     return {names.new(name) if name in inputs else name: blob for name, blob in step.outputs.items()}
 
 
-def _checked_zero(graph: Graph, conditions: Iterable[Condition]) -> str | None:
-    """0, if the conditions hold. ONNX has no assertion, so a node named for the cause indexes past the end."""
-    zero = None
-    for size, least, most, graph.layer, why in conditions:
+def _checked_sizes(graph: Graph, conditions: Iterable[Condition]) -> str:
+    """The last of a chain of checks, if any. Adding it to the inputs makes them all run first."""
+    zero = ""
+    for size, least, most, layer, why in conditions:
         if math.isfinite(least) or most < size.capacity:
-            low, high = ([int(np.clip(end, -(2**62), 2**62))] for end in (least, most))
-            fails = graph.node("Or", graph.node("Less", [size], low), graph.node("Less", high, [size]))
-            inputs = [zero or graph.name([0]), graph.cast(fails, "int64")]
-            zero = graph.new_name(f"cannot take this size: {why}")
-            graph.nodes.append(Node("Gather", inputs, [zero], {}))
+            graph.layer, (low, high) = layer, ([int(np.clip(end, -(2**62), 2**62))] for end in (least, most))
+            zero = _checked(graph, f"cannot take this size: {why}", [size], low, high, zero)
     return zero
+
+
+def _checked(graph: Graph, why: str, x: Input, least: Input, most: Input, zero: str = "") -> str:
+    """0 for each value in the range. ONNX has no assertion, so any other makes a node named `why` index too far."""
+    fails = graph.node("Or", graph.node("Less", x, least), graph.node("Less", most, x))
+    inputs, name = [zero or graph.name([0]), graph.cast(fails, "int64")], graph.new_name(why)
+    graph.nodes.append(Node("Gather", inputs, [name], {}))
+    return name
 
 
 def _translate(graph: Graph, items: Iterable[Blob | Loop]) -> None:
