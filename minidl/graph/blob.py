@@ -12,7 +12,7 @@ import numpy as np
 from minidl.errors import ConfigError, ShapeError
 from minidl.graph import contractions, primitives as p, slicing
 from minidl.graph.shapes import ROWS, Shape, describe
-from minidl.graph.sizes import Size, capacity, sizes_in
+from minidl.graph.sizes import Size, VariableSizeError, capacity, sizes_in
 
 
 class Origin(NamedTuple):
@@ -238,6 +238,8 @@ def _matmul(a: Operand, b: Operand) -> Blob:
 def _taken(x: Blob, index: Any, axis: int) -> Blob:
     """As `numpy.take`. A blob's values cannot be checked, and give 0 where they are out of range."""
     size = x.shape[axis]
+    if isinstance(size, Size):
+        raise VariableSizeError("an array cannot index an axis whose size varies. Use slices, or ops.gather.")
     if not isinstance(index, Blob):
         index = np.asarray(index)
         if index.dtype.kind not in "iu" or not index.size or not -size <= index.min() <= index.max() < size:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import reduce
 from math import prod
 from numbers import Integral
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -329,15 +329,14 @@ def scan(
     if timed and isinstance(times := timed[0].shape[-1], Size):
         timed = [reshape(x, (*x.shape[:-1], times)) if isinstance(x.shape[-1], Size) else x for x in timed]
     lengths = {x.shape[-1] for x in timed} | (set() if length is None else {length})
-    if len(lengths) != 1 or not isinstance(count := capacity(min(lengths)), Integral) or count < 1:
+    steps: Any = lengths.pop() if len(lengths) == 1 else 0
+    steps = int(steps) if isinstance(steps, Integral) else steps
+    if not isinstance(capacity(steps), Integral) or capacity(steps) < 1:
         given = " and ".join([*(describe(x.shape) for x in _listed(sequences)), f"length={length}"])
         raise ShapeError(f"a scan needs one length of at least 1, from its sequences or `length`, and got {given}.")
-    steps, ys = min(lengths), cast(Any, None)
-    loop = (
-        primitives.Scan(steps, reverse, hoist=True)
-        if isinstance(steps, Size)
-        else primitives.Scan(int(steps), reverse, hoist)
-    )
+    # A weight's gradient must leave a loop whose length varies, since only outside can each row's padding be masked.
+    loop = primitives.Scan(steps, reverse, hoist or isinstance(steps, Size))
+    ys: Any = None
 
     def body(carries: list[Blob], xs: list[Blob]) -> tuple[list[Blob], list[Blob]]:
         nonlocal ys

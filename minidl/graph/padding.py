@@ -143,7 +143,7 @@ class _Padding:
         return reduce(Blob.__mul__, tests)
 
     def _masked(self, x: Blob, fill: float) -> Blob:
-        """A blob without rows that has a size is a sum over rows of masked ones, so its padding is 0 already."""
+        """Only a scan's gradient has sizes and no rows. That is a sum over masked rows, whose padding is 0 already."""
         if not (x.has_rows and any(sizes_in(x.shape))):
             return self.new[x]
         inside = self._inside(tuple(size if isinstance(size, Size) else 1 for size in x.shape))

@@ -5,7 +5,6 @@ gives another formula, so code that works out shapes needs no change. Code that 
 `VariableSizeError`, and so can never compute with the capacity by mistake.
 """
 
-import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -91,7 +90,16 @@ class Size:
             reduce(lambda ends, atom: [a * b for a in ends for b in of_atom(atom)], atoms, [factor])
             for atoms, factor in self.terms
         ]
-        return sum(map(min, products)), sum(map(max, products))
+        low, high = sum(map(min, products)), sum(map(max, products))
+        # That is loose where terms cancel, as in n // 2 * 2 - n. So also try the dividend less a remainder.
+        for atoms, factor in self.terms:
+            if len(atoms) == 1 and isinstance(quotient := atoms[0], Quotient) and len(self.terms) > 1:
+                dividend, divisor = quotient
+                scaled = (self - Size(((atoms, factor),))) * divisor + dividend * factor
+                least, most = scaled.bounds if isinstance(scaled, Size) else (scaled, scaled)
+                least, most = least - max(factor, 0) * (divisor - 1), most - min(factor, 0) * (divisor - 1)
+                return max(low, -(-least // divisor)), min(high, most // divisor)
+        return low, high
 
     def __add__(self, other: Any) -> Any:
         return _polynomial([*self.terms, *_terms(other)]) if _is_size(other) else self._beside(other)
@@ -247,5 +255,5 @@ class Extent(int):
 
 def in_tiles(size: int, per: int, times: int = 1, value: int | None = None) -> int:
     """`ceil(size / per) * times`, or a `value` that is no greater, with the hint of `size` if it has one."""
-    value = math.ceil(size / per) * times if value is None else value
+    value = (size + per - 1) // per * times if value is None else value
     return Extent(value, size.sizes, per, times) if isinstance(size, Extent) else value

@@ -6,7 +6,7 @@ from typing import Any
 from minidl.errors import ShapeError
 from minidl.graph.primitives import Rearrange, Slice, View
 from minidl.graph.shapes import ROWS, Shape, ceil_div, describe
-from minidl.graph.sizes import Size, capacity, greater, lesser
+from minidl.graph.sizes import Size, VariableSizeError, capacity, greater, lesser
 
 
 def spelled_out(key: Any, shape: Shape) -> list[Any]:
@@ -37,14 +37,10 @@ def views(entries: list[Any], shape: Shape) -> list[View]:
             picks.append(_picked(entry, shape, len(picks)))
     sizes, start, step = (tuple(pick[each] for pick in picks) for each in range(3))
     found: list[View] = [Slice(sizes, start, step)] if sizes != shape or set(start) - {0} else []
-    # A single position was taken as all from there on, which a row that is too short lacks.
-    taken = sizes
-    if taken != (
-        sizes := tuple(
-            size if axis in axes and (size == shape[axis] or capacity(size) > 1) else 1
-            for axis, size in enumerate(sizes)
-        )
-    ):
+    # One position of an axis that varies was taken with all those beyond it, so that a row too short for it has none.
+    single = [axis not in axes or (size != shape[axis] and capacity(size) == 1) for axis, size in enumerate(sizes)]
+    if any(is_single and isinstance(size, Size) for is_single, size in zip(single, sizes, strict=True)):
+        sizes = tuple(1 if is_single else size for is_single, size in zip(single, sizes, strict=True))
         found.append(Slice(sizes, (0,) * len(sizes), (1,) * len(sizes)))
     if axes != list(range(len(shape))):
         found.append(Rearrange(tuple(1 if axis is None else sizes[axis] for axis in axes), tuple(axes)))
@@ -81,4 +77,7 @@ def _picked_from_varying(entry: Any, size: Any) -> tuple[int, int, int]:
     else:
         start = size - 1 if entry.start is None else lesser(counted(entry.start), size - 1)
         stop = -1 if entry.stop is None else greater(counted(entry.stop), -1)
-    return ceil_div((stop - start) * (1 if step > 0 else -1), abs(step)), start, step
+    count = ceil_div((stop - start) * (1 if step > 0 else -1), abs(step))
+    if isinstance(count, Size) and count.capacity < 1:
+        raise VariableSizeError(f"the index {entry} picks nothing from the longest row.")
+    return count, start, step

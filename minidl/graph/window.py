@@ -1,6 +1,7 @@
 """The geometry that convolution and pooling share, in any rank."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,11 @@ class Window(Geometry):
     stride: tuple[int, ...]
     pad: tuple[int, ...]
     dilation: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for size in (*self.kernel, *self.stride, *self.pad, *self.dilation):
+            operator.index(size)  # only `size` and `out` may vary from row to row
 
     @property
     def rank(self) -> int:

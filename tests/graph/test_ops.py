@@ -5,6 +5,7 @@ import pytest
 
 import minidl as md
 from minidl.graph import ROWS, Blob, Step, gradients, ops, primitives as p
+from tests.backends.integers import check_integers
 from tests.backends_under_test import on_each_backend
 
 torch = pytest.importorskip("torch")
@@ -136,19 +137,7 @@ def test_scatter_add(backend):
 
 @on_each_backend
 def test_integers_are_exact_where_floats_are_not(backend):
-    x = Blob(p.Feed((ROWS, 6), "x", dtype="int32"))
-    values = np.int32([[2**24 + 1, 2**31 - 1, -(2**31), -7, 0, 2**24]])
-    formulas = {
-        "sum": lambda x: x + 1 - np.arange(6),
-        "product": lambda x: x * 3,
-        "quotient": lambda x: x // np.int32([2, -1, 3, 2, 5, -3]),
-        "remainder": lambda x: x % 10,
-        "greater": lambda x: x > 2**24,
-    }
-    found = backend.compile(Step({name: f(x) for name, f in formulas.items()}), 1).run({"x": values[None]}, 1, 1)
-    for name, formula in formulas.items():
-        np.testing.assert_array_equal(found[name][0], formula(values).astype(np.int32), err_msg=name)
-    assert found["sum"].dtype == np.int32
+    check_integers(lambda step, feeds: backend.compile(step, 1).run(feeds, 1, 1))
 
 
 @on_each_backend

@@ -30,6 +30,10 @@ def convolutions(x, weight):
     return ops.sum_pool(y := convolved(x, weight, 5, 2, stride=2), window(y, 3, 1, 1))
 
 
+def wide_windows(x, weight):
+    return convolved(ops.tanh(convolved(x, weight, 16, 1)), weight, 32, 5, pad=2)
+
+
 def reductions(x, weight):
     axes = range(2, x.ndim)
     x = ops.log(abs(convolved(x, weight, 20, 1)))
@@ -76,7 +80,7 @@ def run(backend, net, shape, feeds, rows):
 
     y = net(sources[0], weight)
     step = Step({"y": y} | dict(zip(map(str, range(99)), gradients(ops.sum(ops.cos(y)), sources), strict=False)))
-    program = backend.compile(step, rows)
+    program = backend.compile(step, 16)
     for number, (name, shape) in enumerate(sorted(step.variables().items())):
         program.write(name, np.random.default_rng(number).normal(size=shape) / np.sqrt(np.prod(shape[1:])))
     assert not any(each.fails(feeds).any() for each in conditions([y]))
@@ -85,7 +89,7 @@ def run(backend, net, shape, feeds, rows):
 
 @pytest.mark.usefixtures("guarded")
 @on_each_backend
-@pytest.mark.parametrize("net", [convolutions, reductions, views, reshapes, attention, recurrence])
+@pytest.mark.parametrize("net", [convolutions, wide_windows, reductions, views, reshapes, attention, recurrence])
 @pytest.mark.parametrize(
     "sizes", [[[70], [4], [33], [5], [69], [18], [47], [8]], [[9, 4], [4, 21], [7, 10]]], ids=["1", "2"]
 )

@@ -1,7 +1,7 @@
 """The element-wise work of a kernel, written out for one vector at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 
 from minidl.backends.cpu import pooling
@@ -53,12 +53,18 @@ class Elements:
         live = reduce(lambda a, b: code.value(f"and i1 {a}, {b}"), tests) if tests else None
         if live:
             with code.when(code.value(f"xor i1 {live}, true")):
-                for blob in self.kernel.writes:
-                    if (fill := padding_fill(blob)) is not None:
-                        for site in sites:
-                            self.buffers[blob].store(self.stored_at(blob, site), constant(code, fill, blob.dtype))
+                for site in sites:
+                    with self.unless_trimmed(site):
+                        for blob in self.kernel.writes:
+                            if (fill := padding_fill(blob)) is not None:
+                                self.buffers[blob].store(self.stored_at(blob, site), constant(code, fill, blob.dtype))
         with code.when(live):
             yield
+
+    def unless_trimmed(self, site: Site) -> AbstractContextManager[None]:
+        """A transform's first tile may start before the result does."""
+        early = next((index for index in site.position if index.constant < 0), None)
+        return self.code.when(self.code.test(early, "sge", 0) if early else None)
 
     def stored_at(self, result: Blob, site: Site) -> Site:
         return site.at((*site.position, self._time)) if isinstance(result.primitive, p.Stack) else site
@@ -102,7 +108,11 @@ class Elements:
 
 
 def padding_fill(blob: Blob) -> float | None:
-    """What a result's padding must hold; None if nothing reads it. All but maps may be linear in a mask."""
+    """What a skipped block of a result must hold; None if nothing reads it.
+
+    A window reads a mask's padding. It also reads that of a mask's copy, of its Winograd transform and of their
+    product, where the true value is 0. Other maps are read only through a mask.
+    """
     while blob.primitive == p.Map("copy"):
         blob = blob.inputs[0]
     if blob.primitive == p.Map("mask"):

@@ -12,7 +12,7 @@ from minidl.backends.cpu.processor import Processor
 from minidl.graph import ROWS, Blob, Step, made_by, ops, primitives as p
 from minidl.graph.access import output_nests
 from minidl.graph.index import Index, Nest, Position, variables_in
-from minidl.graph.shapes import ceil_div, size_of
+from minidl.graph.shapes import ceil_div, row_size, size_of
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
 _WORTH_PACKING = 200  # the least side of such matrices
@@ -48,9 +48,7 @@ class Lowering:
                 return self._matrix_product(blob)
             case p.Contraction():
                 return self._convolution(blob)
-            case p.Reduce(mode, axes) if len(axes) > 1 and _sums_rows(blob):
-                return Blob(Total(mode), blob)
-        return blob
+        return _by_blocks(blob)
 
     def _convolution(self, blob: Blob) -> Blob:
         product, inputs, back = blob.primitive, blob.inputs, None
@@ -177,12 +175,13 @@ class Lowering:
             a = self._once(p.Map("copy"), a)
         result = Blob(lowered, a, self._as(b, self._format(nest, nest.b, dot or lanes)))
         self.needs[result] = self._format(nest, nest.out, lanes)
-        terms = -math.prod(nest.summed.values())  # for each row, if rows are summed
-        return (
-            Blob(Total("sum"), result)
-            if terms > 1 and terms * self._partition.block >= _LONG_SUM and not in_scan
-            else result
-        )
+        return Blob(Total("sum"), result) if self._sums_by_blocks(result, nest) and not in_scan else result
+
+    def _sums_by_blocks(self, result: Blob, nest: Nest) -> bool:
+        """A partial sum for each block of rows can join the chain. That pays if it is smaller than those rows."""
+        terms, block = -math.prod(nest.summed.values()), self._partition.block  # for each row, if rows are summed
+        is_small = row_size(result.shape) <= sum(size_of(x.shape, block) for x in result.inputs)
+        return terms > 1 and terms * block >= _LONG_SUM and is_small
 
     def _format(self, nest: Nest, position: Position, lanes: str) -> MemoryFormat:
         """Axes in the order of their loops, with that of `lanes` last. A weight is cut into panels along it."""
@@ -213,9 +212,11 @@ class Lowering:
         return self._made.setdefault((primitive, x), Blob(primitive, x))
 
 
-def _sums_rows(blob: Blob) -> bool:
-    """Within a scan there is no barrier at which threads could join their partial sums."""
-    return blob.inputs[0].has_rows and not blob.has_rows and not blob.scan
+def _by_blocks(blob: Blob) -> Blob:
+    """A reduction over rows and more, as partial results that are then joined. A scan has no barrier for that."""
+    if not isinstance(blob.primitive, p.Reduce) or len(blob.primitive.axes) < 2 or blob.has_rows or blob.scan:
+        return blob
+    return Blob(Total(blob.primitive.mode), blob) if blob.inputs[0].has_rows else blob
 
 
 def _swapped(product: p.Contraction) -> p.Contraction:
@@ -236,6 +237,6 @@ def _multiplied_and_summed(blob: Blob, nest: Nest) -> Blob:
         [names.index(name) for name in nest.summed],
         keepdims=True,
     )
-    if isinstance(total.primitive, p.Reduce) and len(total.primitive.axes) > 1 and _sums_rows(total):
-        total = Blob(Total("sum"), total)
-    return ops.rearrange(total, [names.index(index.terms[0][0]) if index.terms else None for index in nest.out])
+    return ops.rearrange(
+        _by_blocks(total), [names.index(index.terms[0][0]) if index.terms else None for index in nest.out]
+    )

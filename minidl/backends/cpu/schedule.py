@@ -6,7 +6,7 @@ cache, and blobs that only the chain reads never leave the thread's scratch memo
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from math import prod
+from math import ceil, prod
 
 from minidl.backends.cpu.formats import Layouts
 from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, Partition
@@ -90,6 +90,15 @@ def _weight_uses(kernel: Kernel) -> float | None:
     if not (first.has_rows and isinstance(first.primitive, Product)) or first.inputs[1].has_rows:
         return None
     return first.primitive.multiply_adds(1) / prod(first.inputs[1].shape)
+
+
+def _fewest_rows(kernel: Kernel) -> int:
+    """That a call should have, to make up for fetching a large weight, or a small one at each time of a scan."""
+    if isinstance(kernel, ScanKernel):
+        return _ROWS_IN_A_TILE if any(map(_weight_uses, kernel.body)) else 1
+    uses = _weight_uses(kernel)
+    is_large = uses is not None and prod(kernel.results[0].inputs[1].shape) > PRIVATE_CACHE // 4
+    return ceil(ROWS_FOR_A_WEIGHT / 2 / uses) if uses and is_large else 1
 
 
 def _chains(kernel: Kernel, layouts: Layouts, partition: Partition) -> bool:
@@ -179,6 +188,5 @@ def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Lay
     widest = max(sum(layouts.of(x).size for x in kernel.reads + kernel.writes if x.has_rows) for kernel in kernels)
     fitting = max(1, PRIVATE_CACHE // max(widest, place(scratch)[1], 1))
     chunks = ceil_div(partition.block, fitting)
-    if any(isinstance(kernel, ScanKernel) and any(map(_weight_uses, kernel.body)) for kernel in kernels):
-        chunks = max(1, min(chunks, partition.block // _ROWS_IN_A_TILE))  # only other rows use a step's weights again
+    chunks = max(1, min(chunks, partition.block // max(map(_fewest_rows, kernels))))
     return Job(kernels, partition.block, ceil_div(partition.block, chunks), is_chain=True, scratch=scratch)

@@ -106,7 +106,7 @@ class Sweep:
         if self._anchor is None:
             yield from ((site, None) for site in sites)
             return
-        code, x = elements.code, self._anchor.inputs[0]
+        x = self._anchor.inputs[0]
         inputs = [elements.buffers[each] for each in self._anchor.inputs if each in elements.buffers]
         match self._anchor.primitive:
             case p.Reduce(mode):
@@ -121,12 +121,11 @@ class Sweep:
                 values = [gather(elements, self._anchor, axis, site) for site in sites]
             case p.AllReduce():
                 values = [inputs[0].load(site) for site in sites]
-            case Transform(axis) as transform:
+            case Transform() as transform:
                 for site, value in zip(
                     map(self._trimmed, sites), transform_tile(inputs, transform, sites), strict=True
                 ):
-                    index = site.position[axis]
-                    with code.when(code.test(index, "sge", 0) if index.constant < 0 else None):
+                    with elements.unless_trimmed(site):
                         yield site, value
                 return
         yield from zip(sites, values, strict=True)
