@@ -11,7 +11,8 @@ from minidl.graph import ROWS, Blob, ops
 from minidl.graph.sizes import capacity
 from minidl.layers.base import Layer
 from minidl.layers.dot_product import attend
-from minidl.layers.initializers import Gaussian, Initializer, Start, Xavier
+from minidl.layers.fields import Count, DropRatio
+from minidl.layers.initializers import Gaussian, Start, Xavier
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import need_axes
 
@@ -25,13 +26,9 @@ class Attention(Layer):
     keys and values in turn, and there are `in_bias`, `out_weight` and `out_bias`.
     """
 
-    n_head: int
+    n_head: Count
     causal: bool = False
-    dropout: float = 0.0
-
-    def check(self) -> None:
-        self.require_whole("n_head")
-        self.require_number("dropout", least=0, below=1)
+    dropout: DropRatio = 0.0
 
     def forward(self, scope: Scope, x: Blob, memory: Blob | None = None) -> Blob:
         asking = _flat(x)
@@ -74,15 +71,9 @@ class Embedding(Layer):
     the net itself has computed gives NaN. The weight is `(n_token, output_dim)`.
     """
 
-    n_token: int
-    output_dim: int
+    n_token: Count
+    output_dim: Count
     weight_init: Start = Gaussian()  # noqa: RUF009 (immutable)
-
-    def check(self) -> None:
-        self.require_whole("n_token", most=2**24)  # float32 holds no greater ones exactly
-        self.require_whole("output_dim")
-        if not isinstance(self.weight_init, Initializer):
-            self.require_numbers("weight_init")
 
     def forward(self, scope: Scope, tokens: Blob) -> Blob:
         weight = scope.parameter("weight", (self.n_token, self.output_dim), self.weight_init, decay_mult=1)
@@ -104,10 +95,7 @@ class Positions(Layer):
     """
 
     kind: Literal["learnt", "sinusoid"] = "learnt"
-    max_length: int | None = None
-
-    def check(self) -> None:
-        self.require_whole("max_length")
+    max_length: Count | None = None
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         flat = _flat(x)

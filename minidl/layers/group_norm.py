@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops
+from minidl.layers.fields import Count
 from minidl.layers.normalization import Normalization, centred
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import need_axes
@@ -42,11 +43,7 @@ def group_norm(x: Blob, groups: int, eps: float, scale: Blob | None = None, bias
 class GroupNorm(Normalization):
     """Standardizes each row over each of `n_group` groups of neighbouring channels, with all their positions."""
 
-    n_group: int
-
-    def check(self) -> None:
-        super().check()
-        self.require_whole("n_group")
+    n_group: Count
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         need_axes(x, 2)

@@ -8,6 +8,7 @@ from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops
 from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
+from minidl.layers.fields import Count
 from minidl.layers.initializers import Uniform
 from minidl.layers.scope import Scope
 
@@ -71,7 +72,7 @@ class Recurrent(Layer):
     ±1 / √output_dim.
     """
 
-    output_dim: int
+    output_dim: Count
     bidirectional: bool = False
     output: Literal["sequence", "last"] = "sequence"
 
@@ -80,9 +81,6 @@ class Recurrent(Layer):
     @property
     def cell(self) -> Cell:
         raise NotImplementedError
-
-    def check(self) -> None:
-        self.require_whole("output_dim")
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         if x.ndim != 3:

@@ -6,6 +6,7 @@ from minidl.graph import Blob, Window, ops
 from minidl.layers.attention import Attention
 from minidl.layers.base import Layer
 from minidl.layers.block import Block
+from minidl.layers.fields import Count, DropRatio
 from minidl.layers.noise import Dropout
 from minidl.layers.normalization import LayerNorm
 from minidl.layers.scope import Scope
@@ -21,16 +22,11 @@ class Transformer(Block):
     places. It keeps the shape of its bottom. Put `Positions` before it, and `LayerNorm(over="channels")` after it.
     """
 
-    n_head: int
-    hidden_dim: int
-    depth: int = 1
+    n_head: Count
+    hidden_dim: Count
+    depth: Count = 1
     causal: bool = False
-    dropout: float = 0.0
-
-    def check(self) -> None:
-        super().check()
-        self.require_whole("n_head", "hidden_dim", "depth")
-        self.require_number("dropout", least=0, below=1)
+    dropout: DropRatio = 0.0
 
     def parts(self) -> list[Layer]:
         def dropped(layer: Layer) -> list[Layer]:
@@ -54,7 +50,7 @@ class Transformer(Block):
 class Pointwise(Weighted):
     """A convolution with a kernel of 1 in any rank, to `n_filter` channels or to as many as the blob `like` has."""
 
-    n_filter: int | None = None
+    n_filter: Count | None = None
     like: str | None = None
 
     @property

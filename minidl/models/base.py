@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 
 from minidl.layers import Block, GlobalPooling, InnerProduct, Layer
+from minidl.layers.fields import Count
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Block):
     """A block whose last layer, `scores`, has `output_dim` outputs."""
 
-    output_dim: int
-
-    def check(self) -> None:
-        super().check()
-        self.require_whole("output_dim")
+    output_dim: Count
 
     def require_tuple(self, *arguments: str) -> None:
         """Of one or more whole numbers. A single number becomes a tuple of one."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from minidl.layers import BatchNorm, Convolution, Dropout, InnerProduct, Layer
+from minidl.layers.fields import DropRatio
 from minidl.models.base import Architecture
 
 
@@ -14,12 +15,11 @@ class MLP(Architecture):
     """
 
     hidden_dims: tuple[int, ...] = (500, 500, 500)
-    dropout: float | None = None
+    dropout: DropRatio | None = None
 
     def check(self) -> None:
         super().check()
         self.require_tuple("hidden_dims")
-        self.require_number("dropout", least=0, below=1)
 
     def parts(self) -> list[Layer]:
         first, between, last = (0.1, 0.2, 0.3) if self.dropout is None else (0, self.dropout, self.dropout)

@@ -5,6 +5,7 @@ from functools import partial
 
 from minidl.graph import Blob
 from minidl.layers import BatchNorm, Convolution, Dropout, InnerProduct, Layer, Pooling, Scope
+from minidl.layers.fields import Count, DropRatio
 from minidl.models.base import Architecture
 
 
@@ -16,15 +17,10 @@ class EEGNet(Architecture):
     The paper makes `kernel` half the sampling rate, and lowers `dropout` to 0.25 for training across subjects.
     """
 
-    n_filter: int = 8
-    n_spatial: int = 2
-    kernel: int = 64
-    dropout: float = 0.5
-
-    def check(self) -> None:
-        super().check()
-        self.require_whole("n_filter", "n_spatial", "kernel")
-        self.require_number("dropout", least=0, below=1)
+    n_filter: Count = 8
+    n_spatial: Count = 2
+    kernel: Count = 64
+    dropout: DropRatio = 0.5
 
     def parts(self) -> list[Layer]:
         width, same = self.n_filter * self.n_spatial, partial(Convolution, pad="same", bias=False)

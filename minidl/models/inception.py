@@ -5,6 +5,7 @@ from functools import partial
 
 from minidl.graph import Blob
 from minidl.layers import BatchNorm, Block, Concat, Convolution, ElementWise, Layer, Pooling, Scope
+from minidl.layers.fields import Count
 from minidl.models.base import Architecture
 
 
@@ -16,13 +17,12 @@ class InceptionTime(Architecture):
     paper averages the probabilities of five with different seeds.
     """
 
-    n_filter: int = 32
+    n_filter: Count = 32
     kernels: tuple[int, ...] = (40, 20, 10)
-    depth: int = 6
+    depth: Count = 6
 
     def check(self) -> None:
         super().check()
-        self.require_whole("n_filter", "depth")
         self.require_tuple("kernels")
 
     def parts(self) -> list[Layer]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from minidl.layers import BatchNorm, Block, Convolution, ElementWise, Layer, Pooling, initializers
+from minidl.layers.fields import Count
 from minidl.models.base import Architecture
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
@@ -19,11 +20,11 @@ class ResNet(Architecture):
 
     rank: Literal[1, 2, 3] = 2
     depth: Literal[18, 34, 50, 101, 152] = 18
-    n_filter: int = 64
+    n_filter: Count = 64
 
     def check(self) -> None:
         super().check()
-        self.require_whole("rank", "depth", "n_filter")
+        self.require_whole("rank", "depth")
 
     def parts(self) -> list[Layer]:
         layers = self._normed("stem", self.n_filter, 7, stride=2)

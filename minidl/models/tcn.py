@@ -5,6 +5,7 @@ from typing import Literal
 
 from minidl.graph import Blob, Shape, ops
 from minidl.layers import Block, Convolution, Dropout, ElementWise, InnerProduct, Layer, Scope
+from minidl.layers.fields import Count, DropRatio
 from minidl.models.base import Architecture
 
 
@@ -16,17 +17,15 @@ class TCN(Architecture):
     `2 * (kernel - 1) * (2**depth - 1)` positions before its own. `dropout` is of whole channels.
     """
 
-    n_filter: int = 32
-    kernel: int = 7
-    depth: int = 6
-    dropout: float = 0.0
+    n_filter: Count = 32
+    kernel: Count = 7
+    depth: Count = 6
+    dropout: DropRatio = 0.0
     output: Literal["last", "sequence"] = "last"
 
     def check(self) -> None:
         super().check()
-        self.require_whole("n_filter", "kernel")
         self.require_whole("depth", most=24)
-        self.require_number("dropout", least=0, below=1)
 
     def parts(self) -> list[Layer]:
         blocks = [self._residual(dilation=2**level) for level in range(self.depth)]
