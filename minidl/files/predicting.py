@@ -44,7 +44,7 @@ def write_predictions(
 
     def blocks(advance: Advance) -> Iterator[Block]:
         done = 0
-        for predictions, classes in chunks:
+        for _, predictions, classes in chunks:
             yield _named({} if suffix == ".npy" else classes, "class") | _named(predictions, top or "prediction")
             done += len(next(iter(predictions.values())))
             advance(done / rows)

@@ -1,10 +1,12 @@
-"""The counting behind `Confusion` and `AUC`, in memory that follows the rows however many classes there are."""
+"""The counting behind `Confusion`, `AUC` and `R2`, in memory that follows the rows however many classes there are."""
 
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from minidl.data.moments import Moments
 
 MOST_DENSE_CLASSES = 4096
 _LARGEST = float(np.finfo(np.float32).max)
@@ -55,6 +57,42 @@ class SparseMatrix:
 
     def diagonal(self) -> np.ndarray:
         return SparseMatrix(self.n_classes, self.cells[self.cells[:, 0] == self.cells[:, 1]]).sum(0)
+
+
+@dataclass(frozen=True)
+class Errors:
+    """For rows of one `shape`: the summed squared errors, as `(channels, positions)`, and the targets' moments."""
+
+    shape: tuple[int, ...]
+    squares: np.ndarray
+    target: Moments
+
+    @classmethod
+    def of(cls, prediction: np.ndarray, target: np.ndarray, skip_missing: bool) -> "Errors":
+        errors = np.subtract(prediction, target, dtype=float)
+        if skip_missing:
+            errors[np.isnan(target)] = 0
+        shape = target.shape[1:] or (1,)
+        return cls(shape, (errors**2).sum(0).reshape(shape[0], -1), Moments.of(target))
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.broadcast_to(self.target.count, self.squares.size).reshape(self.squares.shape)
+
+    def __add__(self, other: "Errors") -> "Errors":
+        if self.shape != other.shape:
+            channels = self.shape[0] if self.shape[0] == other.shape[0] else 1
+            return self._pooled(channels) + other._pooled(channels)
+        return Errors(self.shape, self.squares + other.squares, self.target + other.target)
+
+    def _pooled(self, channels: int) -> "Errors":
+        """With the positions of each channel taken as one."""
+        parts = self.counts, self.target.mean, self.target.squares, self.squares
+        counts, means, spread, squares = (each.reshape(channels, -1) for each in parts)
+        first = np.take_along_axis(means, counts.argmax(1)[:, None], 1)  # so a constant keeps a spread of exactly 0
+        mean = first + (counts * (means - first)).sum(1, keepdims=True) / np.maximum(counts.sum(1, keepdims=True), 1)
+        target = Moments(counts.sum(1), mean.ravel(), (spread + counts * (means - mean) ** 2).sum(1))
+        return Errors((channels,), squares.sum(1, keepdims=True), target)
 
 
 def log_odds(scores: np.ndarray) -> np.ndarray:

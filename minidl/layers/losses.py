@@ -41,7 +41,7 @@ class RegressionLoss(Loss):
         return inputs[0] * deviation + mean
 
     def detail(self, scores: Shape) -> Metric:
-        return Fit(name=self.name, bottoms=self.bottoms)
+        return Fit(name=self.name, bottoms=self.bottoms, skip_missing=self.skip_missing)
 
 
 def _units(scope: Scope, x: Blob) -> tuple[Blob, Blob]:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data.moments import Moments
 from minidl.errors import DataError
 from minidl.graph import Blob, Shape
-from minidl.layers.counting import ClassPairs, column_starts, log_odds, rank_keys
+from minidl.layers.counting import ClassPairs, Errors, column_starts, log_odds, rank_keys
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Metric, binary_labels, class_labels, matched
 
@@ -231,22 +230,22 @@ class RMSE(Metric):
     """The root of the mean squared difference of `bottoms=[prediction, target]`, over all values.
 
     Beside a loss with the same bottoms it scores what that loss predicts, so it is in the target's own units.
+    With `skip_missing=True` a target that is NaN is left out.
     """
+
+    skip_missing: bool = False
 
     higher_is_better = False
     reads_prediction = True
 
     def forward(self, scope: Scope, prediction: Blob, target: Blob) -> tuple[Blob, Blob]:
-        return prediction, matched(target, prediction)
+        return prediction, matched(target, prediction, scope)
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
-        prediction, target = values
-        errors = _by_channel(np.subtract(prediction, target, dtype=float))
-        return (errors**2).sum(0), Moments.of(target)
+        return [Errors.of(*values, self.skip_missing)]
 
     def result(self, *totals: Any) -> Any:
-        errors, target = totals
-        return float(np.sqrt(errors.sum() / target.count / target.mean.size))
+        return float(np.sqrt(ratio(totals[0].squares.sum(), totals[0].counts.sum())))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,16 +253,16 @@ class R2(RMSE):
     """1 minus the squared error over that of predicting the mean. Its bottoms are as in `RMSE`.
 
     With several targets, along axis 1, it is the mean of each one's score. As in scikit-learn, a constant target scores
-    1 if it is predicted exactly, and else 0.
+    1 if it is predicted exactly, and else 0. Each position has a mean of its own, unless rows differ in size.
     """
 
     higher_is_better = True
 
     def result(self, *totals: Any) -> Any:
-        errors, target = totals
-        squares = target.squares.reshape(len(errors), -1).sum(1)
+        (total,) = totals
+        errors, squares = total.squares.sum(1), total.target.squares.reshape(total.squares.shape).sum(1)
         each = np.where(squares > 0, 1 - ratio(errors, squares), errors == 0)
-        return Detailed.mean(each if target.count > 1 else each * np.nan)
+        return Detailed.mean(np.where((total.counts.max(1) > 1) & ~np.isnan(errors), each, np.nan))
 
 
 @dataclass(frozen=True, kw_only=True)

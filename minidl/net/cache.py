@@ -24,12 +24,12 @@ class Cache(dict[Key, Value]):
 class ProgramCache(Cache[Hashable, tuple[BoundProgram, int]]):
     """Compiled programs, each with about how many values it holds."""
 
-    def make_room(self, values: int, was_dropped: bool) -> None:
+    def make_room(self, values: int, others: int) -> None:
         """Drop old programs before one of that size is compiled, so that memory follows the largest input.
 
-        If it was itself dropped before, the caller takes turns between a few, and so gets room for three.
+        A caller that takes turns between a few asks for room for so many `others` of that size.
         """
-        room = SPARE_VALUES + 2 * values * was_dropped
+        room = SPARE_VALUES + others * values
         for key, (_, size) in reversed(self.copy().items()):
             if size > room:
                 self.pop(key, None)

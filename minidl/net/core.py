@@ -54,8 +54,8 @@ class NetCore:
         refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
         refuse_idle_layers(train.graph)
         check_classes(self.classes, [train.graph, test.graph])
-        train.check_labels()
-        test.check_labels()
+        train.check_data()
+        test.check_data()
         for doubt in doubts(train, test):
             warnings.warn(doubt, stacklevel=4)
 
@@ -151,12 +151,13 @@ class NetCore:
         ranks: int = 1,
         all_gather: AllGather = lambda x: [x],
         nan_scores: bool = False,
+        sizes: Any = None,
     ) -> Report:
         """With several `ranks`, each of those processes scores its part of the rows, and all get the whole report.
 
         With `nan_scores`, a row whose result is NaN is no error, and makes every score NaN.
         """
-        return self._evaluator.evaluate(data, rank, ranks, all_gather, nan_scores)
+        return self._evaluator.evaluate(data, sizes, rank, ranks, all_gather, nan_scores)
 
     def higher_is_better(self, name: str) -> bool:
         scores = self.test.graph.scores

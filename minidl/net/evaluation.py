@@ -7,60 +7,49 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import Dataset, as_dataset
+from minidl.data import as_dataset
 from minidl.data.reading import column_names
-from minidl.errors import ConfigError, DataError
+from minidl.errors import ConfigError, MinidlError, ShapeError
 from minidl.graph import Shape, Step
 from minidl.layers.metrics import AUC, Accuracy, Confusion, Detailed, Fit, SecondPass
 from minidl.layers.scores import Loss
-from minidl.net.cache import Cache, ProgramCache
+from minidl.net.cache import ProgramCache
 from minidl.net.classes import classes_of, expected_labels
 from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase
+from minidl.net.plans import Pass, Plan, Plans
 from minidl.net.report import Baseline, Breakdown, Report
-from minidl.net.runner import Arrays, Runner
-from minidl.wiring import Graph
 
 KEPT_VALUES = 2**24  # for a second pass. Beyond that, the net runs again.
 
 AllGather = Callable[[Any], Sequence[Any]]  # gives each process what all of them gave it, by rank
-Tally = tuple[Any, list[str]]  # a layer or a `SecondPass`, and the outputs that it reads
+Terms = list[list[np.ndarray]]  # for each tally
 
 
 class Evaluator:
     def __init__(self, test: Phase, parameters: Parameters, programs: ProgramCache) -> None:
-        self._test, self._parameters, self._programs = test, parameters, programs
-        self._plans: Cache[frozenset[tuple[str, Shape]], _Plan] = Cache()
+        self._test, self._parameters = test, parameters
+        self._plans = Plans(test, lambda changes: _Plan(test, changes, parameters, programs))
 
-    def evaluate(self, data: Any, rank: int, ranks: int, all_gather: AllGather, nan_scores: bool) -> Report:
+    def evaluate(self, data: Any, sizes: Any, rank: int, ranks: int, all_gather: AllGather, nan_scores: bool) -> Report:
         test = self._test
         if not test.graph.scores:
             raise ConfigError("The test phase has no loss or metric to evaluate. Add one, such as md.Accuracy.")
-        inputs = test.inputs(self._plan(test.inner_blobs(data)).runner.step)
-        dataset = test.data if data is None else as_dataset(data, inputs, self._test.all_readings, scoring=True)
+        if data is None and sizes is not None:
+            raise ConfigError("sizes= is for the rows that evaluate is given. Give those too, or leave it out.")
+        inputs = test.inputs(self._plans.of(test.inner_blobs(data)).step)
+        dataset = test.data if data is None else as_dataset(data, inputs, test.all_readings, scoring=True, sizes=sizes)
         if dataset is None:
             raise ConfigError(
                 'The net has no test data. Call evaluate(data), or build it with a data layer that has phase="test".'
             )
-        plan = self._plan({top: dataset.shapes[top] for top in inputs})
-        if data is not None:
-            dataset = dataset.with_labels(expected_labels(plan.graph, test.classes))
         weights = self._parameters.snapshot()
-        dataset = dataset.only(inputs).shifted(weights.offsets_among(plan.runner.variables))
-        run = _Evaluation(plan, dataset, weights, rank, ranks, all_gather)
-        report = self._report(plan, run.values(nan_scores), Report({}, dataset.name, run.rows, run.skipped))
+        chunks = Pass(self._plans, dataset.only(inputs), weights, is_checked=data is None)
+        run = _Evaluation(chunks, weights, rank, ranks, all_gather)
+        report = self._report(chunks.plan, run.values(nan_scores), Report({}, dataset.name, run.rows, run.skipped))
         if run.met_nan:
             report.scores.update({name: np.nan for name, score in report.items() if np.ndim(score) == 0})
         return report
-
-    def _plan(self, shapes: Mapping[str, Shape]) -> "_Plan":
-        test, changes = self._test, self._test.changes(shapes)
-        return self._plans.get_or_make(
-            frozenset(changes.items()),
-            lambda: _Plan(
-                test.rewired(test.layers, changes) if changes else test.graph, self._parameters, self._programs
-            ),
-        )
 
     def _report(self, plan: "_Plan", values: Sequence[Any], report: Report) -> Report:
         for index, ((layer, _), value) in enumerate(zip(plan.tallies, values, strict=True)):
@@ -90,11 +79,13 @@ class Evaluator:
         return names if len(names) == count else range(count)
 
 
-class _Plan:
+class _Plan(Plan):
     """The step that gives all that a graph's scores tally, and the details that the report shows beside them."""
 
-    def __init__(self, graph: Graph, parameters: Parameters, programs: ProgramCache) -> None:
-        self.graph = graph
+    def __init__(
+        self, test: Phase, changes: Mapping[str, Shape], parameters: Parameters, programs: ProgramCache
+    ) -> None:
+        graph = test.rewired(test.layers, changes) if changes else test.graph
         # Each label blob gets one confusion matrix: that of its last scorer, so a metric's before a loss's.
         confusions = {each.layer.bottoms[-1]: each for each in graph.details if isinstance(each.layer, Confusion)}
         fits = [each for each in graph.details if isinstance(each.layer, Fit)]
@@ -105,74 +96,80 @@ class _Plan:
         outputs = dict.fromkeys([*checked, *(term for _, terms in scorings for term in terms)])
         names = {blob: str(index) for index, blob in enumerate(outputs)}
         self.checked = [names[blob] for blob in dict.fromkeys(checked)]
-        self.tallies: list[Tally] = [(layer, [names[term] for term in terms]) for layer, terms in scorings]
-        self.runner = Runner(Step({name: blob for blob, name in names.items()}), parameters.compile, programs)
+        self.tallies = [(layer, [names[term] for term in terms]) for layer, terms in scorings]
+        step = Step({name: blob for blob, name in names.items()})
+        super().__init__(graph, step, expected_labels(graph, test.classes), parameters, programs)
 
 
 class _Evaluation:
     """One call of `evaluate`. Each of `ranks` processes takes its part of each chunk."""
 
-    def __init__(
-        self, plan: _Plan, dataset: Dataset, weights: Weights, rank: int, ranks: int, all_gather: AllGather
-    ) -> None:
-        self._plan, self._dataset, self._weights = plan, dataset, weights
+    def __init__(self, chunks: Pass[_Plan], weights: Weights, rank: int, ranks: int, all_gather: AllGather) -> None:
+        self._chunks, self._plan, self._weights = chunks, chunks.plan, weights
         self._rank, self._ranks, self._all_gather = rank, ranks, all_gather
-        self._kept: list[Arrays] | None = []
+        self._kept: list[Terms] | None = []
         self.rows, self.skipped, self.met_nan = 0, 0, False
 
     def values(self, allow_nan: bool) -> list[Any]:
         """The result of each of the plan's tallies."""
-        tallies = self._plan.tallies
-        values = self._results(tallies, self._first_pass(allow_nan))
-        again = {k: (value, tallies[k][1]) for k, value in enumerate(values) if isinstance(value, SecondPass)}
-        if again:
-            chunks = self._outputs(allow_nan) if self._kept is None else self._kept
-            for index, value in zip(again, self._results(list(again.values()), chunks), strict=True):
-                values[index] = value
-        return values
+        layers = dict(enumerate(layer for layer, _ in self._plan.tallies))
+        values = self._results(layers, self._first_pass(allow_nan))
+        if again := {index: value for index, value in values.items() if isinstance(value, SecondPass)}:
+            values |= self._results(again, self._outputs(allow_nan) if self._kept is None else self._kept)
+        return list(values.values())
 
-    def _first_pass(self, allow_nan: bool) -> Iterator[Arrays]:
-        wanted = {name for layer, names in self._plan.tallies if isinstance(layer, AUC) for name in names}
+    def _first_pass(self, allow_nan: bool) -> Iterator[Terms]:
         room = KEPT_VALUES
-        for outputs in self._outputs(allow_nan):
-            room -= sum(outputs[name].size for name in wanted)
+        for terms in self._outputs(allow_nan):
+            wanted = [each * isinstance(layer, AUC) for each, (layer, _) in zip(terms, self._plan.tallies, strict=True)]
+            room -= sum(y.size for each in wanted for y in each)
             if room < 0:
                 self._kept = None
-            elif self._kept is not None:
-                self._kept.append({name: outputs[name] for name in wanted})
-            yield outputs
+            elif self._kept is not None and any(wanted):
+                self._kept.append(wanted)
+            yield terms
 
-    def _outputs(self, allow_nan: bool) -> Iterator[Arrays]:
-        runner, self.rows, self.skipped = self._plan.runner, 0, 0
-        for chunk in self._dataset.chunks(runner.chunk_rows, self._plan.graph.seed):
+    def _outputs(self, allow_nan: bool) -> Iterator[Terms]:
+        """Each item has the outputs of some rows of one size, as each tally takes them."""
+        self.rows, self.skipped = 0, 0
+        for plan, chunk in self._chunks:
             self.rows, self.skipped = self.rows + chunk.rows, self.skipped + chunk.skipped
-            start, stop = (chunk.rows * rank // self._ranks for rank in (self._rank, self._rank + 1))
-            if start < stop:
-                arrays = {top: x[start:stop] for top, x in chunk.arrays.items()}
-                yield (outputs := runner.run(arrays, stop - start, self._weights))
+            mine = np.arange(chunk.rows)[self._rank :: self._ranks]
+            if not len(mine):
+                continue
+            arrays = {top: np.ascontiguousarray(x[self._rank :: self._ranks]) for top, x in chunk.arrays.items()}
+            for index, outputs in plan.by_size(plan.run(arrays, len(mine), self._weights, alone=False), arrays):
+                yield [[outputs[name] for name in names] for _, names in plan.tallies]
                 # After the tallies, which know when the NaN stands for a label that is out of range.
-                checked = {name: outputs[name] for name in self._plan.checked}
+                checked = {name: outputs[name] for name in plan.checked}
                 if allow_nan:
                     self.met_nan |= any(np.isnan(y).any() for y in checked.values())
                 else:
-                    runner.refuse_nan(checked, chunk, self._weights, start)
+                    plan.refuse_nan(checked, chunk, mine[index], self._weights)
 
-    def _results(self, tallies: Sequence[Tally], chunks: Iterable[Arrays]) -> list[Any]:
+    def _results(self, tallies: Mapping[int, Any], chunks: Iterable[Terms]) -> dict[int, Any]:
+        """Each tally is a layer or a `SecondPass`."""
+
+        def added(totals: list[Any], more: list[Any]) -> list[Any]:  # either is empty if it has seen no row
+            return list(map(_added, tallies.values(), totals, more)) if totals and more else totals or more
+
         totals: Any = []
         try:
-            for outputs in chunks:
-                totals = _added(totals, [each.tally(*(outputs[name] for name in names)) for each, names in tallies])
-        except DataError as error:  # the other processes must raise it too, or they would wait for this one
+            for terms in chunks:
+                totals = added(totals, [each.tally(*terms[index]) for index, each in tallies.items()])
+        except MinidlError as error:  # the other processes must raise it too, or they would wait for this one
             totals = error
         gathered, met_nan = zip(*self._all_gather((totals, self.met_nan)), strict=True)
         self.met_nan = any(met_nan)
-        if errors := [each for each in gathered if isinstance(each, DataError)]:
+        if errors := [each for each in gathered if isinstance(each, MinidlError)]:
             raise errors[0]
-        return [each.result(*total) for (each, _), total in zip(tallies, reduce(_added, gathered), strict=True)]
+        return {k: tallies[k].result(*total) for k, total in zip(tallies, reduce(added, gathered), strict=True)}
 
 
-def _added(totals: list[Any], more: list[Any]) -> list[Any]:
-    """Each has the sums of every tally, or is empty if it has seen no row."""
-    if not (totals and more):
-        return totals or more
-    return [list(map(operator.iadd, *pair)) for pair in zip(totals, more, strict=True)]
+def _added(layer: Any, totals: Sequence[Any], more: Sequence[Any]) -> list[Any]:
+    if any(isinstance(a, np.ndarray) and a.shape != np.shape(b) for a, b in zip(totals, more, strict=True)):
+        raise ShapeError(
+            f"{layer} keeps a total for each entry along an axis whose size differs from row to row. If that is axis "
+            "1, give its bottoms an axis of channels before it, with md.Reshape(shape=(1, -1))."
+        )
+    return list(map(operator.iadd, totals, more))

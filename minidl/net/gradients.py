@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from minidl.arguments import listed
-from minidl.data import as_dataset
+from minidl.data import as_dataset, ragged
 from minidl.errors import ConfigError, did_you_mean
 from minidl.graph import Blob, Step, gradients, ops
+from minidl.graph.shapes import capacities, with_rows
 from minidl.layers.scores import Loss
 from minidl.net.classes import expected_labels
 from minidl.net.core import NetCore
@@ -18,21 +19,24 @@ from minidl.wiring import needed_for
 
 
 @enough_memory()
-def loss_gradients(core: NetCore, data: Any, of: str | Iterable[str] | None, training: bool) -> dict[str, np.ndarray]:
+def loss_gradients(
+    core: NetCore, data: Any, of: str | Iterable[str] | None, training: bool, sizes: Any
+) -> dict[str, Any]:
     phase = core.train if training or not core.test.graph.losses else core.test
     if not phase.graph.losses:
         raise ConfigError("The net has no loss to take the gradient of. Add one, such as md.SquareLoss.")
     losses = {top: layer for layer in phase.layers if isinstance(layer, Loss) for top in layer.tops}
     layers, inner = needed_for(losses, phase.layers), phase.inner_blobs(data)
     graph = phase.rewired(layers, inner) if inner else phase.graph
-    dataset = as_dataset(data, phase.inputs(Step(graph.losses)), core.readings)
+    dataset = as_dataset(data, phase.inputs(Step(graph.losses)), core.readings, sizes=sizes)
     graph = phase.rewired(layers, phase.changes(dataset.shapes), training=training, at_top=_own_node)
     assert graph.loss is not None
 
     blobs = graph.blobs | {each.name: each.blob for each in graph.learnt}
     names = listed(of)
     if of is None:
-        names = [*(each.name for each in graph.learnt), *(top for top in dataset.shapes if top not in graph.labels)]
+        whole = graph.labels.keys() | graph.tokens
+        names = [*(each.name for each in graph.learnt), *(top for top in dataset.shapes if top not in whole)]
     for name in names:
         if not isinstance(name, str) or name not in blobs:
             raise ConfigError(
@@ -47,16 +51,27 @@ def loss_gradients(core: NetCore, data: Any, of: str | Iterable[str] | None, tra
     step = Step({name: ops.full(blobs[name].shape, 0) if g is None else g for name, g in found})
 
     rows, weights = len(dataset), core.parameters.snapshot()
-    dataset = dataset.shifted(weights.offsets_among(step.variables()))
-    chunks = list(dataset.with_labels(expected_labels(graph, core.classes)).chunks(rows, phase.seed))
-    batch = {
-        top: np.concatenate([chunk.arrays[top] for chunk in chunks]).reshape(1, rows, *shape[1:])
-        for top, shape in step.feeds().items()
-    }
-    shapes = {top: (rows, *shape) for top, shape in dataset.shapes.items()}
-    shapes |= {name: each.shape for name, each in graph.parameters.items()}
-    outputs = core.parameters.compile(step, rows).run(batch, 1, rows, weights=weights)
-    return {name: g[0].reshape(shapes.get(name, g.shape[1:])) for name, g in outputs.items()}
+    dataset = phase.prepared(dataset, graph, expected_labels(graph, core.classes))
+    dataset = dataset.expecting(conditions=graph.conditions).shifted(weights.offsets_among(step.variables()))
+    batch: dict[str, np.ndarray] = {}
+    for chunk in dataset.chunks(rows, phase.seed):
+        for name, x in chunk.arrays.items():
+            shape = capacities(dataset.shapes.get(name, ()))
+            room = batch.setdefault(name, np.zeros((rows, *shape), x.dtype))
+            box = [slice(min(pair)) for pair in zip(shape, x.shape[1:], strict=True)]
+            room[chunk.places, *box] = x[:, *box]
+    feeds = {name: x[None] for name, x in batch.items()}
+    feeds |= {top: batch[top].reshape(1, *with_rows(shape, rows)) for top, shape in step.feeds().items()}
+    outputs = core.parameters.compile(step, rows).run(feeds, 1, rows, weights=weights)
+
+    def as_given(name: str, g: np.ndarray) -> Any:
+        if ragged.free_axes(shape := blobs[name].shape):
+            return ragged.cut(g, shape[1:], batch)
+        if name in dataset.shapes:
+            return g.reshape(rows, *dataset.shapes[name])
+        return g.reshape(graph.parameters[name].shape) if name in graph.parameters else g
+
+    return {name: as_given(name, g[0]) for name, g in outputs.items()}
 
 
 def _own_node(blob: Blob) -> Blob:

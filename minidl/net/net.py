@@ -8,11 +8,11 @@ import numpy as np
 from minidl.arguments import Checked, PathLike, as_path, checked, one_of, whole
 from minidl.backends import Backend, choose
 from minidl.errors import ConfigError, MinidlError, SnapshotError
-from minidl.graph import Shape
-from minidl.interop.export import encoder
+from minidl.interop.imported.layer import ImportedModel
 from minidl.layers import Layer, Neuron
 from minidl.layers.data import BatchedData
 from minidl.net.core import NetCore
+from minidl.net.exporting import export
 from minidl.net.gradients import loss_gradients
 from minidl.net.loading import load_weights, misfits
 from minidl.net.parameters import Parameters
@@ -21,7 +21,6 @@ from minidl.net.report import Report
 from minidl.net.summary import summary
 from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import model as snapshots
-from minidl.snapshots.file import write_whole
 from minidl.snapshots.probes import refuse_changed
 from minidl.system import enough_memory
 from minidl.text import brief
@@ -54,33 +53,38 @@ class Net(Checked):
         return self._core.parameters
 
     @checked
-    def predict(self, x: Any, top: str | None = None) -> Any:
+    def predict(self, x: Any, top: str | None = None, sizes: Any = None) -> Any:
         """The blob `top`, or what the loss named `top` predicts, for each row of `x`.
 
         The default is the net's one loss or last blob; with several losses the result is a dict by loss name. `x` is
         an array-like, a dict of them by blob name, a data layer, or anything that `HDF5Data` takes as its source.
         A dict may give any blob, and then needs only the inputs that the result still depends on.
+
+        Rows of different sizes come as a list, or padded, with their true `sizes`. A result whose size follows theirs
+        is then a list of arrays.
         """
-        return self._core.predictor.predict(x, top)
+        return self._core.predictor.predict(x, top, sizes)
 
     @checked
-    def classify(self, x: Any) -> Any:
+    def classify(self, x: Any, sizes: Any = None) -> Any:
         """The most likely class of each row or position, in the labels' own values; a dict for several heads."""
-        return self._core.predictor.classify(x)
+        return self._core.predictor.classify(x, sizes)
 
     @checked
-    def evaluate(self, data: Any = None) -> Report:
+    def evaluate(self, data: Any = None, sizes: Any = None) -> Report:
         """Every loss and metric of the test phase, on its own data or on `data`, which is given as in `predict`."""
-        return self._core.evaluate(data)
+        return self._core.evaluate(data, sizes=sizes)
 
     @checked
-    def gradients(self, data: Any, of: str | Iterable[str] | None = None, training: bool = False) -> dict[str, Any]:
+    def gradients(
+        self, data: Any, of: str | Iterable[str] | None = None, training: bool = False, sizes: Any = None
+    ) -> dict[str, Any]:
         """The gradient of the total loss on the rows of `data`, taken as one batch. Nothing in the net changes.
 
         `of` names parameters or blobs, by default all learnt parameters and the inputs that are not labels. With
         `training=True` it runs the training phase, with the noise of iteration 0 and the batch's own statistics.
         """
-        return loss_gradients(self._core, data, of, training)
+        return loss_gradients(self._core, data, of, training, sizes)
 
     @checked
     def summary(self, depth: int = 0) -> str:
@@ -121,16 +125,13 @@ class Net(Checked):
         snapshots.save(path, self._core.as_model(), force, self._core.files)
 
     @checked
-    def export(self, path: PathLike, top: str | None = None, shapes: Mapping[str, Shape] | None = None) -> None:
+    def export(self, path: PathLike, top: str | None = None, shapes: Mapping[str, Any] | None = None) -> None:
         """Write what `predict(x, top)` computes as `.onnx`, or the parameters as `.npz` or `.mat`.
 
-        `shapes` gives an input, by name, another row shape than the net was built for.
+        `shapes` gives an input, by name, another row shape than the net was built for. None in it leaves an axis free,
+        as is each that differed among the rows that the net was built on.
         """
-        file, core = as_path(path), self._core
-        encode, step = encoder(file), core.predictor.step(top, shapes)
-        weights, used = self.parameters.snapshot(), step.variables()
-        offsets, compiled = weights.offsets_among(used), {name: weights.compiled(name) for name in used}
-        write_whole(file, encode(step, core.test.shapes, weights, self.classes, offsets, compiled), reads=core.files)
+        export(self._core, as_path(path), top, shapes)
 
     @checked
     @enough_memory()
@@ -178,6 +179,10 @@ def load(path: PathLike, backend: Backend | str | None = None, check_code: bool 
     if check_code and model.probes:
         refuse_changed(path, model.probes, core_of(net).probes)
     net.parameters.update({name: model.values[name] for name in net.parameters})
+    for layer in (*core_of(net).train.layers, *core_of(net).test.layers):
+        if isinstance(layer, ImportedModel):  # so that it starts from these weights in another net too
+            own = {name: each for name, each in net.parameters.items() if name.startswith(f"{layer.name}/")}
+            layer.start.update({name.removeprefix(f"{layer.name}/"): each for name, each in own.items()})
     return net
 
 

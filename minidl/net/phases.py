@@ -7,16 +7,19 @@ from math import prod
 from typing import Any
 
 from minidl.arguments import require
-from minidl.data import Dataset, Reading, selection
+from minidl.data import Dataset, Labels, Reading, ragged, selection
 from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Blob, Shape, Step
 from minidl.graph.primitives import Feed
-from minidl.graph.shapes import describe
-from minidl.layers import Crop, GlobalPooling, InnerProduct, Layer
+from minidl.graph.shapes import capacities, describe
+from minidl.graph.sizes import VariableSizeError
+from minidl.layers import Crop, InnerProduct, Layer
 from minidl.layers.data import BatchedData, DataLayer, Input
+from minidl.layers.preprocessing import tops_with_missing
 from minidl.layers.saved import SavedData
-from minidl.layers.scores import same_rows
+from minidl.layers.scores import Score, same_rows
+from minidl.layers.spatial import Sliding
 from minidl.net.classes import Classes, expected_labels
 from minidl.wiring import Graph, wire
 
@@ -43,13 +46,19 @@ class Phase:
                 self._datasets[source.name], self.readings[source.name] = dataset, dataset.reading
                 self.shapes |= dataset.shapes
             elif isinstance(source, SavedData):
-                self.shapes |= zip(source.tops, source.shapes, strict=True)
+                self.shapes |= source.row_shapes
                 self.readings[source.name] = source.reading
             elif isinstance(source, Input):
                 self.shapes[source.tops[0]] = tuple(source.shape)
         if any(source.name in self._datasets and source.phase in (name, None) for source in self._sources):
             self.data = self._joined()
-        self.graph = self.wire()
+        try:
+            self.graph = self.wire()
+        except Exception:
+            if not ragged.varies(self.shapes) or (name == "train" and self.data):
+                raise
+            self.shapes = {top: capacities(shape) for top, shape in self.shapes.items()}  # each size will be compiled
+            self.graph = self.wire()
 
     def _joined(self) -> Dataset:
         """Several data layers are read as one, so that their rows stay together when shuffled."""
@@ -64,6 +73,7 @@ class Phase:
 
     def wire(self, **options: Any) -> Graph:
         usual: dict[str, Any] = {"layers": self.layers, "shapes": self.shapes, "training": self.name == "train"}
+        usual["parameters"] = self._first and self._first.graph.parameters
         return wire(seed=self.seed, classes=self.classes, **usual | options)
 
     @property
@@ -71,12 +81,26 @@ class Phase:
         """With those of the training phase first."""
         return [*(self._first.readings.values() if self._first else ()), *self.readings.values()]
 
-    def check_labels(self) -> None:
+    def check_data(self) -> None:
         if self.data is not None:
-            self.data = self.data.with_labels(expected_labels(self.graph, self.classes))
-            if self.data.shapes != self.shapes:
-                self.shapes = self.data.shapes
+            conditions = self.graph.conditions if self.name == "train" else ()  # tests are checked at their capacities
+            data = self.data.expecting(tops_with_missing(self.layers), self.graph.tokens, conditions, check=True)
+            self.data = self.prepared(data, self.graph, expected_labels(self.graph, self.classes))
+            if self.data.shapes != data.shapes:
+                self.shapes = self.shapes | {top: s for top, s in self.data.shapes.items() if s != data.shapes[top]}
                 self.graph = self.wire()
+
+    def prepared(self, data: Dataset, graph: Graph, labels: Mapping[str, Labels], predicting: bool = False) -> Dataset:
+        """`data` as `graph` must be fed it, with its labels checked."""
+
+        def fitted(top: str, each: Labels) -> Labels:
+            shape = data.shapes[top]
+            if not ragged.free_axes(shape) and not ragged.free_axes(each.positions):
+                return each
+            return replace(each, positions=shape[each.soft :])  # the graph has other capacities, or an exact size
+
+        data = data.expecting(tops_with_missing(self.layers, predicting), graph.tokens)
+        return data.with_labels({top: fitted(top, each) for top, each in labels.items() if top in data.shapes})
 
     def read_as(self, readings: Sequence[Reading] | None) -> None:
         """Read data as the net did that had these `readings`; or with None, as a run of format 1 did."""
@@ -132,6 +156,7 @@ class Phase:
         only: Sequence[Layer] | None = None,
         training: bool = False,
         at_top: Callable[[Blob], Blob] = lambda blob: blob,
+        will_run: bool = True,
     ) -> Graph:
         """The graph of `layers` with these `changes`. `only` is as in `wire`."""
 
@@ -140,7 +165,7 @@ class Phase:
 
         resized = {top: shape for top, shape in changes.items() if shape != self.row_shape(top)}
         try:
-            _refuse_inner_products(layers if only is None else only, set(resized))
+            _refuse_inner_products(layers if only is None else only, set(resized), self.graph)
             shapes = {**self.shapes, **changes}
             graph = self.wire(
                 layers=layers,
@@ -149,12 +174,13 @@ class Phase:
                 training=training,
                 at_top=bound,
                 parameters=self.graph.parameters,
+                will_run=will_run,
             )
             refuse_other_parameters(self.graph, graph, "the net", "these rows")
         except ShapeError as error:
             if not resized:
                 raise
-            raise ShapeError(" ".join([*(self._misfit(*each) for each in resized.items()), str(error)])) from None
+            raise type(error)(" ".join([*(self._misfit(*each) for each in resized.items()), str(error)])) from None
         return graph
 
     def _misfit(self, top: str, given: Shape) -> str:
@@ -181,11 +207,15 @@ def _why_apart(datasets: Sequence[Dataset]) -> str | None:
     return "one has a transform" if any(each.transform for each in datasets) else None
 
 
-def _refuse_inner_products(layers: Sequence[Layer], resized: set[str]) -> None:
+def _refuse_inner_products(layers: Sequence[Layer], resized: set[str], built: Graph) -> None:
+    """Even where a stride or a `Flatten` hides that the size has changed."""
     for layer in layers:
-        if not resized.isdisjoint(layer.bottoms) and not isinstance(layer, GlobalPooling | Crop):
-            if isinstance(layer, InnerProduct):
-                raise ShapeError(f"{layer} fits that size alone.")
+        if resized.isdisjoint(layer.bottoms) or isinstance(layer, Crop | Score):
+            continue
+        if isinstance(layer, InnerProduct):
+            raise VariableSizeError(f"{layer} fits that size alone. For any size, put md.GlobalPooling() before it.")
+        x, y = (built.blobs[names[0]].shape for names in (layer.bottoms, layer.tops))
+        if isinstance(layer, Sliding) or layer.keeps_values or (x == y and len(x) > 2):
             resized.update(layer.tops)
 
 
@@ -194,7 +224,7 @@ def refuse_other_parameters(first: Graph, second: Graph, first_name: str, second
         ours = first.parameters.get(name, theirs)
         if ours.shape != theirs.shape or not same_rows(ours.blob.shape, theirs.blob.shape):
             a, b = (each.shape if ours.shape != theirs.shape else each.blob.shape for each in (ours, theirs))
-            raise ShapeError(
+            raise VariableSizeError(
                 f"The layer {theirs.layers[0]!r} needs {name!r} in the shape {a} for {first_name}, but {b} for "
                 f"{second_name}. Both need rows of the same shape."
             )

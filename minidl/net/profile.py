@@ -10,8 +10,9 @@ import numpy as np
 
 from minidl.backends import Backend
 from minidl.graph import Blob, Origin, Step, gradients
+from minidl.graph.padding import symbols
 from minidl.graph.passes import simplified
-from minidl.graph.primitives import multiply_adds
+from minidl.graph.primitives import Feed, multiply_adds
 from minidl.graph.shapes import with_rows
 from minidl.text import table
 from minidl.wiring import Graph
@@ -68,7 +69,9 @@ def profile(graph: Graph, shown: Mapping[str, str], backend: Backend, rows: int)
         found = zip(graph.learnt, gradients(graph.loss, [each.blob for each in graph.learnt]), strict=True)
         step = Step({"loss": graph.loss}, {f"{each.name}:gradient": g for each, g in found if g is not None})
     program = backend.compile(step, rows)
-    feeds = {name: np.zeros((1, *with_rows(shape, rows)), np.float32) for name, shape in step.feeds().items()}
+    fed = [blob for blob in step.blobs() if isinstance(blob.primitive, Feed)]
+    feeds = {blob.primitive.name: np.zeros((1, *with_rows(blob.shape, rows)), blob.dtype) for blob in fed}
+    feeds |= {name: np.full((1, rows), longest, np.int32) for name, longest in symbols(step.blobs())}
     program.run(feeds, 1, rows)
     runs, end = [program.profile(feeds, 1, rows)], time.perf_counter() + _SECONDS
     while len(runs) < 3 or time.perf_counter() < end:

@@ -3,15 +3,19 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from minidl.data import Chunk, Dataset
+from minidl.data import Chunk
+from minidl.data.ragged import Arrays
 from minidl.errors import DataError
-from minidl.graph import Step
-from minidl.graph.shapes import row_size
+from minidl.graph import Blob, Step
+from minidl.graph.padding import symbols
+from minidl.graph.shapes import capacities, row_size
+from minidl.graph.sizes import Condition, sizes_in
 from minidl.net.cache import ProgramCache
 from minidl.net.parameters import BoundProgram, Weights
 
@@ -19,32 +23,45 @@ BLOCK_ROWS = 64
 BLOCK_VALUES = 2**25  # in all the blobs of a block
 CHUNK_VALUES = 2**22  # in the feeds and outputs of one call
 
-Arrays = dict[str, np.ndarray]
-
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
 
 class Runner:
+    """`conditions` are for the caller to check."""
+
     def __init__(
-        self, step: Step, compile: Callable[[Step, int], BoundProgram], programs: ProgramCache | None = None
+        self,
+        step: Step,
+        compile: Callable[[Step, int], BoundProgram],
+        programs: ProgramCache | None = None,
+        conditions: Sequence[Condition] = (),
     ) -> None:
-        self.step, self._compile = step, compile
-        self.shapes = {name: shape[1:] for name, shape in step.feeds().items()}
-        self.variables = step.variables()
-        self._row_values = sum(row_size(blob.shape) for blob in step.blobs() if blob.has_rows)
+        self.step, self._compile, self.conditions = step, compile, conditions
+        blobs, self.variables = step.blobs(), step.variables()
+        self._sizes = [symbol.name for symbol in symbols(blobs)]
+        self._shapes = {name: capacities(shape[1:]) for name, shape in step.feeds().items()}
+        self._shapes |= dict.fromkeys(self._sizes, ())
+        self.row_values = sum(row_size(blob.shape) for blob in blobs if blob.has_rows)
         outside = sum(map(row_size, [*step.feeds().values(), *(blob.shape for blob in step.outputs.values())]))
-        self.block_rows = min(BLOCK_ROWS, max(1, BLOCK_VALUES // self._row_values))
+        self.block_rows = min(BLOCK_ROWS, max(1, BLOCK_VALUES // self.row_values))
         self.chunk_rows = self.block_rows * max(1, CHUNK_VALUES // (self.block_rows * outside))
         self._programs = ProgramCache() if programs is None else programs
         self._compiled_for: set[int] = set()
         self._lock, self._key = threading.Lock(), object()
         _runners.add(self)
 
-    def run(self, arrays: Mapping[str, np.ndarray], rows: int, weights: Weights | None = None) -> Arrays:
-        """The outputs for `rows` rows of C-contiguous float32 feeds. Several blocks need fixed `weights`."""
+    def run(
+        self, arrays: Mapping[str, np.ndarray], rows: int, weights: Weights | None = None, alone: bool = True
+    ) -> Arrays:
+        """The outputs, at their capacities, for `rows` rows of C-contiguous feeds. Several blocks need `weights`.
+
+        A single row gets a program of its own if it is `alone`, and not one of a larger set.
+        """
         block = self.block_rows
+        if self._sizes:
+            arrays = {name: _padded(arrays[name], shape) for name, shape in self._shapes.items()}
         if rows <= block:
-            return self._run(arrays, 1, rows, 1 if rows == 1 else block, weights)
+            return self._run(arrays, 1, rows, 1 if rows == 1 and alone else block, weights)
         steps, left = divmod(rows, block)
         whole = self._run({name: x[: rows - left] for name, x in arrays.items()}, steps, block, block, weights)
         if not left:
@@ -52,15 +69,26 @@ class Runner:
         rest = self._run({name: x[-left:] for name, x in arrays.items()}, 1, left, block, weights)
         return {name: np.concatenate([whole[name], rest[name]]) for name in whole}
 
-    def over(self, dataset: Dataset, seed: int, weights: Weights | None = None) -> Iterator[tuple[Chunk, Arrays]]:
-        for chunk in dataset.chunks(self.chunk_rows, seed):
-            yield chunk, self.run(chunk.arrays, chunk.rows, weights)
+    def by_size(self, outputs: Arrays, feeds: Mapping[str, np.ndarray]) -> Iterator[tuple[Any, Arrays]]:
+        """For each set of rows whose outputs have the same shapes: its index, and those outputs without padding."""
+        blobs: Mapping[str, Blob] = self.step.outputs
+        if not (free := list({size: None for blob in blobs.values() for _, size in sizes_in(blob.shape)})):
+            yield slice(None), outputs
+            return
+        table = np.stack([size.evaluate(lambda symbol: feeds[symbol.name].astype(np.int64)) for size in free], 1)
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for row, sizes in enumerate(table.tolist()):
+            groups.setdefault(tuple(sizes), []).append(row)
+        for sizes, rows in groups.items():
+            true = dict(zip(free, sizes, strict=True))
+            boxes = {name: [slice(true.get(n)) for n in blob.shape[1:]] for name, blob in blobs.items()}
+            yield rows, {name: y[rows, *boxes[name]] for name, y in outputs.items()}
 
-    def refuse_nan(self, results: Arrays, chunk: Chunk, weights: Weights, first: int = 0) -> None:
-        """Raise if `results`, for the chunk's rows from `first` on, hold NaN: it would pass for the first class."""
+    def refuse_nan(self, results: Arrays, chunk: Chunk, index: Any, weights: Weights) -> None:
+        """Raise if `results`, for the chunk's rows at `index`, hold NaN: it would pass for the first class."""
         for name, y in results.items():
             if (is_nan := np.isnan(y)).any():
-                row = first + int(is_nan.reshape(len(y), -1).any(1).argmax())
+                row = int(np.arange(chunk.rows)[index][is_nan.reshape(len(y), -1).any(1).argmax()])
                 cause = self._cause(name, {top: x[row : row + 1] for top, x in chunk.arrays.items()}, weights)
                 raise DataError(
                     f"{chunk.where(row)} is finite, but its result is NaN. {cause} Check the row for huge values, "
@@ -72,8 +100,9 @@ class Runner:
         result = self.step.outputs[output]
         blobs = Step({output: result}).blobs()
         handed_on = {result} | {x for y in blobs for x in y.inputs if x.origin.layer != y.origin.layer and x.has_rows}
-        step = Step({str(index): blob for index, blob in enumerate(blobs) if blob in handed_on})
-        values = Runner(step, self._compile).run(row, 1, weights)
+        step = Step({str(index): blob for index, blob in enumerate(blobs) if blob in handed_on and not blob.scan})
+        runner = Runner(step, self._compile)
+        ((_, values),) = runner.by_size(runner.run(row, 1, weights), row)
         nan, infinite = (
             next((blob.origin.layer for name, blob in step.outputs.items() if test(values[name]).any()), None)
             for test in (np.isnan, lambda y: ~np.isfinite(y))
@@ -84,17 +113,25 @@ class Runner:
     def _run(
         self, arrays: Mapping[str, np.ndarray], steps: int, rows: int, most_rows: int, weights: Weights | None
     ) -> Arrays:
-        feeds = {name: arrays[name].reshape((steps, rows, *shape)) for name, shape in self.shapes.items()}
+        feeds = {name: arrays[name].reshape((steps, rows, *shape)) for name, shape in self._shapes.items()}
         with self._lock:
             program, _ = self._programs.get((self._key, most_rows)) or self._new_program(most_rows)
             outputs = program.run(feeds, steps, rows, weights=weights)
         return {name: y[0] if steps == 1 else y.reshape(-1, *y.shape[2:]) for name, y in outputs.items()}
 
     def _new_program(self, rows: int) -> tuple[BoundProgram, int]:
-        values = rows * self._row_values + sum(map(prod, self.variables.values()))
-        self._programs.make_room(values, was_dropped=rows in self._compiled_for)
+        values = rows * self.row_values + sum(map(prod, self.variables.values()))
+        self._programs.make_room(values, 4 if self._sizes else 2 * (rows in self._compiled_for))
         self._compiled_for.add(rows)
         return self._programs.get_or_make((self._key, rows), lambda: (self._compile(self.step, rows), values))
+
+
+def _padded(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if x.size == len(x) * prod(shape):
+        return x
+    room = np.zeros((len(x), *shape), x.dtype)
+    room[*map(slice, x.shape)] = x
+    return room
 
 
 def _after_fork() -> None:

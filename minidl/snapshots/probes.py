@@ -7,9 +7,11 @@ import numpy as np
 
 from minidl.arguments import PathLike
 from minidl.backends.reference import ReferenceProgram
+from minidl.data import ragged
 from minidl.errors import SnapshotError
 from minidl.graph import Blob, Shape, Step, gradients, ops
 from minidl.graph.hashing import key_of
+from minidl.graph.padding import symbols
 from minidl.graph.primitives import Feed
 from minidl.graph.shapes import row_size, with_rows
 from minidl.layers.base import Layer
@@ -41,19 +43,19 @@ def of_layers(layers: Iterable[Layer], graph: Graph, backward: bool = False) -> 
     Of the layers that a deep net repeats, only the first is probed.
     """
     found: Probes = {}
-    kinds: set[object] = set()
+    kinds = []
     for layer in filter(has_code, layers):
         bottoms = {graph.blobs[name]: name for name in layer.bottoms}
         arguments = describe(layer, {})["arguments"] | dict.fromkeys(["name", "bottoms", "tops"])
-        kind = type(layer), repr(arguments), *((blob.shape, blob.dtype) for blob in bottoms)
+        kind = type(layer), repr(arguments), [(blob.shape, blob.dtype) for blob in bottoms]
         if kind in kinds and "'opaque'" not in kind[1]:  # two functions may have one name
             continue
-        kinds.add(kind)
+        kinds.append(kind)
         feeds = {blob: Blob(Feed(blob.shape, name, dtype=blob.dtype)) for blob, name in bottoms.items()}
         loss = [graph.losses[layer.name]] if layer.name in graph.losses else []
         results = [*(graph.blobs[top] for top in layer.tops), *loss]
         size = max(row_size(blob.shape) for blob in [*bottoms, *results])
-        labels = layer.bottoms[1:][-1:] if loss else ()
+        labels = layer.bottoms[1:][-1:] if loss else []
         found[f"layer {layer.name!r}"] = _sketches(_detached(results, feeds), size, labels, _TRIALS)
         if backward:
             terms = (ops.sum(y * Blob(Feed(y.shape, f"{layer.name}:{number}"))) for number, y in enumerate(results))
@@ -71,6 +73,13 @@ def sketch(values: np.ndarray) -> list[float]:
     values = values / np.sqrt(max(1, len(values)))
     projections = (np.sum(values * (2 * Draws(key).uniform(values.shape) - 1)) for key in range(4))
     return [float(np.sqrt(np.sum(values**2))), *map(float, projections)]
+
+
+def real_values(values: np.ndarray, blob: Blob, feeds: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A blob's values for one batch; flat and without the padding, if it has any."""
+    if not (blob.has_rows and ragged.free_axes(blob.shape)):
+        return values
+    return np.concatenate(ragged.cut(values, blob.shape[1:], feeds), axis=None)
 
 
 def changed(there: Json, here: Probes) -> Iterator[str]:
@@ -121,6 +130,7 @@ def _sketches(results: Sequence[Blob], size: int, labels: Sequence[str], trials:
             )
             for name, shape in step.feeds().items()
         }
+        feeds |= {name: np.full((1, rows), longest) for name, longest in symbols(step.blobs())}  # so no padding
         with np.errstate(all="ignore"):
             for y in program.run(feeds, 1, rows).values():
                 # Neither a few huge values nor the rounding noise around an exact 0 may decide the comparison.

@@ -12,7 +12,7 @@ from minidl.layers.base import Layer
 from minidl.layers.initializers import Draws
 from minidl.layers.scope import Parameter
 from minidl.snapshots.description import describe, has_own_code
-from minidl.snapshots.probes import PROBED_VALUES, Probes, has_code, sketch
+from minidl.snapshots.probes import PROBED_VALUES, Probes, has_code, real_values, sketch
 from minidl.solver.schedules import as_schedule
 from minidl.solver.step import Recipe, TrainingStep
 from minidl.wiring import Graph
@@ -36,8 +36,9 @@ def behaviour(recipe: Recipe, layers: Sequence[Layer], sample: Arrays, row_value
             program.write(name, figures[name] if parameter.kind == "measured" else _stand_in(parameter))
         rows = min(available, max(2, PROBED_VALUES // row_values))
         picked = np.arange(rows) * available // rows
-        results = program.run({top: each[None, picked] for top, each in sample.items()}, 1, rows)
-        found |= {name: sketch(result) for name, result in results.items()}
+        feeds = {top: each[picked] for top, each in sample.items()}
+        results = program.run({top: each[None] for top, each in feeds.items()}, 1, rows)
+        found |= {name: sketch(real_values(y[0], tops[name], feeds)) for name, y in results.items()}
     if has_own_code(describe(recipe.method, {})):
         found |= _method_behaviour(recipe)
     return found

@@ -4,9 +4,12 @@ import numpy as np
 
 from minidl.backends.reference import ReferenceProgram
 from minidl.errors import DivergenceError
-from minidl.graph import Blob, Step
+from minidl.graph import Blob, Step, ordered
+from minidl.graph.padding import symbols
+from minidl.graph.passes import optimized
 from minidl.graph.primitives import Map
 from minidl.snapshots.file import is_finite
+from minidl.snapshots.probes import real_values
 from minidl.solver.experiment import Experiment
 from minidl.solver.schedules import Schedule
 from minidl.solver.state import State
@@ -41,20 +44,24 @@ def explain(experiment: Experiment, step: TrainingStep, schedule: Schedule, stat
 
 
 def _replay(experiment: Experiment, step: TrainingStep, schedule: Schedule, state: State) -> tuple[Blob, Values]:
-    program, rows = ReferenceProgram(step.step), experiment.dataset.batch_size
+    blobs = {str(index): blob for index, blob in enumerate(step.step.blobs()) if not blob.scan}
+    traced = Step(blobs, step.step.updates)
+    traced = optimized(traced) if symbols(blobs.values()) else traced  # which makes new blobs, with padding
+    program, rows = ReferenceProgram(traced), experiment.dataset.batch_size
     weights = experiment.core.parameters.snapshot()
-    for name in step.step.variables():
+    for name in traced.variables():
         if name in weights or name in state.method:
             program.write(name, weights.compiled(name) if name in weights else np.asarray(state.method[name]))
     first = state.iteration * step.accumulate
     with experiment.stream(first) as stream, np.errstate(all="ignore"):
         for number in range(first, first + step.accumulate):
-            feeds = stream.take(1) | step.tables(schedule, number, 1)
-            values: Values = {}
-            for blob, value in program.trace({name: feed[0] for name, feed in feeds.items()}, rows, number):
-                if value.flags.writeable:  # the others are views of values that are rounded already
+            feeds = {name: x[0] for name, x in (stream.take(1) | step.tables(schedule, number, 1)).items()}
+            found: Values = {}
+            for blob, value in program.trace(feeds, rows, number):
+                if value.flags.writeable and blob.dtype != "int32":  # the others are views of rounded values
                     value[...] = value.astype(np.float32)
-                values[blob] = value
+                found[blob] = value
+            values = {blob: real_values(found[traced.outputs[name]], blob, feeds) for name, blob in blobs.items()}
             if culprit := _first_to_blame(step.step, values):
                 return culprit[0], values
             for name, blob in step.step.updates.items():
@@ -69,15 +76,20 @@ def _first_to_blame(step: Step, values: Values) -> list[Blob]:
         blamed = {blob for blob in results.values() if not is_finite(values[blob])}
         for blob in reversed(values):
             if blob in blamed:
-                blamed.update(each for each in blob.inputs if not is_finite(values[each]))
+                blamed.update(each for each in _read_by(blob) if not is_finite(values[each]))
         if blamed:
             return [next(blob for blob in values if blob in blamed)]
     return []
 
 
+def _read_by(blob: Blob) -> list[Blob]:
+    """Its inputs; or for the result of a scan, what the loop reads from outside."""
+    return [each for each in ordered(blob.inputs, lambda x: x.inputs if x.scan else ()) if not each.scan]
+
+
 def _inputs(layer: str | None, values: Values) -> list[np.ndarray]:
     own = (blob for blob in values if blob.origin == (layer, "forward"))
-    return [values[each] for blob in own for each in blob.inputs if each.has_rows and each.origin.layer != layer]
+    return [values[each] for blob in own for each in _read_by(blob) if each.has_rows and each.origin.layer != layer]
 
 
 def _range(values: np.ndarray) -> str:

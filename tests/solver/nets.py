@@ -32,6 +32,28 @@ def classifier(backend="reference", seed=0, data=None, extra=(), pool=2, neuron=
     return md.Net(layers, backend=backend, seed=seed)
 
 
+def recordings(rows=20, seed=0):
+    rng = np.random.default_rng(seed)
+    label = rng.integers(0, 2, rows)
+    return [[rng.normal(each, size=(2, rng.integers(4, 20))).astype(np.float32) for each in label], label]
+
+
+def sequence_net(backend="reference", data=None, dropout=0.2, extra=()):
+    layers = [
+        md.MemoryData(name="train", data=data or recordings(), batch_size=6),
+        md.MemoryData(name="test", data=recordings(9, seed=1), batch_size=10, phase="test"),
+        md.Standardize(),
+        md.Convolution(n_filter=4, kernel=(3,), bias=False),
+        md.BatchNorm(neuron="relu"),
+        *extra,
+        md.Dropout(ratio=dropout),
+        md.GRU(output_dim=3, bidirectional=True, output="last"),
+        md.InnerProduct(name="ip", output_dim=2),
+        md.SoftmaxLoss(name="loss", bottoms=["ip", "label"]),
+    ]
+    return md.Net(layers, backend=backend)
+
+
 def table(rows=24, seed=0, scale=1.0):
     rng = np.random.default_rng(seed)
     data = rng.normal(size=(rows, 5))

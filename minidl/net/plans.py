@@ -1,0 +1,134 @@
+"""Which program runs which rows: one for their exact shapes, or one of a few with room for any size."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from minidl.data import Chunk, Dataset, Labels, ragged
+from minidl.data.ragged import Shapes
+from minidl.errors import DataError, ShapeError, TooShort
+from minidl.graph import Shape, Step
+from minidl.graph.shapes import capacities
+from minidl.graph.sizes import VariableSizeError, varying
+from minidl.net.cache import Cache, ProgramCache
+from minidl.net.parameters import Parameters, Weights
+from minidl.net.phases import Phase
+from minidl.net.runner import Runner
+from minidl.wiring import Graph
+
+EXACT_CALLS = 32  # after so many, a size gets a program of its own; sooner if they compute
+EXACT_VALUES = 2**31  # so many values, which takes about as long as compiling
+LARGE_ROW = 2**27  # values, from which spare room costs too much memory
+RECENT_SIZES = 8  # whose calls are counted
+
+
+class Plan(Runner):
+    """A runner with the graph that it comes from, and what that expects of the data."""
+
+    def __init__(
+        self, graph: Graph, step: Step, labels: Mapping[str, Labels], parameters: Parameters, programs: ProgramCache
+    ) -> None:
+        super().__init__(step, parameters.compile, programs, graph.conditions)
+        self.graph, self.labels = graph, labels
+        self.centres = [name for name in self.variables if name in parameters.centres]
+
+
+P = TypeVar("P", bound=Plan)
+
+
+class Plans(Generic[P]):
+    """`make` gives the plan for some `Phase.changes`."""
+
+    def __init__(self, phase: Phase, make: Callable[[dict[str, Shape]], P], predicting: bool = False) -> None:
+        self.phase, self._make, self.predicting = phase, make, predicting
+        self._plans: Cache[frozenset, P] = Cache()
+        self._unfit: Cache[frozenset, bool] = Cache()  # capacities that the net cannot be wired for
+        self._families: Cache[frozenset, tuple[Shapes, set[tuple[str, int]]]] = Cache()  # see `for_equal_rows`
+        self._work: dict[frozenset, int] = {}  # done on each of the recent sizes, the latest last
+
+    def of(self, shapes: Shapes) -> P:
+        changes = self.phase.changes(shapes)
+        return self._plans.get_or_make(frozenset(changes.items()), lambda: self._make(changes))
+
+    def with_room(self, shapes: Shapes) -> P | None:
+        """For shapes with sizes that vary, if the layers honour them."""
+        if (key := frozenset(shapes.items())) not in self._unfit:
+            with suppress(Exception):  # users' code may fail in any way; at the exact size, the error will show
+                return self.of(shapes)
+        self._unfit.get_or_make(key, lambda: True)
+        return None
+
+    def for_equal_rows(self, shapes: Shapes, rows: int) -> tuple[P, dict[str, int]]:
+        """A plan, and the sizes to feed it.
+
+        The built size, the first other one and any that keeps coming are exact. For the rest, the axes in which sizes
+        have differed from that first one are free.
+        """
+        key = frozenset((changes := self.phase.changes(shapes)).items())
+        if not changes or key in self._plans:
+            return self.of(shapes), {}
+        shapes = {top: changes.get(top) or self.phase.row_shape(top) for top in shapes}
+        family = frozenset((top, len(shape)) for top, shape in shapes.items())
+        first, known = self._families.get(family, (shapes, set()))
+        free = known | {(top, k) for top, shape in shapes.items() for k, n in enumerate(shape) if n != first[top][k]}
+        room, sizes = _freed(shapes, free)
+        plan = self.with_room(room) if free else None
+        if plan and not any(each.fails(sizes) for each in plan.conditions):
+            known |= free
+            work = self._work.pop(key, 0) + max(rows * plan.row_values, EXACT_VALUES // EXACT_CALLS)
+            self._work = dict([*self._work.copy().items(), (key, work)][-RECENT_SIZES:])
+            if work < EXACT_VALUES and plan.row_values < LARGE_ROW:
+                return plan, sizes
+        plan = self.of(shapes)
+        self._families.get_or_make(family, lambda: (shapes, set()))
+        return plan, {}
+
+
+def _freed(shapes: Shapes, free: set[tuple[str, int]]) -> tuple[Shapes, dict[str, int]]:
+    """With a symbol on each free axis, and the symbols' values. Tops share one where their last axes are alike."""
+    names: dict[tuple[int, int], str] = {}
+
+    def size(top: str, axis: int, n: int) -> int:
+        if (top, axis) not in free:
+            return n
+        return varying(names.setdefault((axis - len(shapes[top]), n), f"{top}:size{axis + 1}"), n)
+
+    freed = {top: tuple(size(top, *each) for each in enumerate(shape)) for top, shape in shapes.items()}
+    return ragged.roomy(freed), {name: n for (_, n), name in names.items()}
+
+
+class Pass(Generic[P]):
+    """One dataset on its way through some plans. `plan` is that of its largest rows."""
+
+    def __init__(self, plans: Plans[P], dataset: Dataset, weights: Weights, is_checked: bool = False) -> None:
+        self._plans, self.varies, self.sizes = plans, ragged.varies(dataset.shapes), dict[str, int]()
+        roomy = plans.with_room(ragged.roomy(dataset.shapes)) if self.varies else None
+        self.is_exact = self.varies and not roomy  # so each size is compiled for
+        try:
+            if self.varies:
+                self.plan = roomy or plans.of({top: capacities(shape) for top, shape in dataset.shapes.items()})
+            else:
+                self.plan, self.sizes = plans.for_equal_rows(dataset.shapes, len(dataset))
+        except TooShort as error:
+            raise TooShort(f"No row of {dataset.name} fits, from row 0 on. {error}") from None
+        if not is_checked:
+            dataset = plans.phase.prepared(dataset, self.plan.graph, self.plan.labels, plans.predicting)
+        self._dataset = dataset.shifted(weights.offsets_among(self.plan.centres))
+
+    def __iter__(self) -> Iterator[tuple[P, Chunk]]:
+        for chunk in self._dataset.chunks(self._plan_for, self._plans.phase.seed, self.is_exact):
+            sizes = {name: np.full(chunk.rows, n, np.int32) for name, n in self.sizes.items()}
+            yield self._plan_for(chunk.shapes), replace(chunk, arrays=chunk.arrays | sizes) if sizes else chunk
+
+    def _plan_for(self, shapes: Shapes) -> P:
+        if not self.is_exact:
+            return (self.varies and self._plans.with_room(shapes)) or self.plan
+        try:
+            return self._plans.of(shapes)
+        except VariableSizeError:
+            raise
+        except ShapeError as error:  # which the dataset blames on the row
+            raise DataError(str(error)) from None
