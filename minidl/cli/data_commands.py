@@ -27,6 +27,9 @@ def pack(
     on_bad_row: Annotated[
         Literal["raise", "skip", "keep"], option("For a row with a missing value: stop, leave it out, or store NaN.")
     ] = "raise",
+    padded: Annotated[
+        bool | None, option("Whether missing values at a row's end only pad it.", "--padded/--no-padded")
+    ] = None,
     header: Annotated[bool | None, option("Whether the first row names the columns.", "--header/--no-header")] = None,
     skip: Annotated[int, option("Pass over this many lines at the top.", metavar="LINES")] = 0,
     delimiter: Annotated[str | None, option("The character between cells, or tab.", metavar="CHARACTER")] = None,
@@ -55,7 +58,7 @@ def pack(
         "delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter,
     }
     options |= {"header": header, "skip": skip, "decimal": decimal, "encoding": encoding}
-    options |= {"key": key, "text_labels": text_labels, "on_bad_row": on_bad_row}
+    options |= {"key": key, "text_labels": text_labels, "on_bad_row": on_bad_row, "padded": padded}
     notes = files.pack(sources, output, datasets=pairs(dataset), shape=sizes(shape), force=force, **options)
     facts = describe_data(output, notes, progress=True)
     show(facts, facts, json)

@@ -1,7 +1,7 @@
 """The commands that run or show a net."""
 
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,7 +27,7 @@ Classes = Annotated[
 Shapes = Annotated[str | None, option("For a Caffe net that reads LMDB: HDF5 rows in its place.", metavar="SOURCE")]
 Backend = Annotated[str | None, option("cpu, gpu or reference. By default MINIDL_BACKEND, else cpu.", metavar="NAME")]
 Matlab = Annotated[bool, option("Reverse the axes of the data, giving the shape that MATLAB shows.", "--matlab")]
-SOURCE = "An HDF5 file, a list of them, or a quoted glob."
+Sizes = Annotated[list[str] | None, option("TOP is padded, and PATH has its rows' true sizes.", metavar="TOP=PATH")]
 ROWS = "An HDF5 file, a list of them, a quoted glob, or a table."
 REPORTED = ("data", "rows", "skipped", "scores", "each", "recall", "precision", "f1", "confusion")
 METHODS: dict[str, Any] = {"sgd": lambda lr: methods.SGD(lr, momentum=0.9), "adam": methods.Adam}
@@ -55,7 +55,7 @@ def demo(
 @app.command()
 def train(
     start: Annotated[Path, argument("A Caffe solver file; a model to train on from; a run or snapshot to continue.")],
-    data: Annotated[str | None, option(f"The training rows. {SOURCE}", metavar="SOURCE")] = None,
+    data: Annotated[str | None, option(f"The training rows. {ROWS}", metavar="SOURCE")] = None,
     test_data: Annotated[str | None, option("The rows to validate on.", metavar="SOURCE")] = None,
     snapshots: Annotated[
         Path | None, option("The run's folder. By default START, or the file's snapshot_prefix.", metavar="FOLDER")
@@ -73,6 +73,7 @@ def train(
     classes: Classes = None,
     log: Annotated[Path | None, option("Log to a .csv file, or else to a folder for TensorBoard.")] = None,
     dataset: Datasets = None,
+    sizes: Sizes = None,
     matlab: Matlab = False,
     backend: Backend = None,
     json: Json = False,
@@ -83,15 +84,18 @@ def train(
     """
     if (method is None) != (lr is None):
         raise ConfigError("--method and --lr go together, as in --method adam --lr 0.001.")
-    rows = nets.Rows(data, test_data, pairs(dataset), matlab, batch_size, _labels(classes))
+    rows = nets.Rows(data, test_data, pairs(dataset), matlab, batch_size, _labels(classes), pairs(sizes, "--sizes"))
     logs = [] if log is None else [(CSVLog if log.suffix.lower() == ".csv" else TensorBoard)(log)]
     chosen = None if method is None else METHODS[method](lr)
-    solver, total = solvers.open_solver(
-        start, rows, weights, skip or (), backend, chosen, snapshots, validate_every, logs
-    )
-    if max_iter is None and epochs is None and (max_iter := total) is None:
-        raise ConfigError(f"Say how far to train with --max-iter or --epochs, a total. It is at {solver.iteration}.")
-    text, facts = _trained(solver, max_iter, epochs)
+    with ExitStack() as stack:
+        solver, total = solvers.open_solver(
+            start, rows, weights, skip or (), backend, chosen, snapshots, validate_every, logs, stack
+        )
+        if max_iter is None and epochs is None and (max_iter := total) is None:
+            raise ConfigError(
+                f"Say how far to train with --max-iter or --epochs, a total. It is at {solver.iteration}."
+            )
+        text, facts = _trained(solver, max_iter, epochs)
     show(f"{text}\nThe run is in {shown(solver.snapshots)}.", facts | {"snapshots": str(solver.snapshots)}, json)
 
 
@@ -104,6 +108,7 @@ def test(
     classes: Classes = None,
     plot: Annotated[Path | None, option("Draw the confusion matrix: .png, .svg or .pdf.", metavar="FILE")] = None,
     dataset: Datasets = None,
+    sizes: Sizes = None,
     matlab: Matlab = False,
     backend: Backend = None,
     force: Force = False,
@@ -111,7 +116,7 @@ def test(
 ) -> None:
     """Score a net on labelled rows."""
     path = plot and free_path(plot, PICTURES, force, [*nets.model_files(model, weights), data or model])
-    rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
+    rows = nets.Rows(None, data, pairs(dataset), matlab, None, _labels(classes), pairs(sizes, "--sizes"))
     net = nets.open_net(model, rows, weights, backend)
     if data is None and core_of(net).test.data is None:
         raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
@@ -133,6 +138,7 @@ def predict(
     weights: Weights = None,
     classes: Classes = None,
     dataset: Datasets = None,
+    sizes: Sizes = None,
     matlab: Matlab = False,
     backend: Backend = None,
     force: Force = False,
@@ -140,7 +146,7 @@ def predict(
 ) -> None:
     """Write a net's predictions to a file."""
     free_path(output, predicting.FORMATS, force, [*nets.model_files(model, weights), data])
-    rows = nets.Rows(None, data, pairs(dataset), matlab, classes=_labels(classes))
+    rows = nets.Rows(None, data, pairs(dataset), matlab, None, _labels(classes), pairs(sizes, "--sizes"))
     net = nets.open_net(model, rows, weights, backend)
     with packed_for(net, rows.layer(net), labelled=False, progress=True) as layer:
         count = files.write_predictions(net, layer, output, top, force=force)

@@ -29,6 +29,7 @@ class Rows:
     matlab: bool = False
     batch_size: int | None = None
     classes: list[Any] | None = None
+    sizes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def sources(self) -> dict[Any, str]:
@@ -37,13 +38,14 @@ class Rows:
     def layer(self, net: Net, phase: Any = "test", **options: Any) -> HDF5Data:
         """A layer that reads the phase's source as the net reads its own data."""
         options |= {"matlab": True} if self.matlab else {}
+        options |= {"sizes": self.sizes} if self.sizes else {}
         return data_layer(net, self.sources[phase], self.datasets, phase, **options)
 
     def in_place_of(self, tops: list[str], batch_size: int) -> list[HDF5Data] | None:
         """Layers to replace a Caffe net's own data."""
         size = batch_size if self.batch_size is None else self.batch_size
         options: dict[str, Any] = {"tops": tops, "batch_size": size, "datasets": self.datasets, "matlab": self.matlab}
-        given = self.sources.items()
+        given, options["sizes"] = self.sources.items(), self.sizes
         return [HDF5Data(name=f"{phase} rows", source=each, phase=phase, **options) for phase, each in given] or None
 
 

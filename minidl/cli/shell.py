@@ -30,6 +30,7 @@ app = typer.Typer(
 _IN_PLACE_OF = {  # the library's messages offer fixes in Python
     "data=[": "give an HDF5 file as --data, or to test and predict as DATA",
     "datasets=": "that is --dataset TOP=PATH",
+    "sizes=": "that is --sizes TOP=PATH",
     "matlab=": "that is --matlab",
     "classes=[": "a Caffe net takes each class in order as --class NAME, and a model keeps its own",
     "fillers, give skip=": "give train each of those layers as --skip LAYER",
@@ -75,10 +76,10 @@ def before_the_command(
         importlib.import_module(path.stem)
 
 
-def pairs(given: list[str] | None) -> dict[str, str]:
+def pairs(given: list[str] | None, option: str = "--dataset") -> dict[str, str]:
     for each in given or ():
         if "=" not in each:
-            raise ConfigError(f"--dataset {brief(each)} must have the form NAME=KEY, such as data=train_images.")
+            raise ConfigError(f"{option} {brief(each)} must have the form NAME=KEY, such as data=train_images.")
     return dict(each.split("=", 1) for each in given or ())
 
 

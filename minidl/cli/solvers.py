@@ -1,6 +1,7 @@
 """Solvers for the command line: from a Caffe solver file, a model or a run, and the demo's."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from minidl import datasets, layers
 from minidl.arguments import as_path
 from minidl.cli.nets import Rows, is_caffe
 from minidl.errors import ConfigError
+from minidl.files.feeding import packed_for
 from minidl.interop import caffe
 from minidl.layers.data import DataLayer
 from minidl.net import Net, core_of, load
@@ -50,8 +52,9 @@ def open_solver(
     snapshots: Path | None,
     validate_every: int | None,
     callbacks: Sequence[Callback],
+    stack: ExitStack,
 ) -> tuple[Solver, int | None]:
-    """A solver, and the total if the file gives one. What is None comes from the file."""
+    """A solver, and the total if the file gives one. What is None comes from the file. `stack` holds packed tables."""
     options: dict[str, Any] = {"snapshots": snapshots, "callbacks": list(callbacks)}
     if is_caffe(path, weights or skip or rows.classes):
         plan = caffe.read_caffe_solver(path)
@@ -61,7 +64,7 @@ def open_solver(
         options = plan.options | options | {"snapshots": snapshots or plan.snapshot_prefix}
         method, total = method or plan.method, plan.max_iter or None
     else:
-        (net, method), total = _saved_start(as_path(path), rows, backend, method, options), None
+        (net, method), total = _saved_start(as_path(path), rows, backend, method, options, stack), None
     if options["snapshots"] is None:
         raise ConfigError("The trained weights need a place. Give --snapshots FOLDER.")
     usual = (options.get("validate_every") or VALIDATE_EVERY) if core_of(net).test.data else None
@@ -70,7 +73,7 @@ def open_solver(
 
 
 def _saved_start(
-    path: Path, rows: Rows, backend: str | None, method: Method | None, options: dict[str, Any]
+    path: Path, rows: Rows, backend: str | None, method: Method | None, options: dict[str, Any], stack: ExitStack
 ) -> tuple[Net, Method]:
     """The net with its rows, and `method` or else the run's. A run's own settings go into `options`."""
     newest = Folder(path).newest(lambda message: None) if path.is_dir() else None  # the solver reports any damage
@@ -102,6 +105,7 @@ def _saved_start(
 
     size = settings["batch_size"] if rows.batch_size is None else rows.batch_size
     data = [rows.layer(saved, phase, batch_size=size, shuffle=settings["shuffle"]) for phase in rows.sources]
+    data = [stack.enter_context(packed_for(saved, layer, labelled=True, progress=True)) for layer in data]
     rest = [layer for layer in saved.layers if not isinstance(layer, DataLayer)]
     net = Net([*data, *rest], saved.backend, saved.seed, saved.classes)
     core_of(net).read_as(core_of(saved).readings)

@@ -23,6 +23,8 @@ def as_part(name: str, array: Any, wanted: Names | None) -> Part:
         raise DataError(f"{name} is a sparse matrix. Give a dense array: matrix.toarray().")
     if (is_netcdf := hasattr(array, "set_auto_scale")) and array.ndim == 1:
         array = array[:]  # to see whether labels are whole
+    if hasattr(array, "coords") and array.ndim == 2 and array[array.dims[1]].dtype.kind in "OU":
+        array = array.to_pandas()  # xarray, with named columns
     names = None
     if hasattr(array, "columns") and hasattr(array, "shape"):  # pandas, Polars or Arrow
         labels = array.column_names if hasattr(array, "num_columns") else array.columns

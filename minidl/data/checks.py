@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -79,7 +80,7 @@ def described(
     if row.dtype == TEXT:
         found = "a missing value"
     elif np.isnan(row[place]):
-        found = "NaN (or a fill value, which decode=True reads as missing)" if column.is_decoded else "NaN"
+        found = "NaN (or a fill value, which is missing unless decode=False)" if column.is_decoded else "NaN"
     else:
         found = "infinity (or a value too large for float32)"
     at = f" at index {place[1:]}" if place[1:] else ""
@@ -123,9 +124,14 @@ def refuse_blank_ends(columns: Mapping[str, Column]) -> None:
         if part.files and stop - start >= least and stop - (end := _end_of_data(stored, range(start, stop))) >= least:
             example = f", such as rows=slice(0, {end})" if stop == len(stored[0]) and end else ""
             raise DataError(
-                f"{part.name}: rows {end - start} to {stop - start - 1} are zero in every top, as rows that were never "
-                f"written are. Leave them out with rows={example}; or, if they are meant, say so: rows=slice(None)."
+                f"{part.name}: rows {end - start} to {stop - start - 1} are zero in every top, or the fill value, as "
+                f"rows that were never written are. Leave them out with rows={example}; or, if they are meant, say so: "
+                "rows=slice(None)."
             )
+
+
+def _is_written(fill: Any, values: np.ndarray) -> np.ndarray:
+    return values.astype(bool) if fill == 0 else values != values.dtype.type(fill)
 
 
 def _end_of_data(columns: list[Column], rows: range) -> int:
@@ -136,7 +142,7 @@ def _end_of_data(columns: list[Column], rows: range) -> int:
         filled = np.zeros(len(numbers), bool)
         for column in columns:
             if not filled[-1]:
-                filled |= ragged.rows_with(column.take(numbers), lambda values: values.astype(bool))
+                filled |= ragged.rows_with(column.take(numbers), partial(_is_written, column.part_at(rows.start).fill))
         if filled.any():
             return int(numbers[filled][-1]) + 1
         stop, count = int(numbers[0]), min(16 * count, *(rows_within(READ_VALUES, each.size) for each in columns))

@@ -128,6 +128,9 @@ class Column:
         stored = [part.current() for part in self.stored]
         return self if stored == self.stored else Column(stored, replace(self.conversion, names=self.names))
 
+    def part_at(self, row: int) -> Part:
+        return self.stored[np.searchsorted(self.starts, row, side="right") - 1]
+
     def where(self, row: int) -> str:
         """A row as a message names it: file, dataset, and row within that file."""
         index = np.searchsorted(self.starts, row, side="right") - 1

@@ -24,7 +24,7 @@ from minidl.data.reading import Reading, column_names, is_format_1
 from minidl.data.sampler import WINDOW_ROWS, WINDOW_VALUES
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import DataError, did_you_mean
-from minidl.graph.shapes import Shape, capacities, ceil_div
+from minidl.graph.shapes import Shape, capacities, ceil_div, row_size
 from minidl.graph.sizes import Condition, Size, sizes_in, varying
 
 TRIAL_ROWS = 16
@@ -118,7 +118,14 @@ class Dataset:
 
     @property
     def reading(self) -> Reading:
-        return replace(self._reading, columns={top: each.names for top, each in self.columns.items() if each.names})
+        names = {top: each.names for top, each in self.columns.items() if each.names}
+        shapes = self.transform.shapes if self.transform else {}
+        reshaped = {
+            top: names.pop(top)
+            for top in [*names]
+            if top in shapes and row_size(shapes[top]) != row_size(self.columns[top].shape)
+        }
+        return replace(self._reading, columns=names, reshaped=reshaped)
 
     @property
     def files(self) -> list[Path]:

@@ -26,16 +26,10 @@ MOST_LISTED = 20
 SCANNED_ROWS = 2**20
 
 
-def open_parts(
-    path: Path, datasets: Mapping[str, str], reverse: bool, sizes: Mapping[str, str], remembered: bool
-) -> dict[str, Part]:
-    """A checked part for each top, given the paths in the file of its dataset and of any sizes of its rows.
-
-    Sizes that are only `remembered` from the training data do not apply to rows that have their own.
-    """
+def open_parts(path: Path, datasets: Mapping[str, str], reverse: bool, sizes: Mapping[str, str]) -> dict[str, Part]:
+    """A checked part for each top, given the paths in the file of its dataset and of any sizes of its rows."""
     before = stamps([path])
     with opened(path) as file:
-        sizes = {top: each for top, each in sizes.items() if not (remembered and holds_rows(file.get(datasets[top])))}
         parts = {top: FilePart(path, file, inner, reverse, sizes.get(top)) for top, inner in datasets.items()}
     if any(part.identity and part.stamps[:1] != before for part in parts.values()):
         raise changed_error(shown(path))
@@ -66,6 +60,8 @@ class DatasetPart(Part):
         if dataset.chunks is not None:  # they count only if it is costly to read less than a chunk
             split_rows = any(chunk < size for chunk, size in zip(dataset.chunks[1:], dataset.shape[1:], strict=True))
             self.chunks = dataset.chunks + item.shape if load_filters(name, dataset) or split_rows else None
+        if not dataset.chunks and self.dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(self.dtype):
+            self.fill = dataset.fillvalue
         names: Any = foreign.column_names(dataset) if has_attributes and not fields else None
         if np.ndim(names) == 1 and self.shape[1:] and len(names) in (self.shape[1], math.prod(self.shape[1:])):
             self.names = as_names(names)
@@ -131,7 +127,7 @@ class FilePart(DatasetPart):
         dataset, fields = _find(file, path, inner)
         kind = "group" if isinstance(dataset, h5py.Group) else "dataset"
         super().__init__(f"{shown(path)}, {kind} {inner!r}", dataset, fields, reverse)
-        if sizes is not None:
+        if sizes is not None and (not self._rows or sizes in file):  # other files of the net may be padded
             if not file.get(sizes.partition("/")[0] or sizes):
                 raise DataError(f"{shown(path)} has no dataset {sizes!r}, where sizes= looks for those of {inner!r}.")
             self.cut(given := FilePart(path, file, sizes, reverse))

@@ -19,7 +19,7 @@ def places(found: Names | None, wanted: Names | None, owner: str) -> list[int] |
         return None
     where, counts = {name: place for place, name in enumerate(found)}, Counter(found) | Counter(wanted)
     if missing := [name for name in wanted if name not in where]:
-        if _only_numbered(found) or _only_numbered(wanted):
+        if _only_numbered(found) or _only_numbered(wanted) or len(found) == len(wanted) == 1:
             return None
         others = [name for name in found if name not in set(wanted)]
         hint = did_you_mean(missing[0], others) if others else ""

@@ -33,6 +33,7 @@ class Part(ABC):
 
     chunks: tuple[int, ...] | None = None  # the stored shape of what must be decompressed as one
     unwritten: Sequence[range] = ()  # rows that have room in the storage, but no values
+    fill: Any = 0  # what storage that was set aside holds until it is written
     names: Names | None = None
     coding: Coding | None = None
     row_codings: Sequence[Coding | None] = ()  # in place of `coding`, for rows with `sizes` that are not padded
@@ -76,8 +77,6 @@ class Part(ABC):
     def cut(self, given: "Part") -> None:
         """Take the rows to be padded. `given` has their true sizes along one axis, or along each of the last few."""
         (rows, *full), cause = self.shape, f"{given.name} should hold the sizes of the rows of {self.name}"
-        if self.sizes is not None and ragged.differing_axes(self.sizes):
-            raise DataError(f"{self.name} has no padding: its rows have their own sizes. Leave it out of sizes=.")
         count = 1 if math.prod(given.shape) == rows else given.shape[-1]
         if given.dtype.kind not in "iuf" or given.shape not in [(rows,), (1, rows), (rows, count)] or count > len(full):
             raise DataError(
@@ -87,6 +86,10 @@ class Part(ABC):
         with given.reader() as read:
             read(0, values := np.empty(given.shape))
         values = values.reshape(rows, count)
+        if self.sizes is not None and (free := ragged.differing_axes(self.sizes)):
+            if any(np.array_equal(values, each) for each in (self.sizes[:, -count:], self.sizes[:, free])):
+                return
+            raise DataError(f"{self.name} has rows of its own sizes, not those of {given.name}. Leave out sizes=.")
         axes = list(range(len(full) - count, len(full)))
         if count == 1 and (longest := values.max(initial=0)) != full[-1]:  # the channels may come last
             exact = [axis for axis, size in enumerate(full) if size == longest]

@@ -7,8 +7,13 @@ from minidl.data.labels import squeezed
 
 COARSE = 1e-3  # from this rounding error on, as a share of the deviation, values are read as float64
 WIPED = 0.1  # and from this one on, they are refused unless they are centred first
-NOISE = 1e-14  # less variation than this share of the mean comes from rounding in float64
+TIMES = 2**20  # in any unit, times lie higher than this
 SAMPLE_VALUES = 2**20
+
+
+def noise(mean: np.ndarray) -> np.ndarray:
+    """Less deviation than this comes from rounding in float64. Small values may be differences of large ones."""
+    return abs(mean) * np.where(abs(mean) < TIMES, 1e-9, 1e-14)
 
 
 def sample_rows(rows: selection.Rows, row_values: int) -> np.ndarray:
@@ -27,12 +32,12 @@ def rounding(values: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.
         deviation, error = (np.sqrt(np.sum((values - x) ** 2, axes, where=finite) / count) for x in (mean, rounded))
         mean, deviation = mean.ravel(), deviation.ravel()
         # Without an offset only underflow loses anything, as in the tails of a pulse.
-        has_offset = (deviation > NOISE * abs(mean)) & (deviation < 1e-3 * abs(mean))
+        has_offset = (deviation > noise(mean)) & (deviation < 1e-3 * abs(mean))
         share = np.where(has_offset, error.ravel() / deviation, 0)
     # A curve that flattens out, such as a sigmoid, has positions at the same level that do vary. Nothing is lost there.
     levels = np.sort(mean[has_offset & (share <= COARSE)])
     above, below = (np.searchsorted(levels, mean + side * 1e-3 * abs(mean)) for side in (1, -1))
-    is_curve = (above > below) & (len(mean) >= 16) & (abs(mean) < 2**20)  # times lie higher, in any unit
+    is_curve = (above > below) & (len(mean) >= 16) & (abs(mean) < TIMES)
     return np.where(is_curve, 0, share), mean, deviation
 
 

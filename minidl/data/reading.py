@@ -9,19 +9,21 @@ from minidl.data.parts import Names
 
 @dataclass(frozen=True)
 class Reading:
-    """How one data layer reads. A model file keeps all but `split`, which alone names files."""
+    """How one data layer reads. A model file keeps all but `reshaped`, and `split`, which alone names files."""
 
     datasets: Mapping[str, str] | None = None  # by top; None if the rows came from arrays
     matlab: bool = False
     decode: bool | None = True  # None for a model of format 1, which reads stored values whatever a layer says
     columns: Mapping[str, Names] = field(default_factory=dict)  # by top
     sizes: Mapping[str, str] = field(default_factory=dict)  # by top, the dataset or key with the sizes of padded rows
+    reshaped: Mapping[str, Names] = field(default_factory=dict)  # the columns of tops that a transform reshapes
     split: tuple[Path, ...] = ()  # the files of which the layer uses only some rows
 
 
-def column_names(readings: Iterable[Reading]) -> dict[str, Names]:
-    """By top, from the first reading that has them."""
-    return {top: names for reading in reversed(list(readings)) for top, names in reading.columns.items()}
+def column_names(readings: Iterable[Reading], transform: object = None) -> dict[str, Names]:
+    """By top, from the first reading that has them. Rows that pass no `transform` are as those that came out of one."""
+    found = ({**each.columns, **(each.reshaped if transform else {})} for each in reversed(list(readings)))
+    return {top: names for columns in found for top, names in columns.items()}
 
 
 def size_names(readings: Iterable[Reading]) -> dict[str, str]:

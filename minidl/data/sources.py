@@ -27,7 +27,7 @@ def from_arrays(
 
     `sizes` has an array, or a key of `arrays`, for each top that is padded.
     """
-    names, tops = column_names(like), list(arrays) if tops is None else tops
+    names, tops = column_names(like, options.get("transform")), list(arrays) if tops is None else tops
     parts = {top: as_part(f"{name}, array {top!r}", arrays[top], names.get(top)) for top in tops}
     sizes = {top: given for top, given in (sizes or {}).items() if top in tops}
     keys = {top: given for top, given in sizes.items() if isinstance(given, str)}
@@ -50,14 +50,14 @@ def from_hdf5(
     decode: bool = True,
     like: Sequence[Reading] = (),
     sizes: Mapping[str, str] | None = None,
-    remembered: bool = False,
     **options: Any,
 ) -> Dataset:
     """A dataset over an HDF5 file, a list file, a glob or a list of paths. Each file's header is checked now."""
     paths = {top: (datasets or {}).get(top, top) for top in tops}
-    files, names, decode = find_files(source), column_names(like), decode and not is_format_1(like)
+    files, names = find_files(source), column_names(like, options.get("transform"))
+    decode = decode and not is_format_1(like)
     sizes = {top: (datasets or {}).get(inner, inner) for top, inner in (sizes or {}).items() if top in tops}
-    shards = [open_parts(file, paths, matlab, sizes, remembered) for file in files]
+    shards = [open_parts(file, paths, matlab, sizes) for file in files]
     for parts in shards:
         _line_up(list(parts.values()), "Leave out matlab=True." if matlab else "Give the data layer matlab=True.")
     columns = {top: Column([parts[top] for parts in shards], Conversion(names.get(top), decode)) for top in tops}
@@ -113,7 +113,7 @@ def _bare_source(source: Any, tops: Sequence[str], readings: Sequence[Reading], 
             raise ConfigError(f"The net's data layers read {top!r} from {choices}. {ask.format('datasets=…')}")
     if not all(isinstance(each, str) for each in (sizes or {}).values()):
         raise ConfigError('For rows from a file, sizes= names datasets in it, as in sizes={"data": "n_samples"}.')
-    options: dict[str, Any] = {"sizes": size_names(readings) if sizes is None else sizes, "remembered": sizes is None}
+    options: dict[str, Any] = {"sizes": size_names(readings) if sizes is None else sizes}
     for option in ("matlab", "decode"):
         given = {bool(getattr(each, option)) for datasets, each in of_files if datasets.keys() & tops or not datasets}
         if len(given) > 1 and not (option == "decode" and is_format_1(readings)):

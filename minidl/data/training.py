@@ -47,8 +47,10 @@ class TrainingData:
             if not self.dataset.rows_given:
                 checks.refuse_blank_ends(self.dataset.columns)
             for top in tops:
-                if top in self.dataset.shapes and top not in offsets:
-                    self._refuse_lost_spread(top)
+                if top in self.dataset.shapes:
+                    self._refuse_lost_digits(top)
+                    if top not in offsets:
+                        self._refuse_lost_spread(top)
         self._checked = True
 
     def stream(self, seed: int, iteration: int = 0, part: slice | None = None, values: int = 2**19) -> Stream:
@@ -126,6 +128,22 @@ class TrainingData:
         if (bad := self.dataset.bad_rows(self.dataset.read(numbers), numbers)) is not None:
             self._unsampled |= set(numbers[bad].tolist())
         return sorted(self._unsampled)
+
+    def _refuse_lost_digits(self, top: str) -> None:
+        """Times in nanoseconds may vary too little even for float64."""
+        dataset, column = self.dataset, self.dataset.columns[top]
+        if (
+            column.is_whole
+            and column.exceeds_float32
+            and not (column.free or dataset.transform or top in dataset.labels)
+        ):
+            numbers = precision.sample_rows(dataset.selected, column.size)
+            sample = column.take(numbers, np.empty((len(numbers), *column.shape), np.int64))
+            if ((span := np.ptp(sample, axis=0)) > 0)[span < 10 * precision.noise(sample[0] * 1.0)].any():
+                raise DataError(
+                    f"{column.stored[0].name} has whole numbers that vary too little beside their size even for "
+                    "float64, so that would be lost. Subtract an offset from them."
+                )
 
     def _refuse_lost_spread(self, top: str) -> None:
         if (sample := self.dataset.spread_of(top)) is None:

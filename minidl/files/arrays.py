@@ -34,6 +34,11 @@ class Array:
     dtype: np.dtype
     blocks: Iterator[np.ndarray]
     columns: Sequence[str] | None = None  # a name for each value of a row
+    sizes: np.ndarray | None = None  # each row's, if they differ along the last axis. Then the blocks are `RAGGED`.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) if self.sizes is None else int(self.sizes.prod(axis=1).sum())
 
 
 @contextmanager

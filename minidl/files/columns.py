@@ -40,13 +40,21 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
     rest = [k for k in range(len(table.names)) if k not in taken]
     empty = [k for k in rest if not table.names[k] and not any(row[k].strip() for row in table.head)]
     rest, notes = sorted({*rest} - {*empty}), []
-    if rest[:1] == [0] and rest[1:] and any(table.names) and not table.names[0] and 0 not in kept and _is_id(table, 0):
-        notes.append("Left out column 1, which has no name and only tells the rows apart. To keep it, give --keep 1.")
-        rest.remove(0)
+    for k in rest[:-1] if any(table.names) else ():  # pandas names its old index so when it reads a table back
+        if (
+            (re.fullmatch(r"Unnamed: 0(\.\d+)*", table.names[k]) or not (k or table.names[k]))
+            and k not in kept
+            and _is_id(table, k)
+        ):
+            notes.append(
+                f"Left out column {k + 1}, which has no name and only tells the rows apart. "
+                f"To keep it, give --keep {k + 1}."
+            )
+            rest.remove(k)
     ids = [k for k in rest if k not in kept and _ID_NAME.fullmatch(table.names[k]) and _is_id(table, k)]
     _check_readable(table, labels + (named or rest))  # first, since one that cannot be read may hold the labels
     if label is None:
-        labels = _label_columns(table, [k for k in rest if k not in ids], inputs, only_labels=bool(named))
+        labels = _label_columns(table, [k for k in rest if k not in ids], inputs, bool(named), table.is_padded(options))
         if labels and table.names[labels[0]] != "label":
             notes.append(f"Took {table.title(labels[0])} for the labels. To choose, give --label.")
     words = [k for k in ids if table.holds_words(k) and not named]
@@ -54,10 +62,12 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
     data = named or [k for k in rest if k not in labels + words]
     if not data and not labels:
         raise ConfigError(f"No column of {table.origin} is left to pack.")
+    if inputs and not named and len(data) == math.prod(inputs.shape):  # the net was trained with them
+        kept, ids = kept + ids, []
     notes += [
         f"The data include {table.title(k)}. If it only tells the rows apart, give --drop {k + 1}."
         for k in data
-        if k not in ids + kept and re.fullmatch("index|unnamed: 0|.*id", table.names[k].lower()) and _is_id(table, k)
+        if k not in ids + kept and re.fullmatch("index|.*id", table.names[k].lower()) and _is_id(table, k)
     ]
     labels = [] if inputs and not inputs.labelled else labels
     _check_readable(table, labels)
@@ -86,7 +96,9 @@ def _is_id(table: Table, column: int) -> bool:
     return len(set(cells)) == len(cells) and all(_WHOLE.fullmatch(cell) or not is_number(cell) for cell in cells)
 
 
-def _label_columns(table: Table, columns: list[int], inputs: Inputs | None, only_labels: bool) -> list[int]:
+def _label_columns(
+    table: Table, columns: list[int], inputs: Inputs | None, only_labels: bool, padded: bool
+) -> list[int]:
     """With `only_labels`, the data are not among the `columns`."""
 
     def is_classes(k: int, whole: bool) -> bool:
@@ -105,8 +117,9 @@ def _label_columns(table: Table, columns: list[int], inputs: Inputs | None, only
     if not found and table.usual_label in columns and table.usual_label:
         return [table.usual_label]
     found = found or [k for k in columns if is_classes(k, whole=False)]
-    if not found and table.usual_label == 0 and [k for k in columns if is_classes(k, whole=True)] == [0]:
-        return [0]
+    if not found and (table.usual_label == 0 or (padded and not any(table.names))):
+        full = (k for k in columns if not padded or len(table.cells(k)) == len(table.head))
+        found = [0] if [k for k in full if is_classes(k, whole=True)] == [0] else []
     if len(found) == 1 or (inputs and not inputs.labelled):
         return found
     titles = ", ".join(table.title(k) for k in found[:5] or [columns[0], columns[-1]])

@@ -1,11 +1,12 @@
 """A table's rows as arrays of data and labels."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
 
+from minidl.data import ragged
+from minidl.data.checks import missing
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
 from minidl.files.arrays import Array
@@ -31,17 +32,29 @@ def table_arrays(
     notes += [*table.notes, *roles.notes]
     columns, bad_count, first_bad = roles.data + roles.labels, 0, None
     as_numbers = roles.data if labels.is_text else columns
+    is_padded, shapes = table.is_padded(options) and not ids, list[np.ndarray]()
     for block in table.blocks(as_numbers, roles.labels + roles.ids + roles.empty):
         values, names = _values(table, block, roles, as_numbers, labels, ids)
-        places, missing = block.places, np.isnan(values) & ~np.isin(columns, [*ids])
-        if (bad := missing.any(axis=1)).any():
-            row, k = np.argwhere(missing)[0]
+        places, absent = block.places, np.isnan(values) & ~np.isin(columns, [*ids])
+        rows = values[:, : len(roles.data)]
+        if roles.data and (is_padded or block.series):
+            rows = ragged.of(map(_unpadded, block.series or rows) if is_padded else block.series)
+            gaps = ragged.rows_with(rows, missing)
+            absent[:, : len(roles.data)] = gaps[:, None] & (absent[:, : len(roles.data)] | bool(block.series))
+        if (bad := absent.any(axis=1)).any():
+            row, k = np.argwhere(absent)[0]
             if options.on_bad_row == "raise":
-                raise _missing(table.at(places[row], columns[k]), labels.is_text and k >= len(roles.data))
+                at = f"{table.origin}, line {places[row]}" if block.series else table.at(places[row], columns[k])
+                raise _missing(at, labels.is_text and k >= len(roles.data))
             bad_count, first_bad = bad_count + bad.sum(), places[row] if first_bad is None else first_bad
             if options.on_bad_row == "skip":
-                values, names, places = values[~bad], names[~bad], places[~bad]
-        data.add_numbers(values[:, : len(roles.data)])
+                values, rows, names, places = values[~bad], rows[~bad], names[~bad], places[~bad]
+        if rows.dtype != ragged.RAGGED:
+            data.add_numbers(rows)
+        elif len(rows):
+            shapes.append(ragged.sizes_of(rows))
+            positions = np.concatenate([np.atleast_2d(row).T for row in rows["row"]])
+            data.add_numbers(np.where(missing(positions), np.nan, positions))
         labels.add(values[:, len(roles.data) :], names, places)
         advance()
     if bad_count:
@@ -53,21 +66,46 @@ def table_arrays(
         """A net's inputs are in its own order already."""
         return np.array(table.unique_names(), object)[chosen].tolist() if any(table.names) and not inputs else None
 
-    arrays = {}
-    if (kept := ~np.isin(roles.data, [*ids])).any():
+    arrays, count = {}, labels.rows
+    if shapes:
+        sizes = np.concatenate(shapes)
+        dtype = np.dtype(np.float64 if data.needs_float64().any() else np.float32)
+        shortest, longest = sizes[:, -1].min(), sizes[:, -1].max()
+        shape, varies = (count, *sizes.max(axis=0).tolist()), shortest < longest
+        arrays["data"] = Array(
+            table.origin, shape, dtype, _series(data, shapes, varies), sizes=sizes if varies else None
+        )
+        if is_padded and not inputs:
+            notes.append(
+                f"Took missing values at a row's end for padding, so the rows are {shortest:,} to {longest:,} long. "
+                "If they are gaps, give --no-padded."
+            )
+    elif (kept := ~np.isin(roles.data, [*ids])).any():
         chosen = np.compress(kept, roles.data).tolist()
-        shape = table.shape if table.shape and math.prod(table.shape) == len(chosen) else (len(chosen),)
         blurred = np.compress(kept & data.needs_float64(), roles.data)
         blocks = data.blocks() if kept.all() else (x[:, kept] for x in data.blocks())
         dtype = np.dtype(np.float64 if blurred.size else np.float32)
-        arrays["data"] = Array(table.origin, (data.rows, *shape), dtype, blocks, titles(chosen))
+        arrays["data"] = Array(table.origin, (count, len(chosen)), dtype, blocks, titles(chosen))
         if blurred.size and not inputs:
             notes.append(f"The data are float64, as float32 would blur {table.title(blurred[0])}. Use md.Standardize.")
     if roles.labels:
         several = roles.labels if len(roles.labels) > 1 else []
-        shape = (data.rows, len(several)) if several else (data.rows,)
+        shape = (count, len(several)) if several else (count,)
         arrays["label"] = Array(table.origin, shape, *labels.stored(notes), titles(several))
     return arrays
+
+
+def _unpadded(row: np.ndarray) -> np.ndarray:
+    """A row with nothing in it stays as it is, and is bad."""
+    present = np.flatnonzero(~np.isnan(np.atleast_2d(row)).all(axis=0))
+    return row[..., : present[-1] + 1] if len(present) else row
+
+
+def _series(data: Spill, shapes: Sequence[np.ndarray], varies: bool) -> Iterator[np.ndarray]:
+    for positions, sizes in zip(data.blocks(), shapes, strict=True):
+        pieces = np.split(positions, np.cumsum(sizes[:-1, -1]))
+        rows = [piece.T.reshape(size) for piece, size in zip(pieces, sizes, strict=True)]
+        yield ragged.of(rows) if varies else np.stack(rows)
 
 
 def _values(
@@ -111,6 +149,7 @@ def _parsed(table: Table, places: np.ndarray, values: np.ndarray, columns: list[
 
 def _missing(at: str, is_word: bool) -> DataError:
     fix = "--text-labels if a word such as NA is a class" if is_word else "--on-bad-row keep to store NaN"
+    fix += "" if is_word else ", or --padded if it pads the end of a shorter row"
     problem = "the label is missing" if is_word else "the value is missing, or beyond float32"
     return DataError(f"{at}: {problem}. Fix it, or give --on-bad-row skip to leave out such rows, or {fix}.")
 

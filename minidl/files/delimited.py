@@ -34,8 +34,10 @@ def read_text(stream: Any, origin: str, options: Options, inputs: Inputs | None)
             break
     lines = itertools.chain(start, lines)
     if start and (reader := tagged.reader_for(start[-1][1])):
-        names, lines, facts = reader(((number, line.strip()) for number, line in lines), origin)
-        return _table(lines, origin, names, ",", Numbers("."), options, **facts)
+        if isinstance(contents := reader(((number, line.strip()) for number, line in lines), origin), Table):
+            return contents
+        names, lines = contents
+        return _table(lines, origin, names, ",", Numbers("."), options, usual_label=len(names) - 1)
 
     head = _head(lines)
     layout = find_layout([line for _, line in head], origin, options, inputs.names if inputs else ())
@@ -55,7 +57,7 @@ def _table(
     if not (head := _head(rows)):
         raise DataError(f"{origin} holds a header, but no rows.")
     cells = [cells for _, cells in records((text for _, text in head), delimiter, origin, head[0][0] - 1)]
-    absent = [""] if options.text_labels or facts.get("text_labels") else MISSING
+    absent = [""] if options.text_labels else MISSING
 
     def blocks(as_numbers: list[int], as_text: list[int]) -> Iterator[Block]:
         numbers.mark = numbers.mark or shown_mark(row[k] for row in cells for k in as_numbers)

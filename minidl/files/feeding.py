@@ -10,13 +10,17 @@ from typing import Any
 import h5py
 
 from minidl.arguments import as_path
+from minidl.data import ragged
+from minidl.data.hdf5_rows import holds_rows
 from minidl.data.opening import opened
+from minidl.data.reading import size_names
 from minidl.errors import MinidlError
 from minidl.files import frames
 from minidl.files.packing import is_table, write_packed
 from minidl.files.table import Columns, Inputs, Options
 from minidl.layers import HDF5Data
 from minidl.layers.data import DataLayer
+from minidl.layers.preprocessing import tops_with_missing
 from minidl.net import Net, core_of
 from minidl.text import say, shown
 
@@ -31,6 +35,7 @@ def data_layer(
     paths = {top: path for layer in own for top, path in (getattr(layer, "datasets", None) or {}).items()}
     matlab, decode = getattr(own[0], "matlab", False), getattr(own[0], "decode", True) is True
     usual: dict[str, Any] = {"batch_size": 100, "matlab": matlab, "decode": decode}
+    usual["sizes"] = {top: name for top, name in size_names(core_of(net).readings).items() if top in tops}
     datasets = paths | dict(datasets or {})
     return HDF5Data(name=f"{phase} rows", source=source, tops=tops, datasets=datasets, phase=phase, **usual | options)
 
@@ -43,7 +48,7 @@ def needs_packing(layer: HDF5Data) -> bool:
         return is_table(path)
     with opened(path) as file:
         inner = (layer.datasets or {}).get(layer.tops[0], layer.tops[0]).strip("/")
-        if isinstance(item := file.get(inner), h5py.Dataset):
+        if isinstance(item := file.get(inner), h5py.Dataset) or holds_rows(item):
             return bool(frames.fields_of(item))
         values, tables = frames.contents(file)
         return len(tables) == 1 and inner not in values
@@ -62,7 +67,10 @@ def packed_for(
     names = [core.columns.get(top, ()) for top in tops]
     inputs = Inputs(tuple(core.test.shapes[tops[0]]), names[0], labelled and len(tops) > 1)
     classes = net.classes.get(tops[-1]) if isinstance(net.classes, dict) else net.classes
+    varies, gaps = ragged.varies({"data": inputs.shape}), bool(tops_with_missing(core.test.layers, not labelled))
     options = Options(
+        padded=varies or (False if gaps else None),
+        on_bad_row="keep" if gaps else "raise",
         label=label or (names[1] if inputs.labelled else None) or None,
         text_labels=bool(inputs.labelled and classes and isinstance(classes[0], str)),
     )
@@ -72,7 +80,8 @@ def packed_for(
             notes = write_packed([path], packed, options, progress, inputs=inputs)
             if notes and progress:
                 say("\n".join(notes))
-            yield replace(layer, source=packed, datasets=dict(zip(tops, ("data", "label"), strict=False)), matlab=False)
+            datasets = dict(zip(tops, ("data", "label"), strict=False))
+            yield replace(layer, source=packed, datasets=datasets, matlab=False, sizes=None)
         except MinidlError as error:
             hint = " The options for tables are those of `minidl pack`: pack the file first." * (" --" in str(error))
             error.args = (str(error).replace(shown(packed), shown(path)) + hint * (not packed.exists()),)

@@ -19,6 +19,7 @@ from minidl.files.table import Block, Table
 from minidl.text import brief, shown
 
 HEAD_ROWS = 200
+MOST_DATASETS = 20
 _PICKLED = (
     "pickled Python objects, which minidl does not unpickle, since that can run code. "
     'Save the frame with to_hdf(…, format="table") or to_csv'
@@ -54,12 +55,16 @@ def contents(file: h5py.File) -> tuple[list[str], list[str]]:
     file.visit_links(links.append)
     hidden = ("#", "uns/", "uns.") if "obs" in file and "var" in file else ("#",)
     frame = "/"  # the group of the DataFrame that is being visited
-    for name in (each for each in links if not each.startswith(hidden) and "/_i_" not in f"/{each}"):
+    rows = "/"  # likewise, a group that holds a dataset for each row
+    for name in (each for each in links if not each.startswith((*hidden, rows)) and "/_i_" not in f"/{each}"):
         item, in_frame = file.get(name), name.startswith(frame)
         if isinstance(item, h5py.Group):
             if "pandas_type" in item.attrs and not in_frame:
                 frame = f"{name}/"
                 tables.append(name)
+            elif not in_frame and _looks_like_rows(item):
+                rows = f"{name}/"
+                values.append(name)
         elif in_frame and not re.fullmatch(r"table|(block\d+_)?values", name.removeprefix(frame)):
             continue
         elif fields := fields_of(item):
@@ -68,6 +73,14 @@ def contents(file: h5py.File) -> tuple[list[str], list[str]]:
         elif item is None or not ((in_frame and "PSEUDOATOM" in item.attrs) or _NO_VARIABLE in _text(item, "NAME")):
             values.append(name)
     return values, tables
+
+
+def _looks_like_rows(group: h5py.Group) -> bool:
+    """Whether its members are datasets of one rank, and are either numbered or too many to be anything else."""
+    if len(group) < 2 or (len(group) <= MOST_DATASETS and len({re.sub(r"\d+", "", name) for name in group}) > 1):
+        return False
+    some = [group.get(name) for name in itertools.islice(group, 2 * MOST_DATASETS)]
+    return all(isinstance(each, h5py.Dataset) and not fields_of(each) and each.ndim == some[0].ndim for each in some)
 
 
 def fields_of(item: Any) -> tuple[str, ...] | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minidl.arguments import PathLike, as_path, checked
-from minidl.data import from_hdf5, kinds
+from minidl.data import from_hdf5, kinds, ragged
 from minidl.data.checks import missing
 from minidl.data.column import Column
 from minidl.data.files import find_files
@@ -102,7 +102,9 @@ def describe_data(source: Path, notes: list[str], progress: bool, name: Path | N
     for each, facts in datasets.items():
         facts["first_bad_rows"] = [at.replace(shown(source), shown(name or source)) for at in facts["first_bad_rows"]]
         figures = ["" if facts[key] is None else f"{facts[key]:.6g}" for key in FIGURES]
-        rows.append([each, str(tuple(facts["shape"])), facts["type"], *figures, f"{facts['bad_rows']:,}"])
+        ranges = iter(facts.get("sizes", ()))
+        shape = tuple("{} to {}".format(*next(ranges)) if size is None else size for size in facts["shape"])
+        rows.append([each, str(shape).replace("'", ""), facts["type"], *figures, f"{facts['bad_rows']:,}"])
         details += _balance(each, facts["classes"]) + [
             f"A missing value or infinity in {at}" for at in facts["first_bad_rows"]
         ]
@@ -117,10 +119,10 @@ def _measured(column: Column, advance: Advance) -> dict[str, Any]:
     bad_rows: list[int] = []
     classes: Counter[Any] | None = Counter() if column.size == 1 else None
     for block in column_blocks(column):
-        absent = missing(block) | (block == "") if block.dtype == TEXT else missing(block)
-        bad = start + np.flatnonzero(absent.reshape(len(block), -1).any(axis=1))
+        is_bad = ragged.rows_with(block, _absent) | (ragged.sizes_of(block) == 0).any(axis=1)
+        bad, values = start + np.flatnonzero(is_bad), ragged.flat(block).ravel()
         bad_count, bad_rows = bad_count + len(bad), [*bad_rows, *bad[:BAD_ROWS_NAMED]][:BAD_ROWS_NAMED]
-        values = block[~absent] if len(bad) else block.ravel()
+        values = values[~_absent(values)] if len(bad) else values
         start += len(block)
         advance(start / len(column))
         if values.size and values.dtype != TEXT:
@@ -130,15 +132,21 @@ def _measured(column: Column, advance: Advance) -> dict[str, Any]:
             classes += count_values(values)
             if len(classes) > MOST_CLASSES or any(isinstance(each, float) for each in classes):
                 classes = None
+    sizes = column.sizes
     figures = [least, most, moments.mean.item(), moments.deviation.item()] if moments else [None] * 4
     return {
-        "shape": [len(column), *column.shape],
+        "shape": [len(column), *(None if axis in column.free else size for axis, size in enumerate(column.shape))],
+        **({} if sizes is None else {"sizes": [[int(sizes[:, k].min()), column.shape[k]] for k in column.free]}),
         "type": ", ".join(sorted({"text" if column.dtype == TEXT else part.dtype.name for part in column.parts})),
         **dict(zip(FIGURES, figures, strict=True)),
         "bad_rows": bad_count,
         "first_bad_rows": [column.where(row) for row in bad_rows],
         "classes": dict(sorted(classes.items())) if classes else None,
     }
+
+
+def _absent(values: np.ndarray) -> np.ndarray:
+    return missing(values) | (values == "") if values.dtype == TEXT else missing(values)
 
 
 def _balance(name: str, classes: dict[Any, int] | None) -> list[str]:
@@ -186,7 +194,9 @@ def _net_facts(net: Net) -> dict[str, Any]:
     return {
         "parameters": {name: list(shape) for name, shape in net.parameters.shapes.items()},
         "layers": [{"name": each.name, "type": type_name(each), "phase": each.phase} for each in net.layers],
-        "inputs": {top: list(shape) for top, shape in core_of(net).train.shapes.items()},
+        "inputs": {
+            top: list(shape) for top, shape in ragged.resized(core_of(net).train.shapes, lambda _: None).items()
+        },
         "classes": net.classes,
     }
 

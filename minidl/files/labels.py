@@ -34,6 +34,10 @@ class Labels:
         self._counts = Counter[int]()
         self._ends: list[tuple[int, int]] = []  # the places and codes of the first and last rows
 
+    @property
+    def rows(self) -> int:
+        return self._numbers.rows
+
     def tidied(self, cells: np.ndarray) -> np.ndarray:
         """Text as it is stored, which is empty for a missing label."""
         if len(self._codes) > MOST_VALUES:  # these are quantities, and their text is not needed
@@ -99,9 +103,9 @@ class Labels:
             return values
         first: dict[float, tuple[str, object]] = {}
         for name, number, value in zip(self._codes, exact, values.tolist(), strict=True):
-            # 1 and 1.0 are one label, but 7 and 007, or 1.1 and 1.10, are two.
+            # 1 and 1.0 are one label, but 7 and 007, 1.1 and 1.10, or 100 and 1E2, are two.
             digits = number if number == number.to_integral_value() else number.as_tuple()
-            spelling = digits, re.findall(r"^0+(?=\d)", name)
+            spelling = digits, re.findall(r"^0+(?=\d)|^\d+[eE]\d+$", name)
             other, its_spelling = first.setdefault(value, (name, spelling))
             if its_spelling != spelling:
                 notes.append(

@@ -14,9 +14,9 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from minidl.arguments import PathLike, as_path, checked, listed
+from minidl.arguments import CallError, PathLike, as_path, checked, listed
 from minidl.atomic import refuse_input, replacing
-from minidl.data import from_hdf5, kinds
+from minidl.data import from_hdf5, kinds, ragged
 from minidl.data.checks import missing
 from minidl.data.opening import opened as opened_hdf5, reading
 from minidl.errors import ConfigError, DataError, did_you_mean
@@ -52,9 +52,13 @@ def pack(
     means that there are no labels, and `keep` keeps an ID in the data. `skip` lines are passed over. `header`,
     `delimiter`, `decimal` and `encoding` are read from the file unless they are given. `text_labels` keeps labels as
     text even if they look like numbers. A row with a missing value is an error, or with `on_bad_row="skip"` is left
-    out, or with `"keep"` holds NaN.
+    out, or with `"keep"` holds NaN. With `padded`, missing values at a row's end are cut off, as they are by default
+    in the UCR archive's tables. Rows of different lengths go into a variable-length dataset.
     """
     sources = [as_path(each, "source") for each in listed(source)]
+    for name in table.keys() - vars(Options()):
+        known = [*vars(Options()), "datasets", "shape", "force", "progress"]
+        raise CallError(f"pack has no argument {brief(name)}. {did_you_mean(name, known)}")
     path, options = free_path(output, HDF5_SUFFIXES, force, sources), Options(**table)
     if len(sources) not in (1, 2):
         raise ConfigError(f"pack takes one file, or one of data and one of labels, not {len(sources)}.")
@@ -78,10 +82,12 @@ def write_packed(
         for source, role in zip(sources, [None] if len(sources) == 1 else ["data", "label"], strict=True):
             with bar(f"Reading {shown(source)}", progress) as advance:
                 arrays |= reader.read(source, role, options, advance)
-        if inputs and "data" in arrays and math.prod(arrays["data"].shape[1:]) == math.prod(inputs.shape):
-            shape = inputs.shape or None
+        if inputs and (data := arrays.get("data")):
+            free = data.sizes is not None or ragged.varies({"data": inputs.shape})
+            wanted = (*inputs.shape[:-1], data.shape[-1]) if free else inputs.shape
+            shape = wanted if wanted and math.prod(wanted) == math.prod(data.shape[1:]) else None
         arrays = _chosen(arrays, datasets, shape, reader.notes)
-        size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
+        size = sum(array.size * array.dtype.itemsize for array in arrays.values())
         if size > (free := shutil.disk_usage(partial.parent).free):
             raise DataError(f"{shown(path)} needs {size:,} bytes, by its source's header, and {free:,} are free.")
         with bar(f"Writing {shown(path)}", progress) as advance:
@@ -106,7 +112,7 @@ class _Reader:
         """`role` is the dataset that this file is to give, if there are two files."""
         origin, (stream, done) = shown(path), opened(path, self._stack)
         kind = kinds.kind_of(path) if path.is_file() else None  # a pipe can be read only once
-        if kind == kinds.HDF5 and {*self._keys} - {"data", "label"}:
+        if kind == kinds.HDF5 and self._keys and ({*self._keys} - {"data", "label"} or not _has_table(path)):
             arrays: dict[str, Array] | None = {key: _dataset(path, key, self._output) for key in self._keys}
         else:
             arrays = arrays_in(stream, origin, self._scratch)
@@ -148,13 +154,19 @@ def _refuse_other(kind: str | None, stream: Any, origin: str) -> None:
         raise DataError(f"{origin} is {kind}. pack reads CSV, TSV, .arff, .ts, .npy, .npz and IDX. {fix}.")
 
 
+def _has_table(path: Path) -> bool:
+    with opened_hdf5(path) as file:
+        return bool(frames.contents(file)[1])
+
+
 def _dataset(path: Path, key: str, output: Path) -> Array:
     """A dataset of an HDF5 file, or a field of one."""
     with opened_hdf5(path) as file:
         categories = frames.categories(file, key)
     dataset = from_hdf5(path, [key], {key: key if categories is None else f"{key}/codes"})
     refuse_input(output, dataset.files, ConfigError)
-    column = dataset.columns[key].widened()
+    if (column := dataset.columns[key].widened()).free:
+        raise DataError(f"{column.parts[0].name} has rows of different sizes. HDF5Data reads them with no packing.")
     blocks, is_text = column_blocks(column), categories is not None or column.dtype == object
     if categories is not None:
         blocks = (np.array([*categories, ""])[each] for each in blocks)  # -1 is a missing value
@@ -193,6 +205,9 @@ def _chosen(
     if shape is not None:
         if data is None:
             raise ConfigError("--shape is for the dataset 'data', and there is none. Give --dataset data=KEY.")
+        if data.sizes is not None and (math.prod(shape[:-1]) != math.prod(data.shape[1:-1]) or not shape):
+            raise ConfigError(f"The rows of {data.origin} differ in length, so --shape can only add axes, as in 1,-1.")
+        shape = (*shape[:-1], data.shape[-1]) if data.sizes is not None or [*shape[-1:]] == [-1] else shape
         if min(shape, default=0) < 1 or math.prod(shape) != math.prod(data.shape[1:]):
             count = math.prod(data.shape[1:])
             raise ConfigError(f"A row of {data.origin} has {count:,} values, which do not make {tuple(shape)}.")
@@ -202,16 +217,24 @@ def _chosen(
 
 def _write(path: Path, arrays: Mapping[str, Array], advance: Advance) -> None:
     """Contiguous and uncompressed, which trains fastest. Before HDF5 1.8, an attribute held only 4,000 names."""
-    total, done = sum(math.prod(array.shape) for array in arrays.values()), 0
+    total, done = sum(array.size for array in arrays.values()), 0
     with path.open("w+b") as stream, h5py.File(stream, "w", libver=("v108", "v108")) as file:
         for name, array in arrays.items():
             is_text = array.dtype.kind in "UT"
             dtype = h5py.string_dtype() if is_text else array.dtype.newbyteorder("=")
-            dataset, start = file.create_dataset(name, array.shape, dtype), 0
+            shape = array.shape if array.sizes is None else array.shape[:-1]
+            stored = dtype if array.sizes is None else h5py.vlen_dtype(dtype)
+            dataset, start = file.create_dataset(name, shape, stored), 0
             if array.columns:
                 dataset.attrs.create("columns", array.columns, dtype=h5py.string_dtype())
             for values in array.blocks:
-                block = np.asarray(values, dtype).reshape(-1, *array.shape[1:])
-                dataset[start : start + len(block)] = block
-                start, done = start + len(block), done + block.size
-                advance(done / total)
+                if array.sizes is None:
+                    block = np.asarray(values, dtype).reshape(-1, *shape[1:])
+                    dataset[start : start + len(block)] = block
+                else:  # by assignment, h5py would take channels of equal length for one more axis
+                    channels = (np.array(each, dtype) for row in values["row"] for each in np.atleast_2d(row))
+                    block = np.fromiter(channels, object).astype(stored).reshape(-1, *shape[1:])
+                    dataset.write_direct(block, dest_sel=np.s_[start : start + len(block)])
+                start += len(block)
+                advance((done + array.size * start / shape[0]) / total)
+            done += array.size

@@ -13,6 +13,7 @@ import numpy as np
 
 from minidl.arguments import PathLike, checked
 from minidl.atomic import replacing
+from minidl.data import ragged
 from minidl.errors import ConfigError, DataError
 from minidl.files.feeding import data_layer, needs_packing, packed_for
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
@@ -32,6 +33,7 @@ def write_predictions(
 
     `data` may also be the path of a table, whose columns are matched by name.
     For a classifier, .csv and .h5 also get `class`, as `net.classify` gives it.
+    Results of different sizes need .h5, and go into a group with a dataset for each row.
     """
     core = core_of(net)
     is_path = isinstance(data, str | os.PathLike)
@@ -43,10 +45,18 @@ def write_predictions(
     suffix, (rows, chunks) = path.suffix.lower(), core.predictor.in_chunks(data, top)
 
     def blocks(advance: Advance) -> Iterator[Block]:
-        done = 0
-        for _, predictions, classes in chunks:
-            yield _named({} if suffix == ".npy" else classes, "class") | _named(predictions, top or "prediction")
-            done += len(next(iter(predictions.values())))
+        """Rows of different sizes come by size, and wait here until none before them is missing."""
+        done, last, waiting = 0, 0, []
+        for places, predictions, classes in chunks:
+            block = _named({} if suffix == ".npy" else classes, "class") | _named(predictions, top or "prediction")
+            if suffix not in HDF5_SUFFIXES and any(y.dtype == ragged.RAGGED for y in block.values()):
+                raise ConfigError(f"The results differ in size from row to row, which {suffix} cannot hold. Write .h5.")
+            waiting.append((places, block))
+            done, last = done + len(places), max(last, places.max(initial=-1) + 1)
+            if done == last:
+                order = np.argsort(np.concatenate([places for places, _ in waiting]))
+                yield {name: np.concatenate([each[name] for _, each in waiting])[order] for name in block}
+                waiting.clear()
             advance(done / rows)
 
     with replacing(path, DataError, reads) as partial, bar("Predicting", progress) as advance:
@@ -57,7 +67,8 @@ def write_predictions(
     return rows
 
 
-def _named(results: Block, kind: str) -> Block:
+def _named(results: dict[str, Any], kind: str) -> Block:
+    results = {name: ragged.of(y) if isinstance(y, list) else y for name, y in results.items()}
     return {f"{name} {kind}" if len(results) > 1 else kind: y for name, y in results.items()}
 
 
@@ -105,7 +116,14 @@ def _write_hdf5(path: Path, blocks: Iterator[Block], rows: int) -> None:
         start = 0
         for block in blocks:
             for name, y in block.items():
-                dtype = h5py.string_dtype() if y.dtype.kind == "U" else y.dtype
                 name = name.replace("/", "_") if name != "." else "prediction"
-                file.require_dataset(name, (rows, *y.shape[1:]), dtype)[start : start + len(y)] = y.astype(dtype)
+                kind = ragged.rows_of(y)[0].dtype if y.dtype == ragged.RAGGED else y.dtype
+                dtype = h5py.string_dtype() if kind.kind == "U" else kind
+                if y.dtype == ragged.RAGGED:
+                    for number, row in enumerate(y["row"], start):
+                        file.create_dataset(
+                            f"{name}/{number:0{len(str(rows - 1))}}", data=row.astype(dtype), dtype=dtype
+                        )
+                else:
+                    file.require_dataset(name, (rows, *y.shape[1:]), dtype)[start : start + len(y)] = y.astype(dtype)
             start += len(y)

@@ -32,6 +32,7 @@ class Options(Checked):
     encoding: str | None = None
     key: str | None = None
     text_labels: bool | None = None
+    padded: bool | None = None
     on_bad_row: Literal["raise", "skip", "keep"] = "raise"
 
     def __post_init__(self) -> None:
@@ -61,6 +62,7 @@ class Block(NamedTuple):
     places: np.ndarray  # the number of each line or row
     numbers: np.ndarray  # or objects, if some are not plain numbers
     text: np.ndarray  # empty where a value is missing
+    series: Sequence[np.ndarray] = ()  # each row's `(channels, time)`, which the first column stands for
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,6 @@ class Table:
     label: Columns | None = None  # as the format declares it
     text_labels: bool = False  # likewise
     usual_label: int | None = None  # by the format's custom
-    shape: tuple[int, ...] | None = None  # of a row of data
     unreadable: Mapping[int, str] = field(default_factory=dict)  # what such a column holds
     notes: Sequence[str] = ()
 
@@ -112,6 +113,13 @@ class Table:
     def cells(self, column: int) -> list[str]:
         """Those of the first rows that hold something."""
         return [row[column].strip() for row in self.head if not is_missing(row[column])]
+
+    def is_padded(self, options: Options) -> bool:
+        """Whether missing values at a row's end are padding. Unless told, only in a table like the UCR archive's."""
+        if options.padded is not None or self.usual_label != 0:
+            return bool(options.padded)
+        count = 1 if options.on_bad_row == "raise" else 2  # one might be the gap that the user speaks of
+        return any([cell.strip().lower() for cell in row[-count:]] == ["nan"] * count for row in self.head)
 
     def holds_words(self, column: int) -> bool:
         """Where numbers are the majority, a word among them is a mistake to report."""

@@ -1,18 +1,23 @@
-"""Weka's ARFF and sktime's .ts, whose headers are lines of @tags. Their rows are rewritten as lines of CSV."""
+"""Weka's ARFF and sktime's .ts, whose headers are lines of @tags. Plain rows are rewritten as lines of CSV."""
 
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+
+import numpy as np
 
 from minidl.errors import DataError
-from minidl.files.cells import is_number, tidy
+from minidl.files import table
+from minidl.files.cells import Numbers, is_number, tidy
 from minidl.files.layout import joined
+from minidl.files.table import Block, Table
 from minidl.text import brief
 
 Lines = Iterator[tuple[int, str]]
-Contents = tuple[list[str], Lines, dict[str, Any]]  # the columns' names, the rows, and other arguments of `Table`
+Contents = Table | tuple[list[str], Lines]  # or the columns' names and the rows
+Series = Iterator[tuple[int, list[str], list[str]]]  # for each line its number, its channels and any label
 
+HEAD_ROWS = 20
 _TS_TAGS = "problemname|timestamps|missing|univariate|dimensions?|equallength|serieslength|classlabel|targetlabel"
 _QUOTED = r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\""""
 
@@ -39,10 +44,8 @@ def _read_ts(lines: Lines, origin: str) -> Contents:
         parts = line.split(":")
         return (parts[:-1], parts[-1:]) if labelled else (parts, [])
 
-    shape, rows = _series(((number, *split(line)) for number, line in lines if not is_comment(line)), origin)
     words = not all(map(is_number, tags.get("classlabel", [])[1:]))
-    facts = {"shape": shape, "label": "last" if labelled else (), "text_labels": words}
-    return [""] * (shape[0] * shape[1] + labelled), rows, facts
+    return _series(((n, *split(line)) for n, line in lines if not is_comment(line)), origin, labelled, words)
 
 
 def _read_arff(lines: Lines, origin: str) -> Contents:
@@ -66,12 +69,11 @@ def _read_arff(lines: Lines, origin: str) -> Contents:
     data = ((number, line) for number, line in lines if line and not line.startswith("%"))
     if series is None:
         rows: Lines = ((n, joined(cells(n, line)) if re.search("['\"{%]", line) else line) for n, line in data)
-        return names, rows, {"usual_label": len(names) - 1}
+        return names, rows
     if series or len(names) > 1:
         raise DataError(f"{origin} has other attributes beside its series and their class. Save it as .ts.")
     split = ((number, cells(number, line)) for number, line in data)
-    shape, rows = _series(((number, row[0].split(":"), row[1:]) for number, row in split), origin)
-    return [""] * (shape[0] * shape[1] + len(names)), rows, {"shape": shape, "label": "last" if names else ()}
+    return _series(((number, row[0].split(":"), row[1:]) for number, row in split), origin, bool(names), False)
 
 
 def _tags(lines: Lines, origin: str) -> Iterator[tuple[str, str]]:
@@ -86,22 +88,45 @@ def _tags(lines: Lines, origin: str) -> Iterator[tuple[str, str]]:
         yield found[1].lower(), found[2]
 
 
-def _series(rows: Iterator[tuple[int, list[str], list[str]]], origin: str) -> tuple[tuple[int, int], Lines]:
-    """From each row's channels and labels: the channels and length that all must have, and the rows as CSV."""
-    first = next(rows, None)
-    if first is None or not first[1]:
+def _series(rows: Series, origin: str, labelled: bool, words: bool) -> Table:
+    """A table with a column that stands for the series, and one of any labels."""
+    head, numbers = list(itertools.islice(rows, HEAD_ROWS)), Numbers(".")
+    if not head or not head[0][1]:
         raise DataError(f"{origin} holds a header, but no series.")
-    shape = len(first[1]), first[1][0].count(",") + 1
 
-    def as_line(number: int, channels: list[str], labels: list[str]) -> tuple[int, str]:
-        if (lengths := [channel.count(",") + 1 for channel in channels]) != [shape[1]] * shape[0]:
+    def values(number: int, channels: list[str], labels: list[str]) -> np.ndarray:
+        lengths, place = [channel.count(",") + 1 for channel in channels], f"{origin}, line {number}"
+        if lengths != lengths[:1] * len(head[0][1]) or len(labels) != labelled or not lengths:
             raise DataError(
-                f"{origin}, line {number} has series of the lengths {brief(lengths)}, but the file begins with "
-                f"{shape[0]} of length {shape[1]}. All need one length: pad, cut or resample them."
+                f"{place} has series of the lengths {brief(lengths)} and {len(labels)} labels. Each row needs "
+                f"{len(head[0][1])} of one length{', and a label' * labelled}: cut or resample them."
             )
-        return number, ",".join(channels) + (f",{joined(labels)}" if labels else "")
+        cells = ",".join(channels).split(",")
+        try:
+            return np.array(cells, float).reshape(len(channels), -1)
+        except ValueError:
+            parsed = numbers.parse(cells, lambda k: f"{place} holds {brief(cells[k])}", lambda k: "Fix or delete it.")
+            return parsed.reshape(len(channels), -1)
 
-    return shape, itertools.starmap(as_line, itertools.chain([first], rows))
+    def blocks(as_numbers: list[int], as_text: list[int]) -> Iterator[Block]:
+        rest = itertools.chain(head, rows)
+        while block := _some(rest):
+            series = [values(*row) for row in block]
+            cells = np.array([["0", *labels] for *_, labels in block], object)
+            yield Block(np.array([row[0] for row in block]), cells[:, as_numbers], cells[:, as_text], series)
+
+    first = [["0", *labels, ""][: 1 + labelled] for *_, labels in head]
+    return Table(
+        origin, [""] * (1 + labelled), first, blocks, numbers, label="last" if labelled else (), text_labels=words
+    )
+
+
+def _some(rows: Series) -> list[tuple[int, list[str], list[str]]]:
+    block, room = [], 8 * table.BLOCK_CELLS
+    while room > 0 and (row := next(rows, None)):
+        block.append(row)
+        room -= sum(map(len, row[1])) + 8
+    return block
 
 
 def _unescaped(text: str) -> str:

@@ -77,7 +77,7 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
     chunks = map(moments_of, data.shifted(offsets).chunks(runner_for, train.seed))
     moments = sum(chunks, next(chunks))
     mean = moments.mean if origin is None else origin + moments.mean
-    varies = moments.deviation > np.maximum(np.finfo(np.float32).tiny, precision.NOISE * abs(mean))
+    varies = moments.deviation > np.maximum(np.finfo(np.float32).tiny, precision.noise(mean))
     deviation = np.where(varies, moments.deviation, 1)
     if centre and origin is None and (abs(mean) > FAR_MEAN * deviation).any():
         mean = mean.astype(np.float32)  # as the data is, so it does not count as an offset

@@ -64,7 +64,11 @@ def test_a_missing_dataset_gets_a_list_of_those_in_the_file(tmp_path):
         file["lost"] = h5py.ExternalLink("nowhere.h5", "/x")
     with pytest.raises(DataError, match=r"no dataset 'data'.*'Data' \(5, 3\), 'meta/y' \(5,\).*Did you mean 'Data'"):
         on_disk(tmp_path / "a.h5")
-    for path, message in [("meta", "In a group, each dataset counts as a row"), ("lost", "a broken link"), ("Data/x", "no dataset")]:
+    for path, message in [
+        ("meta", "In a group, each dataset counts as a row"),
+        ("lost", "a broken link"),
+        ("Data/x", "no dataset"),
+    ]:
         with pytest.raises(DataError, match=message):
             on_disk(tmp_path / "a.h5", datasets={"data": path, "label": "meta/y"})
     assert len(on_disk(tmp_path / "a.h5", datasets={"data": "Data", "label": "/meta/y"})) == 5
