@@ -169,12 +169,14 @@ class Dataset:
             part.refuse_change()
 
     def precise(self) -> "Dataset":
-        """With float64 for those tops where, by a sample, float32 is coarse beside a column's spread."""
+        """With float64 for those tops where, by a sample, float32 is too coarse for whole numbers or a column."""
         columns = dict(self.columns)
         for top in () if self.format_1 else columns.keys() - self.labels.keys():
             if (wide := columns[top].widened()) is not columns[top]:
                 sample = ragged.stacked(wide.take(precision.sample_rows(self.selected, wide.size)), wide.free)
-                if sample.size and precision.worst_column(sample)[0] > precision.COARSE:
+                if sample.size and (
+                    (abs(sample) >= 2**24).any() or precision.worst_column(sample)[0] > precision.COARSE
+                ):
                     columns[top] = wide
         return self.changed(columns=columns)
 

@@ -105,7 +105,7 @@ class Labels:
         for name, number, value in zip(self._codes, exact, values.tolist(), strict=True):
             # 1 and 1.0 are one label, but 7 and 007, 1.1 and 1.10, or 100 and 1E2, are two.
             digits = number if number == number.to_integral_value() else number.as_tuple()
-            spelling = digits, re.findall(r"^0+(?=\d)|^\d+[eE]\d+$", name)
+            spelling = digits, re.findall(r"^0+(?=\d)|^\d+[eE][1-9]\d*$", name)
             other, its_spelling = first.setdefault(value, (name, spelling))
             if its_spelling != spelling:
                 notes.append(

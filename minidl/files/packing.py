@@ -14,12 +14,12 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from minidl.arguments import CallError, PathLike, as_path, checked, listed
+from minidl.arguments import PathLike, as_path, checked, listed
 from minidl.atomic import refuse_input, replacing
 from minidl.data import from_hdf5, kinds, ragged
 from minidl.data.checks import missing
 from minidl.data.opening import opened as opened_hdf5, reading
-from minidl.errors import ConfigError, DataError, did_you_mean
+from minidl.errors import CallError, ConfigError, DataError, did_you_mean
 from minidl.files import frames
 from minidl.files.arrays import Array, arrays_in, column_blocks, opened
 from minidl.files.converting import table_arrays

@@ -49,8 +49,10 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
     offsets = parameters.snapshot().offsets_among(step.variables())
     centre = next((parameters.centres[each] for each in alike if each in parameters.centres), None)
     if centre and (sample := data.spread_of(centre[0])) is not None:
-        error, mean, _ = precision.rounding(sample, (0, *axes))
-        if error.max() > precision.COARSE:  # so measure from the sample's mean
+        error, mean, deviation = precision.rounding(sample, (0, *axes))
+        coarse, unseen = error > precision.COARSE, deviation <= precision.noise(mean)  # other rows may vary
+        if (coarse | unseen).any():  # so measure from the sample's mean
+            mean = np.nan_to_num(mean)
             origin, offsets = mean, {centre[0]: mean.reshape(centre[1])}
 
     # Light work is quicker done in NumPy than compiled, and gives the same figures whatever the net's backend.
@@ -79,6 +81,9 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
     mean = moments.mean if origin is None else origin + moments.mean
     varies = moments.deviation > np.maximum(np.finfo(np.float32).tiny, precision.noise(mean))
     deviation = np.where(varies, moments.deviation, 1)
-    if centre and origin is None and (abs(mean) > FAR_MEAN * deviation).any():
+    if origin is not None:
+        is_rounded = (abs(mean) >= 2**24) | (origin != origin.astype(np.float32))
+        coarse |= unseen & varies & is_rounded & (2**-25 * abs(mean) > precision.COARSE * deviation)
+    if centre and (origin is None or not coarse.any()) and (abs(mean) > FAR_MEAN * deviation).any():
         mean = mean.astype(np.float32)  # as the data is, so it does not count as an offset
     return {each: mean if statistic == "mean" else deviation for each, statistic in alike.items()}

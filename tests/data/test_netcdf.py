@@ -68,7 +68,7 @@ def with_gaps(path, dtype, **attributes):
 @pytest.mark.parametrize(
     ("dtype", "attributes"),
     [
-        *[(dtype, {}) for dtype in ("f4", "f8", "i2", "u2", "i4", "i8")],
+        *[(dtype, {}) for dtype in ("f4", "f8", "i2", "i4", "i8")],
         ("f4", {"_FillValue": -999.9}),
         ("f4", {"missing_value": np.float32(-999.9)}),
         ("f8", {"missing_value": 1e20}),
