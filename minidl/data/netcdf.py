@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-# What netCDF puts where nothing was written, if there is no _FillValue. That of bytes and of uint16 is a saturated value.
+# What netCDF puts where nothing was written, if there is no _FillValue. For bytes and uint16 it is a value.
 DEFAULT_FILLS = {"f4": 1.875 * 2.0**122, "f8": 1.875 * 2.0**122, "i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63}
 DEFAULT_FILLS |= {"u4": 2**32 - 1, "u8": 2**64 - 2}
 _ATTRIBUTES = frozenset(["_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"])

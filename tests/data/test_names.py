@@ -99,3 +99,20 @@ def test_a_run_continued_on_another_order_of_columns_keeps_its_own(tmp_path):
     trained(classifier(source((FRAME, Y))), 5, snapshots=tmp_path / "run")
     continued = trained(classifier(source((TURNED, Y))), resume_from=tmp_path / "run")
     assert weights(continued) == weights(trained(classifier(source((FRAME, Y)))))
+
+
+def test_a_transform_that_drops_columns_leaves_predict_its_own():
+    x, y = rows()
+    table, options = pd.DataFrame(x, columns=[*"abc"]), {"transform": lambda batch, rng: {"data": batch["data"][:, :2]}}
+    with pytest.warns(UserWarning, match="transform of the test data"):
+        net = classifier(source((table, y), **options), source((table[[*"cba"]].copy(), y), phase="test", **options))
+    assert np.array_equal(net.predict(table[["a", "b"]]), net.predict(x[:, :2]))
+    assert net.evaluate()["loss"] == pytest.approx(net.evaluate((x[:, :2], y))["loss"])
+
+
+def test_one_column_goes_by_position_and_xarray_by_name():
+    xarray, (x, y) = pytest.importorskip("xarray"), rows()
+    table = pd.DataFrame(x, columns=[*"abc"])
+    net = classifier(source((table, pd.DataFrame({"y": y}))))
+    given = xarray.DataArray(table[[*"cab"]]), pd.DataFrame({"truth": y})
+    assert net.evaluate(given)["loss"] == pytest.approx(net.evaluate((x, y))["loss"])

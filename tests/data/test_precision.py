@@ -140,3 +140,22 @@ def test_masked_values_are_missing_whatever_their_type():
     net = classifier(source((np.eye(3), masked), on_bad_row="skip", phase=None), classes=[2**24, 2**24 + 1])
     assert net.evaluate().confusion.sum(axis=1).tolist() == [1, 1]
     assert len(values(source((masked[:, None], [0, 1, 0]), on_bad_row="skip"))) == 2
+
+
+def test_rounding_noise_is_no_spread():
+    x, y = rows(400)
+    x = np.c_[x, np.diff(np.arange(401) * 0.01)]
+    trained(classifier(source((x, y))))
+    assert standardized((x, y)).parameters["z/deviation"][3] == 1
+
+
+def test_times_that_vary_only_between_the_sampled_rows():
+    x = np.full((4000, 1), 1_700_000_007)
+    x[100:400] += 30
+    found = standardized((x, np.arange(4000) % 2)).predict(x, "z")
+    assert np.allclose(found, (x - x.mean()) / x.std(), atol=1e-4)
+
+
+def test_whole_numbers_that_even_float64_would_merge():
+    with pytest.raises(md.DataError, match="even for float64"):
+        trained(standardized((SECONDS + EPOCH * 10**9, Y)))
