@@ -9,6 +9,7 @@ import numpy as np
 from minidl.errors import DataError
 from minidl.graph import Blob, Shape
 from minidl.layers.counting import ClassPairs, Errors, column_starts, log_odds, rank_keys
+from minidl.layers.fields import Count, Integer, Number
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Metric, binary_labels, class_labels, matched
 
@@ -44,11 +45,7 @@ def _by_channel(x: np.ndarray) -> np.ndarray:
 class ClassMetric(Metric):
     """A metric of `bottoms=[scores, label]`. It leaves out `ignore_label`, and what a loss on that label ignores."""
 
-    ignore_label: int | None = None
-
-    def check(self) -> None:
-        if self.ignore_label is not None:
-            self.require_whole("ignore_label", least=-np.inf)
+    ignore_label: Integer | None = None
 
     def one_score_each(self, scores: Shape) -> bool:
         """Whether each score stands for a yes or no of its own, and not for one class among several."""
@@ -83,13 +80,8 @@ class Accuracy(ClassMetric):
     With `balanced=True` it is the mean recall of the classes that occur. Of equal scores the first wins.
     """
 
-    top_k: int = 1
+    top_k: Count = 1
     balanced: bool = False
-
-    def check(self) -> None:
-        super().check()
-        self.require_whole("top_k")
-        self.require_one_of("balanced", True, False)
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
         scores, label = self.cases(*values)
@@ -122,11 +114,9 @@ class BinaryAccuracy(Accuracy):
     With several labels in a row, `balanced=True` gives the mean of each label's balanced accuracy.
     """
 
-    threshold: float = 0.0
+    threshold: Number = 0.0
 
     def check(self) -> None:
-        super().check()
-        self.require_number("threshold")
         self.require_one_of("top_k", 1)
 
     def one_score_each(self, scores: Shape) -> bool:
@@ -144,12 +134,7 @@ class Confusion(ClassMetric):
     With `threshold`, each score is a yes or no of its own, and several labels in a row give `[label, true, predicted]`.
     """
 
-    threshold: float | None = None
-
-    def check(self) -> None:
-        super().check()
-        if self.threshold is not None:
-            self.require_number("threshold")
+    threshold: Number | None = None
 
     def one_score_each(self, scores: Shape) -> bool:
         return self.threshold is not None or scores[1:2] in ((), (1,))
@@ -181,10 +166,6 @@ class AUC(ClassMetric):
     """
 
     multilabel: bool = False
-
-    def check(self) -> None:
-        super().check()
-        self.require_one_of("multilabel", True, False)
 
     def one_score_each(self, scores: Shape) -> bool:
         return self.multilabel or scores[1:2] in ((), (1,))
@@ -242,7 +223,7 @@ class RMSE(Metric):
         return prediction, matched(target, prediction, scope)
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
-        return [Errors.of(*values, self.skip_missing)]
+        return [Errors.of(values[0], values[1], self.skip_missing)]
 
     def result(self, *totals: Any) -> Any:
         return float(np.sqrt(ratio(totals[0].squares.sum(), totals[0].counts.sum())))

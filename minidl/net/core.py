@@ -194,7 +194,7 @@ def _with_auc_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[La
     binary = labels(BinaryCrossEntropyLoss, BinaryAccuracy) - labels(SoftmaxLoss)
     scores = {layer.tops[0]: layer.bottoms[0] for layer in arranged if _gives_probabilities(layer)}
 
-    def settled(auc: AUC) -> AUC:
+    def settled(auc: AUC) -> Layer:
         given, label = auc.bottoms
         return changed(auc, bottoms=(scores.get(given, given), label), multilabel=auc.multilabel or label in binary)
 

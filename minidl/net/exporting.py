@@ -1,39 +1,63 @@
 """`export`: the step that predicts, for the row shapes that are asked for, with the weights that it reads."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from minidl.data import ragged
+import numpy as np
+
+from minidl.atomic import refuse_input
+from minidl.data import kinds, ragged
+from minidl.errors import SnapshotError, import_extra
 from minidl.graph.shapes import Shape, capacities
 from minidl.interop.export import encoder, free_size
+from minidl.interop.export.weights import matlab_name
 from minidl.net.core import NetCore
 from minidl.net.phases import checked_shapes
-from minidl.snapshots.file import write_whole
+from minidl.snapshots import file
 
 
-def export(core: NetCore, path: Path, top: str | None, shapes: Mapping[str, Any] | None) -> None:
+def export(core: NetCore, path: Path, top: str | None, shapes: Mapping[str, Any] | None, force: bool) -> None:
     encode, built = encoder(path), core.test.shapes
+    refuse_input(path, core.files, SnapshotError)
+    if not force and os.path.isfile(path) and path.stat().st_size and not _is_export(path, core.parameters):  # noqa: PTH113
+        raise SnapshotError(
+            f"{path} exists, and is no earlier export of such a net: it may hold data. "
+            "Choose another name, or give force=True to replace it."
+        )
     given = _with_free_axes(shapes, built)
     if path.suffix.lower() == ".onnx":
         given = ragged.resized(built, lambda size: free_size(ragged.name_of(size), size.capacity)) | given
     graph, step = core.predictor.wired(top, given)
     weights, used = core.parameters.snapshot(), step.variables()
     offsets, compiled = weights.offsets_among(used), {name: weights.compiled(name) for name in used}
-    content = encode(step, built, weights, core.classes, offsets, compiled, graph.conditions)
-    write_whole(path, content, reads=core.files)
+    content = encode(step, built, weights, core.classes, offsets, compiled, graph.conditions, graph.tokens)
+    file.write_whole(path, content)
+
+
+def _is_export(path: Path, parameters: Iterable[str]) -> bool:
+    """Any ONNX model; or arrays whose names all end as those of the parameters do."""
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        return file.kind_of(path) == kinds.ONNX
+    ends = tuple(name[name.rindex("/") :] for name in parameters)
+    with suppress(Exception), path.open("rb") as stream:  # a file that cannot be read is no export
+        if suffix == ".npz":
+            return all(name.endswith(ends) for name in np.load(stream))
+        ends = tuple(matlab_name(f"x{end}")[1:] for end in ends)
+        return all(name.endswith(ends) for name, *_ in import_extra("scipy.io", "mat").whosmat(stream))
+    return False
 
 
 def _with_free_axes(shapes: Any, built: Mapping[str, Shape]) -> dict[str, Shape]:
-    def filled(shape: Any) -> Any:
-        return [1 if n is None else n for n in shape] if isinstance(shape, list | tuple) else shape
-
-    def freed(top: str, shape: Shape) -> Shape:
-        usual = ((1,) * len(shape) + capacities(built[top]))[-len(shape) :]
-        free = (
-            [axis for axis, n in enumerate(shapes[top]) if n is None] if filled(shapes[top]) is not shapes[top] else []
-        )
-        return tuple(free_size(f"{top}:size{k + 1}", usual[k]) if k in free else n for k, n in enumerate(shape))
-
-    plain = {top: filled(shape) for top, shape in shapes.items()} if isinstance(shapes, Mapping) else shapes
-    return {top: freed(top, shape) for top, shape in checked_shapes(plain, built).items()}
+    pairs = shapes.items() if isinstance(shapes, Mapping) else ()
+    listed = {top: shape for top, shape in pairs if isinstance(shape, list | tuple)}
+    filled = {top: [1 if n is None else n for n in shape] for top, shape in listed.items()}
+    found = checked_shapes({**shapes, **filled} if filled else shapes, built)
+    for top, shape in listed.items():
+        usual = (*found[top], *capacities(built[top]))[-len(shape) :]
+        free = {k: free_size(f"{top}:size{k + 1}", usual[k]) for k, n in enumerate(shape) if n is None}
+        found[top] = tuple(free.get(k, n) for k, n in enumerate(found[top]))
+    return found

@@ -58,11 +58,13 @@ def loss_gradients(
         for name, x in chunk.arrays.items():
             shape = capacities(dataset.shapes.get(name, ()))
             room = batch.setdefault(name, np.zeros((rows, *shape), x.dtype))
-            box = [slice(min(pair)) for pair in zip(shape, x.shape[1:], strict=True)]
+            box: Any = [slice(min(pair)) for pair in zip(shape, x.shape[1:], strict=True)]
             room[chunk.places, *box] = x[:, *box]
     feeds = {name: x[None] for name, x in batch.items()}
     feeds |= {top: batch[top].reshape(1, *with_rows(shape, rows)) for top, shape in step.feeds().items()}
     outputs = core.parameters.compile(step, rows).run(feeds, 1, rows, weights=weights)
+    if phase is core.test and any(np.isnan(g).any() for g in outputs.values()):
+        core.evaluate(data, sizes=sizes)  # which names the row and the layer, if the loss itself is NaN
 
     def as_given(name: str, g: np.ndarray) -> Any:
         if ragged.free_axes(shape := blobs[name].shape):

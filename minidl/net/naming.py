@@ -55,6 +55,14 @@ class Names:
         free = {layer for name, each in self._parameters.items() if name not in frozen for layer in each.layers}
         return frozen | (owners - free)
 
+    def held_still(self, freeze: Sequence[str], train_only: Sequence[str] | None) -> set[str]:
+        """The parameters that these would freeze. They are a snapshot's, so some may name nothing."""
+        held = [
+            self._held_by({each for name in names or () for each in self._matches(name)})
+            for names in (freeze, train_only)
+        ]
+        return held[0] | (self._parameters.keys() - held[1] if train_only else set())
+
     def multipliers(self, lr_mult: Any) -> dict[str, float]:
         """By parameter. Of several names that have it, the one with the fewest parameters decides."""
         require(None, "lr_mult", lr_mult, isinstance(lr_mult, Mapping), 'a dict by name, such as {"model": 0.1}')
@@ -66,11 +74,13 @@ class Names:
             for each in held[name]
         }
 
+    def _matches(self, name: str) -> set[str]:
+        matches = [name] if name in self._meanings else [each for each in self._meanings if fnmatchcase(each, name)]
+        return set().union(*(self._meanings[each] for each in matches))
+
     def _meaning(self, name: Any, argument: str) -> set[str]:
-        if isinstance(name, str):
-            matches = [name] if name in self._meanings else [each for each in self._meanings if fnmatchcase(each, name)]
-            if matches:
-                return set().union(*(self._meanings[each] for each in matches))
+        if isinstance(name, str) and (matches := self._matches(name)):
+            return matches
         known = self._meanings if "/" in str(name) else self._layers
         raise ConfigError(
             f"{argument} names {brief(name)}, which is no layer of the net, nor a block or parameter. "

@@ -125,13 +125,15 @@ class Net(Checked):
         snapshots.save(path, self._core.as_model(), force, self._core.files)
 
     @checked
-    def export(self, path: PathLike, top: str | None = None, shapes: Mapping[str, Any] | None = None) -> None:
+    def export(
+        self, path: PathLike, top: str | None = None, shapes: Mapping[str, Any] | None = None, force: bool = False
+    ) -> None:
         """Write what `predict(x, top)` computes as `.onnx`, or the parameters as `.npz` or `.mat`.
 
         `shapes` gives an input, by name, another row shape than the net was built for. None in it leaves an axis free,
-        as is each that differed among the rows that the net was built on.
+        as is each that differed among the rows that the net was built on. Without `force`, it replaces only an export.
         """
-        export(self._core, as_path(path), top, shapes)
+        export(self._core, as_path(path), top, shapes, force)
 
     @checked
     @enough_memory()

@@ -269,8 +269,8 @@ class BoundProgram:
         for name, shape in self._shapes.items():
             value = weights._values[name]
             if self._serials.pop(name, None) != value.serial:
-                as_array = value.copy is None or self._other_backend
-                self.program.write(name, weights.compiled(name).reshape(shape) if as_array else value.copy)
+                copy = None if self._other_backend else value.copy
+                self.program.write(name, weights.compiled(name).reshape(shape) if copy is None else copy)
             self._serials[name] = value.serial
         self._version = weights.version
 

@@ -1,7 +1,9 @@
 """One phase of a net: its layers, its data, and its graph for rows of any size."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import reduce
 from math import prod
 from typing import Any
@@ -133,6 +135,9 @@ class Phase:
     def inner_blobs(self, data: Any) -> dict[str, Shape]:
         """The blobs that a caller's dict gives in place of the layers that make them, with their usual row shapes."""
         names = [name for name in data if name in self.graph.blobs] if isinstance(data, Mapping) else []
+        for key in data.keys() - names if isinstance(data, Mapping) else ():
+            if near := get_close_matches(str(key), self.graph.blobs.keys() - self.shapes, 1, 0.8):
+                warnings.warn(f"The given {key!r} is not used. Did you mean the blob {near[0]!r}?", stacklevel=2)
         inner = {name: self.row_shape(name) for name in names if name not in self.shapes}
         for name in inner:
             if (source := self.graph.label_sources.get(name)) in self.graph.labels:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -87,7 +87,7 @@ class Plans(Generic[P]):
         return plan, {}
 
 
-def _freed(shapes: Shapes, free: set[tuple[str, int]]) -> tuple[Shapes, dict[str, int]]:
+def _freed(shapes: Shapes, free: set[tuple[str, int]]) -> tuple[Shapes, dict[str, Any]]:
     """With a symbol on each free axis, and the symbols' values. Tops share one where their last axes are alike."""
     names: dict[tuple[int, int], str] = {}
 

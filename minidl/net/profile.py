@@ -69,8 +69,8 @@ def profile(graph: Graph, shown: Mapping[str, str], backend: Backend, rows: int)
         found = zip(graph.learnt, gradients(graph.loss, [each.blob for each in graph.learnt]), strict=True)
         step = Step({"loss": graph.loss}, {f"{each.name}:gradient": g for each, g in found if g is not None})
     program = backend.compile(step, rows)
-    fed = [blob for blob in step.blobs() if isinstance(blob.primitive, Feed)]
-    feeds = {blob.primitive.name: np.zeros((1, *with_rows(blob.shape, rows)), blob.dtype) for blob in fed}
+    types = {blob.primitive.name: blob.dtype for blob in step.blobs() if isinstance(blob.primitive, Feed)}
+    feeds = {name: np.zeros((1, *with_rows(shape, rows)), types[name]) for name, shape in step.feeds().items()}
     feeds |= {name: np.full((1, rows), longest, np.int32) for name, longest in symbols(step.blobs())}
     program.run(feeds, 1, rows)
     runs, end = [program.profile(feeds, 1, rows)], time.perf_counter() + _SECONDS

@@ -12,7 +12,7 @@ import numpy as np
 from minidl.data import Chunk
 from minidl.data.ragged import Arrays
 from minidl.errors import DataError
-from minidl.graph import Blob, Step
+from minidl.graph import Step
 from minidl.graph.padding import symbols
 from minidl.graph.shapes import capacities, row_size
 from minidl.graph.sizes import Condition, sizes_in
@@ -71,7 +71,7 @@ class Runner:
 
     def by_size(self, outputs: Arrays, feeds: Mapping[str, np.ndarray]) -> Iterator[tuple[Any, Arrays]]:
         """For each set of rows whose outputs have the same shapes: its index, and those outputs without padding."""
-        blobs: Mapping[str, Blob] = self.step.outputs
+        blobs = self.step.outputs
         if not (free := list({size: None for blob in blobs.values() for _, size in sizes_in(blob.shape)})):
             yield slice(None), outputs
             return
@@ -80,8 +80,8 @@ class Runner:
         for row, sizes in enumerate(table.tolist()):
             groups.setdefault(tuple(sizes), []).append(row)
         for sizes, rows in groups.items():
-            true = dict(zip(free, sizes, strict=True))
-            boxes = {name: [slice(true.get(n)) for n in blob.shape[1:]] for name, blob in blobs.items()}
+            true: dict[Any, int] = dict(zip(free, sizes, strict=True))
+            boxes: Any = {name: [slice(true.get(n)) for n in blob.shape[1:]] for name, blob in blobs.items()}
             yield rows, {name: y[rows, *boxes[name]] for name, y in outputs.items()}
 
     def refuse_nan(self, results: Arrays, chunk: Chunk, index: Any, weights: Weights) -> None:

@@ -38,6 +38,8 @@ _ADVICE = {
     kinds.ZIP: _WEIGHTS,
     kinds.SAFETENSORS: _WEIGHTS,
     kinds.ONNX: "To use it, call md.load(path), or md.from_onnx(path) for a layer.",
+    "a PyTorch file": "Read it with PyTorch, and give the module to md.from_torch or the dict to net.load_weights.",
+    "a file of Caffe's weights": "Give it to md.from_caffe as weights=, with its prototxt.",
     kinds.GIT_LFS: "Fetch the file itself with `git lfs pull`.",
 }
 
@@ -149,9 +151,10 @@ def holds(path: Path, contents: Contents) -> bool:
 @contextmanager
 def understood(path: PathLike, *more: type[Exception]) -> Iterator[None]:
     """For code that takes a file apart: a part that is missing or of the wrong kind is the file's fault."""
+    caught = (*_MALFORMED, *more)
     try:
         yield
-    except (*_MALFORMED, *more) as error:
+    except caught as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DamagedError(f"{path} is damaged: {printable(shortened(reason, 300))}.") from error
 

@@ -1,5 +1,7 @@
 """A run's folder: which files are its snapshots, the lock, and pruning."""
 
+import errno
+import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -10,6 +12,8 @@ from minidl.atomic import PARTIAL, free_name, refuse_input
 from minidl.errors import SnapshotError
 from minidl.snapshots import file
 from minidl.snapshots.file import Contents, UnusableError
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS, 524)  # the last is Linux's ENOTSUPP, as from Lustre
 
 
 def read_snapshot(path: Path) -> Contents:
@@ -95,6 +99,14 @@ class Folder:
                     f"{self.path} is in use: another run is training there and holds its lock. "
                     "Wait for that run or stop it, or choose another snapshots folder."
                 ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                if os.environ.get("HDF5_USE_FILE_LOCKING", "").upper() not in ("FALSE", "0"):
+                    raise SnapshotError(
+                        f"cannot lock {self.path}: its file system has no locks. Choose a folder on another; or set "
+                        "HDF5_USE_FILE_LOCKING=FALSE to go on without, and make sure that only one run uses the folder."
+                    ) from error
         try:
             with self._changing():
                 for name in ("iter_*.h5", self.best.name):

@@ -117,10 +117,13 @@ class Experiment:
         return found
 
     def recorded_differences(self, there: Json) -> list[Difference]:
-        settings = self._declared["settings"].items()
+        settings = dict(self._declared["settings"])
+        both = [(each["freeze"], each.get("train_only")) for each in (there["settings"], settings)]
+        if self.core.names.held_still(*both[0]) == self.core.names.held_still(*both[1]):
+            del settings["freeze"], settings["train_only"]
         return [
             *self.layer_differences(there),
-            *((name, each) for name, value in settings for each in differences(there["settings"].get(name), value)),
+            *((name, each) for name in settings for each in differences(there["settings"].get(name), settings[name])),
             *(("training data", each) for each in self.data.differences(there["data"])),
         ]
 

@@ -164,6 +164,11 @@ class Solver(Checked):
         """The iteration up to which KeepBest had watched the run at its last snapshot, or -1."""
         return self._state.best_until
 
+    @property
+    def memories(self) -> Mapping[str, Mapping[str, Any]]:
+        """Those of all the callbacks that the run has ever had."""
+        return self._state.memories
+
     def trained(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Those of `values` that fit the training phase: layers that only feed metrics may have come or gone."""
         known = self._experiment.recipe.graph.parameters

@@ -138,3 +138,8 @@ def test_a_state_dict_goes_to_the_model_that_has_its_names(tmp_path):
     safetensors.save_file({name: each.bfloat16() for name, each in state.items()}, tmp_path / "model.safetensors")
     built.load_weights(tmp_path / "model.safetensors")
     assert all((value == 1.5).all() == ("model/" in name) for name, value in built.parameters.items())
+
+
+def test_freeze_is_compared_by_what_it_freezes(tmp_path):
+    md.Solver(nested(), md.Adam(), tmp_path, freeze=["stage", "loss"], progress=False).solve(max_iter=2)
+    assert md.Solver(nested(), md.Adam(), tmp_path, freeze="stage/*").iteration == 2

@@ -107,3 +107,28 @@ def test_the_report_names_labels_by_their_columns():
     labels = pytest.importorskip("pandas").DataFrame(X > 0, columns=["fever", "cough", "rash", "pain"])
     report = net(rows(X, labels, phase="test"), md.BinaryAccuracy(name="a", bottoms=["data", "label"])).evaluate()
     assert ["rash", str(labels.rash.sum()), *["100.0%"] * 3] in [line.split() for line in str(report).splitlines()]
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".mat", ".onnx"])
+def test_export_replaces_only_an_export(tmp_path, suffix):
+    pytest.importorskip("onnx")
+    built, path = block(), tmp_path / f"iris{suffix}"
+    with path.open("wb") as file:
+        pytest.importorskip("scipy.io").savemat(file, {"x": X}) if suffix == ".mat" else np.savez(file, x=X)
+    data = path.read_bytes()
+    with pytest.raises(md.SnapshotError, match="force=True"):
+        built.export(path)
+    assert path.read_bytes() == data
+    built.export(path, force=True)
+    built.export(path)
+    assert path.read_bytes() != data
+
+
+def test_a_mistyped_blob_is_pointed_out():
+    with pytest.warns(UserWarning, match="'block.ipp' is not used. Did you mean the blob 'block.ip'"):
+        block().predict({"data": X, "block.ipp": X, "patient": X})
+
+
+def test_gradients_name_a_row_whose_loss_is_nan():
+    with pytest.raises(md.DataError, match=r"row 1\b.*'root'"):
+        net(rows(X, Y), md.Power(name="root", power=0.5), *head()).gradients((abs(X[:2]) * [[1], [-1]], Y[:2]))

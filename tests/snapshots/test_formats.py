@@ -94,3 +94,38 @@ def test_a_run_with_the_users_code_that_went_on_without_keep_best(files):
     for total in (20, 30):  # the second time from a file of today's format
         history = own_code(folder).solve(max_iter=total)
     np.testing.assert_allclose(history.loss, expected["loss"], rtol=1e-9)
+
+
+CROPPING = """
+layer { name: "data" type: "HDF5Data" top: "data" top: "label" }
+layer { name: "conv" type: "Convolution" bottom: "data" top: "conv"
+        convolution_param { num_output: 3 kernel_size: 3 weight_filler { type: "xavier" } } }
+layer { name: "inner" type: "Crop" bottom: "label" bottom: "conv" top: "inner" crop_param { offset: 1 } }
+layer { name: "loss" type: "SoftmaxWithLoss" bottom: "conv" bottom: "inner" top: "loss"
+        loss_param { ignore_label: 255 } }
+"""
+
+
+def moved_labels(folder, through):
+    """Labels that format 1 fed as they were stored, since a layer lay between them and the loss."""
+    images = DATA.reshape(30, 1, 4, 4) / 5
+    data = md.MemoryData(data=[images, np.where(images > 1.37, 255, abs(images * 7).astype(int) % 3)], batch_size=7)
+    if through == "crop":
+        pytest.importorskip("google.protobuf")
+        (folder / "net.prototxt").write_text(CROPPING)
+        net = md.from_caffe(folder / "net.prototxt", data=[data], backend="reference")
+    else:
+        conv = md.Convolution(name="conv", n_filter=3, kernel=(2, 2), stride=2)
+        pool = md.Pooling(name="coarse", kernel=(2, 2), bottoms="label")
+        loss = md.SoftmaxLoss(name="loss", bottoms=["conv", "coarse"], ignore_label=255)
+        net = md.Net([data, conv, pool, loss], "reference")
+    return md.Solver(net, md.Adam(0.05), snapshots=folder, progress=False)
+
+
+@pytest.mark.parametrize("through", ["pooling", "crop"])
+def test_a_run_of_format_1_whose_ignored_labels_pass_through_a_layer(through, tmp_path):
+    folder = shutil.copytree(HERE / "format_1" / f"labels_{through}", tmp_path / "run")
+    assert moved_labels(folder, through).iteration == 4
+    for total in (6, 10):  # the second time from a file of today's format
+        history = moved_labels(folder, through).solve(max_iter=total)
+    np.testing.assert_allclose(history.loss, np.load(folder / "losses.npy"), rtol=1e-9)

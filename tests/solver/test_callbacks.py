@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 import minidl as md
-from tests.solver.nets import assert_same_bits, classifier, listing, regression, saved_iterations, signals, solver
+from tests.solver.nets import (
+    assert_same_bits,
+    classifier,
+    listing,
+    regression,
+    saved_iterations,
+    signals,
+    solver,
+    table,
+)
 
 NOISY = md.RMSProp(0.1)
 
@@ -169,3 +178,13 @@ def test_a_matrix_has_no_best(watching):
     net = md.Net([*classifier().layers, md.Confusion(name="matrix", bottoms=["ip1", "label"])], "reference")
     with pytest.raises(md.ConfigError, match="'matrix'"):
         solver(net, validate_every=2, **watching).solve(max_iter=4)
+
+
+def test_the_best_by_another_metric_stays_until_it_is_beaten(tmp_path):
+    def training(metric):
+        net = md.Net([*regression().layers, md.RMSE(name="rmse", bottoms=["ip2", "label"])], "reference")
+        return solver(net, NOISY, snapshots=tmp_path, validate_every=4, callbacks=[md.KeepBest(metric)])
+
+    scores = training("loss").solve(max_iter=20).validation["rmse"]
+    assert training("rmse").solve(max_iter=24).validation["rmse"][-2:].min() > scores.min()
+    assert md.load(tmp_path, "reference").evaluate(table(10, seed=1))["rmse"] == scores.min()

@@ -12,7 +12,7 @@ import pytest
 
 import minidl as md
 from minidl.solver.ranks import Ranks
-from tests.solver.nets import assert_same_bits, classifier, regression, saved_iterations, solver
+from tests.solver.nets import assert_same_bits, classifier, regression, saved_iterations, sequence_net, solver
 from tests.solver.processes import ROOT, finish, start
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent)
@@ -87,6 +87,17 @@ def test_ranks_give_the_result_of_one_process_and_resume(tmp_path, ranks, backen
     assert saved_iterations(tmp_path / "run") == [10, 20]
     on_one = weighted("reference", snapshots=tmp_path / "run").solve(max_iter=25)
     np.testing.assert_allclose(on_one.loss, alone.solve(max_iter=25).loss, rtol=1e-4)
+
+
+@needs_mpi
+def test_ranks_split_rows_of_different_sizes(tmp_path):
+    script = """
+        training = solver(sequence_net(), communicator=world, validate_every=2)
+        report(training.solve(max_iter=4).arrays())
+    """
+    finish(job(2, script, tmp_path))
+    for name, wanted in solver(sequence_net(), validate_every=2).solve(max_iter=4).arrays().items():
+        np.testing.assert_allclose(reports(tmp_path, 2)[1][name], wanted, rtol=1e-6, err_msg=name)
 
 
 @needs_mpi

@@ -1,5 +1,6 @@
 """Signals, kills, full disks and rival runs."""
 
+import errno
 import os
 import random
 import signal
@@ -140,3 +141,17 @@ def test_a_second_run_in_the_same_process_is_refused_until_solve_ends(tmp_path):
     first.solve(max_iter=5)
     assert len(refusals) == 2
     assert len(solver(classifier(), snapshots=tmp_path).solve(max_iter=9).loss) == 9
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, 524])
+def test_a_file_system_without_locks_is_named_and_can_be_used(tmp_path, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, "no")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.delenv("HDF5_USE_FILE_LOCKING", raising=False)
+    with pytest.raises(md.SnapshotError, match=r"has no locks.*HDF5_USE_FILE_LOCKING"):
+        solver(classifier(), snapshots=tmp_path).solve(max_iter=2)
+    monkeypatch.setenv("HDF5_USE_FILE_LOCKING", "FALSE")
+    solver(classifier(), snapshots=tmp_path).solve(max_iter=2)
+    assert saved_iterations(tmp_path) == [2]
