@@ -24,9 +24,10 @@ MOST_ATTEMPTS = 100  # at a batch, since a transform may spoil whatever rows it 
 
 @dataclass
 class Bundle:
-    """Batches in a row, as (steps, rows, ...), and how many rows each of them skipped."""
+    """Batches in a row, as (steps, rows, ...), for rows of `shapes`, and how many rows each of them skipped."""
 
     arrays: Arrays
+    shapes: ragged.Shapes
     skipped: np.ndarray
 
 
@@ -46,19 +47,29 @@ class Window:
 
 
 class Batches:
-    """Makes the `part` of any batch. While it draws on one window, a second thread reads the next."""
+    """Makes the `part` of any batch. While it draws on one window, a second thread reads the next.
+
+    A batch whose rows all fit the `usual` shapes is padded only to those.
+    """
 
     def __init__(
-        self, dataset: Dataset, sampler: Sampler, digests: Digests | None, part: slice, bundle_values: int
+        self,
+        dataset: Dataset,
+        sampler: Sampler,
+        digests: Digests | None,
+        part: slice,
+        bundle_values: int,
+        usual: ragged.Shapes,
     ) -> None:
         self.dataset, self.sampler, self.digests, self.stop = dataset, sampler, digests, threading.Event()
         self.first_skipped: str | None = None
+        self.usual = usual
         self.rows = sampler.arranged(dataset.selected)
         # Whole batches are transformed and sorted, so that each row meets the same random numbers whatever the part.
         self.varies = ragged.varies(dataset.shapes)
         gathered, self.kept = (slice(None), part) if dataset.transform or self.varies else (part, slice(None))
         self.gathered = np.arange(dataset.batch_size)[gathered]
-        row_values = max(dataset.row_values, sum(map(row_size, dataset.shapes.values())))
+        row_values = max(dataset.row_values, sum(map(row_size, usual.values())))
         self.most_steps = max(1, min(BUNDLE_STEPS, bundle_values // (max(1, len(self.gathered)) * row_values)))
         self.held_tops = [
             top for top, column in dataset.columns.items() if sampler.fits_in_memory and column.in_memory() is None
@@ -75,22 +86,32 @@ class Batches:
         self.window = self.next_window = None
 
     def make(self, iteration: int, steps: int, buffers: Arrays) -> Bundle:
+        """At most `steps` batches."""
         dataset, rows = self.dataset, len(self.gathered)
-        if not (kept := len(self.gathered[self.kept])):
-            return Bundle(dataset.zeros(steps, 0), np.zeros(steps))
+        if not rows:
+            return Bundle(dataset.zeros(steps, 0), self.usual, np.zeros(steps))
         positions = (iteration + np.arange(steps))[:, None] * dataset.batch_size + self.gathered
         if not (dataset.transform or self.varies):  # so all batches can be made at once
             arrays, replaced = self._good_rows(positions.ravel(), buffers, iteration)
             arrays = {top: values.reshape(steps, rows, *values.shape[1:]) for top, values in arrays.items()}
-            return Bundle(arrays, replaced.reshape(steps, rows).sum(axis=1))
-        arrays, shapes, skipped = dataset.zeros(steps, kept), dataset.shapes, np.zeros(steps)
+            return Bundle(arrays, self.usual, replaced.reshape(steps, rows).sum(axis=1))
+        kept, skipped = len(self.gathered[self.kept]), []
         for step in range(steps):
             batch, replaced = self._good_rows(positions[step], buffers, iteration + step)
+            is_usual = self.usual == dataset.shapes or ragged.fit(batch, self.usual)
+            if step and not is_usual:  # it gets a bundle of its own
+                break
+            if not step:
+                shapes = self.usual if is_usual else dataset.shapes
+                arrays = dataset.zeros(steps if is_usual else 1, kept, shapes=shapes)
             these = ragged.longest_first(batch, shapes)[self.kept] if self.varies else self.kept
-            skipped[step] = replaced[these].sum()
-            room = {name: values[step] for name, values in arrays.items()}
-            ragged.padded({top: values[these] for top, values in batch.items()}, shapes, room)
-        return Bundle(arrays, skipped)
+            skipped.append(replaced[these].sum())
+            if kept:
+                room = {name: values[step] for name, values in arrays.items()}
+                ragged.padded({top: values[these] for top, values in batch.items()}, shapes, room)
+            if not is_usual:
+                break
+        return Bundle(arrays, shapes, np.array(skipped))
 
     def _good_rows(self, positions: np.ndarray, buffers: Arrays, iteration: int) -> tuple[Arrays, np.ndarray]:
         """The encoded rows at these ascending positions, and which of them stand in for a bad one."""

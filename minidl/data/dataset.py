@@ -338,9 +338,9 @@ class Dataset:
                 result[top] = ragged.unstacked(result[top], ragged.free_axes(self.shapes[top]), sizes)
         return result
 
-    def zeros(self, *leading: int) -> Arrays:
+    def zeros(self, *leading: int, shapes: ragged.Shapes | None = None) -> Arrays:
         """Room for all that a program is fed, with these axes in front of a row's."""
-        shapes = self.shapes
+        shapes = shapes or self.shapes
         tops = {top: np.zeros((*leading, *capacities(shape)), self._feed_type(top)) for top, shape in shapes.items()}
         sizes = (size for shape in shapes.values() for _, size in sizes_in(shape))
         return tops | {ragged.name_of(size): np.zeros(leading, np.int32) for size in sizes}

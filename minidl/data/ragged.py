@@ -129,6 +129,10 @@ def longest_first(arrays: Arrays, shapes: Shapes) -> np.ndarray:
     return np.argsort(-sizes_of(arrays[top]).prod(axis=1), kind="stable")
 
 
+def fit(arrays: Arrays, shapes: Shapes) -> bool:
+    return all((sizes_of(arrays[top]) <= capacities(shape)).all() for top, shape in shapes.items() if free_axes(shape))
+
+
 def padded(arrays: Mapping[str, np.ndarray], shapes: Shapes, out: Arrays | None = None) -> Arrays:
     """What a program is fed: the rows at their capacities, and the sizes. `out` is room for both."""
     feeds = size_feeds(arrays, shapes)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from minidl.data.batches import Batches, Bundle, starting_thread
-from minidl.data.ragged import Arrays
+from minidl.data.ragged import Arrays, Shapes
 from minidl.errors import ConfigError
 
 BUNDLES = 3  # one in use, one ready, one being filled
@@ -25,7 +25,7 @@ class Stream:
         self._batches, self._stop = batches, batches.stop
         self._made: queue.SimpleQueue[Bundle | BaseException] = queue.SimpleQueue()
         self._room = threading.Semaphore(BUNDLES - 1)
-        self._current: Bundle | BaseException = Bundle({}, np.zeros(0))
+        self._current: Bundle | BaseException = Bundle({}, {}, np.zeros(0))
         self._used = 0
         self._thread = threading.Thread(target=self._produce, args=[iteration], name="minidl-batches", daemon=True)
         with starting_thread():
@@ -43,6 +43,12 @@ class Stream:
         if isinstance(self._current, BaseException):
             raise self._current
         return len(self._current.skipped) - self._used
+
+    @property
+    def shapes(self) -> Shapes:
+        """Those of the rows of the batches that are `ready`."""
+        self.ready()
+        return self._current.shapes  # type: ignore[union-attr]
 
     def take(self, count: int) -> Arrays:
         """`count` of the batches that are `ready`, as C-contiguous `(count, rows, ...)` by top and size feed.
@@ -84,7 +90,7 @@ class Stream:
                     self._room.release()
                     continue
                 self._made.put(bundle)
-                iteration, made = iteration + steps, made + 1
+                iteration, made = iteration + len(bundle.skipped), made + 1
                 steps = min(2 * steps, most)  # start small, so that the first step need not wait
         except BaseException as error:
             self._made.put(error)

@@ -18,6 +18,8 @@ from minidl.data.ragged import Arrays
 from minidl.data.sampler import STRATA, WINDOW_ROWS, Sampler
 from minidl.data.stream import Stream
 from minidl.errors import DataError
+from minidl.graph.shapes import Shape, row_size
+from minidl.graph.sizes import varying
 
 SAMPLE_ROWS = 64
 SAMPLE_VALUES = 2**22
@@ -53,14 +55,40 @@ class TrainingData:
                         self._refuse_lost_spread(top)
         self._checked = True
 
-    def stream(self, seed: int, iteration: int = 0, part: slice | None = None, values: int = 2**19) -> Stream:
+    def stream(
+        self,
+        seed: int,
+        iteration: int = 0,
+        part: slice | None = None,
+        values: int = 2**19,
+        usual: ragged.Shapes | None = None,
+    ) -> Stream:
         """Batches from `iteration` on; with `part`, only that slice of the rows of each. Close it.
 
-        They are prepared about `values` values at a time.
+        They are prepared about `values` values at a time. Those that fit the shapes `usual` are padded only to them.
         """
         self._hold()
         digests = self._digests if self._digest else None
-        return Stream(Batches(self._fed, self._sampler(seed), digests, part or slice(None), values), iteration)
+        return Stream(
+            Batches(self._fed, self._sampler(seed), digests, part or slice(None), values, usual or self._fed.shapes),
+            iteration,
+        )
+
+    def usual_shapes(self) -> dict[str, Shape] | None:
+        """Shapes that nearly all batches fit, if a few rows are too large for the others to be padded to them."""
+        if not ragged.varies(shapes := self.dataset.shapes):
+            return None
+        dataset, numbers, usual = self.dataset, selection.spelled_out(self.dataset.selected), {}
+        for top, column in dataset.columns.items():
+            if column.sizes is not None:
+                sizes = np.quantile(column.sizes[numbers], 1 - 1 / (4 * dataset.batch_size), axis=0, method="lower")
+                usual |= {
+                    f"{top}:size{axis + 1}": 2 ** math.ceil(math.log2(max(64, sizes[axis]))) for axis in column.free
+                }
+        found = ragged.resized(
+            shapes, lambda n: varying(name := ragged.name_of(n), min(n.capacity, usual.get(name, n.capacity)))
+        )
+        return found if 4 * sum(map(row_size, found.values())) <= sum(map(row_size, shapes.values())) else None
 
     def sample(self, seed: int = 0) -> Arrays:
         """Up to 64 fixed good rows after `transform`, for comparisons within rounding. No offset is subtracted."""

@@ -258,3 +258,17 @@ def test_tokens_are_checked_and_exact():
     for wrong in (-1, 0.5, 2**30 + 4):
         with pytest.raises(DataError, match=f"row 2 holds {wrong}, but an Embedding"):
             from_arrays({"data": [*rows, [1, wrong]]}).expecting(tokens=count, check=True)
+
+
+def test_only_a_batch_with_the_long_row_is_padded_to_it():
+    rows = [np.full((1, 3 + number % 50), number) for number in range(99)] + [np.full((1, 10_000), 99)]
+    data = TrainingData(dataset := from_arrays({"data": rows}, batch_size=5))
+    usual = data.usual_shapes()
+    assert usual == {"data": (1, varying("data:size2", 64))}
+    for part in (slice(None), slice(0, 0)):
+        with data.stream(0, part=part, usual=usual) as stream:
+            for expected in batches(dataset, 40):
+                room = 10_000 if expected["data"][0, 0, 0] == 99 else 64
+                assert stream.shapes["data"][1].capacity == room
+                assert np.array_equal(stream.take(1)["data"][0], expected["data"][part, :, :room])
+    assert TrainingData(from_arrays({"data": ROWS})).usual_shapes() is None
