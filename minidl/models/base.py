@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from minidl.layers import Block, GlobalPooling, InnerProduct, Layer
+from minidl.layers import Block, GlobalPooling, InnerProduct, Layer, initializers
 from minidl.layers.fields import Count
+
+GLOROT = initializers.Xavier("mean")  # how weights start in Keras, which most of the papers used
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,4 +23,7 @@ class Architecture(Block):
             self.settle(argument, sizes if isinstance(sizes, tuple) else (sizes,))
 
     def pooled_scores(self) -> list[Layer]:
-        return [GlobalPooling(name="features"), InnerProduct(name="scores", output_dim=self.output_dim)]
+        return [
+            GlobalPooling(name="features"),
+            InnerProduct(name="scores", output_dim=self.output_dim, weight_init=GLOROT),
+        ]

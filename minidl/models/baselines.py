@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from minidl.layers import BatchNorm, Convolution, Dropout, InnerProduct, Layer
 from minidl.layers.fields import DropRatio
-from minidl.models.base import Architecture
+from minidl.models.base import GLOROT, Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +27,13 @@ class MLP(Architecture):
         for number, width in enumerate(self.hidden_dims, 1):
             layers += [
                 Dropout(ratio=first if number == 1 else between),
-                InnerProduct(name=f"hidden{number}", output_dim=width, neuron="relu"),
+                InnerProduct(name=f"hidden{number}", output_dim=width, neuron="relu", weight_init=GLOROT),
             ]
-        return [*layers, Dropout(ratio=last), InnerProduct(name="scores", output_dim=self.output_dim)]
+        return [
+            *layers,
+            Dropout(ratio=last),
+            InnerProduct(name="scores", output_dim=self.output_dim, weight_init=GLOROT),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +52,7 @@ class FCN(Architecture):
         layers: list[Layer] = []
         for n_filter, kernel in zip(self.n_filters, self.kernels, strict=True):
             layers += [
-                Convolution(n_filter=n_filter, kernel=(kernel,), pad="same", bias=False),
+                Convolution(n_filter=n_filter, kernel=(kernel,), pad="same", bias=False, weight_init=GLOROT),
                 BatchNorm(neuron="relu"),
             ]
         return layers + self.pooled_scores()

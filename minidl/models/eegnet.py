@@ -6,7 +6,7 @@ from functools import partial
 from minidl.graph import Blob
 from minidl.layers import BatchNorm, Convolution, Dropout, InnerProduct, Layer, Pooling, Scope
 from minidl.layers.fields import Count, DropRatio
-from minidl.models.base import Architecture
+from minidl.models.base import GLOROT, Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,8 @@ class EEGNet(Architecture):
     dropout: DropRatio = 0.5
 
     def parts(self) -> list[Layer]:
-        width, same = self.n_filter * self.n_spatial, partial(Convolution, pad="same", bias=False)
+        width = self.n_filter * self.n_spatial
+        same = partial(Convolution, pad="same", bias=False, weight_init=GLOROT)
 
         def pooled(size: int) -> list[Layer]:
             mean = Pooling(kernel=(1, size), mode="mean", rounding="floor")
@@ -37,7 +38,7 @@ class EEGNet(Architecture):
             same(name="depthwise", n_filter=width, kernel=(1, 16), n_group=width),
             same(name="pointwise", n_filter=width, kernel=(1, 1)),
             *pooled(8),
-            InnerProduct(name="scores", output_dim=self.output_dim, max_norm=0.25),
+            InnerProduct(name="scores", output_dim=self.output_dim, max_norm=0.25, weight_init=GLOROT),
         ]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from minidl.graph import Blob
 from minidl.layers import BatchNorm, Block, Concat, Convolution, ElementWise, Layer, Pooling, Scope
 from minidl.layers.fields import Count
-from minidl.models.base import Architecture
+from minidl.models.base import GLOROT, Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +26,10 @@ class InceptionTime(Architecture):
         self.require_tuple("kernels")
 
     def parts(self) -> list[Layer]:
-        same = partial(Convolution, n_filter=self.n_filter, pad="same", bias=False)
+        same = partial(Convolution, n_filter=self.n_filter, pad="same", bias=False, weight_init=GLOROT)
         branches = [same(name=f"branch{n}", bottoms="bottleneck", kernel=(k,)) for n, k in enumerate(self.kernels, 1)]
         module = [
-            Bottleneck(name="bottleneck", n_filter=self.n_filter, kernel=(1,), bias=False),
+            Bottleneck(name="bottleneck", n_filter=self.n_filter, kernel=(1,), bias=False, weight_init=GLOROT),
             *branches,
             Pooling(name="maximum", bottoms="input", kernel=(3,), stride=1, pad=1),
             same(name="pooled", kernel=(1,)),
