@@ -64,6 +64,7 @@ class NetCore:
         }
         self.parameters = Parameters(known, backend, partial(measure, train=train, test=test), centres(train, test))
         self.adopted: tuple[Sequence[Reading] | None, ...] = ()  # what `read_as` was given, for a copy of the net
+        self.model_files: Sequence[Path] = ()  # of another program, from which the net was loaded
         programs = ProgramCache()
         self.predictor = Predictor(train, test, self.parameters, programs)
         self._evaluator = Evaluator(test, self.parameters, programs)
@@ -80,7 +81,8 @@ class NetCore:
     @property
     def files(self) -> list[Path]:
         """Those that the net reads, which no writer may replace."""
-        return [file for data in (self.train.data, self.test.data) if data for file in data.files]
+        datasets = filter(None, (self.train.data, self.test.data))
+        return [*self.model_files, *(file for data in datasets for file in data.files)]
 
     @property
     def columns(self) -> dict[str, tuple[str, ...]]:

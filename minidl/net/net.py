@@ -1,5 +1,6 @@
 """The net as users see it."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from minidl.arguments import Checked, PathLike, as_path, checked, one_of, whole
 from minidl.backends import Backend, choose
+from minidl.data import kinds
 from minidl.errors import ConfigError, MinidlError, SnapshotError
 from minidl.interop.imported.layer import ImportedModel
 from minidl.layers import Layer, Neuron
@@ -21,6 +23,7 @@ from minidl.net.report import Report
 from minidl.net.summary import summary
 from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import model as snapshots
+from minidl.snapshots.file import kind_of
 from minidl.snapshots.probes import refuse_changed
 from minidl.system import enough_memory
 from minidl.text import brief
@@ -167,9 +170,18 @@ def core_of(net: Net) -> NetCore:
 def load(path: PathLike, backend: Backend | str | None = None, check_code: bool = True) -> Net:
     """The net in a model file or a snapshot; from a run's folder, its `best.h5` or else its newest snapshot.
 
-    It refuses a layer of your own that now computes something else than when it was saved, unless `check_code=False`.
+    An ONNX file gives a net that predicts. It refuses a layer of your own that now computes something else than
+    when it was saved, unless `check_code=False`.
     """
-    backend, model = choose(backend), snapshots.load(path)
+    backend = choose(backend)
+    if os.path.isfile(as_path(path)) and kind_of(as_path(path)) == kinds.ONNX:  # noqa: PTH113
+        from minidl.interop.imported import onnx_reader  # slow to import
+
+        layers, classes, files = onnx_reader.load(path)
+        net = Net(layers, backend, classes=classes)
+        core_of(net).model_files = files
+        return net
+    model = snapshots.load(path)
     if any(isinstance(layer, BatchedData) for layer in model.layers):
         raise SnapshotError(f"cannot load {path}: it names data of its own, which no file written by minidl does.")
     try:

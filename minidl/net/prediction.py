@@ -15,6 +15,7 @@ from minidl.data.ragged import Arrays
 from minidl.errors import ConfigError, ShapeError, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.graph.shapes import with_rows
+from minidl.interop.imported.layer import ImportedModel
 from minidl.layers import Softmax
 from minidl.layers.scores import Loss, Metric, Score
 from minidl.net.cache import Cache, ProgramCache
@@ -56,13 +57,15 @@ class Predictor:
         # Caffe may overwrite an input. The input keeps its name for feeding, and as a top it means the last value.
         self._tops |= {top: f"{top}:last" for top in test.shapes if f"{top}:last" in self._tops}
         last = [layer for layer in test.layers if not isinstance(layer, Score)][-1]
-        self._default = tuple(test.graph.losses or self._losses or last.tops[:1])
+        is_imported = isinstance(last, ImportedModel)  # whose outputs all count
+        self._default = tuple(test.graph.losses or self._losses or last.tops[: None if is_imported else 1])
         if self._losses:
             self._classifiers = tuple(k for k in self._default if type(self._losses[k]).classify is not Loss.classify)
         else:
             y = test.graph.blobs[last.tops[0]]
             over_classes = isinstance(last, Softmax) and last.axis % y.ndim == 1 and y.shape[1] > 1
-            self._classifiers = self._default if over_classes else ()
+            over_classes |= is_imported and y.shape[1:2] == (len(test.classes or ()),)
+            self._classifiers = self._default[:1] if over_classes else ()
 
     def predict(self, x: Any, top: str | None, sizes: Any = None) -> Any:
         names = self._names(top)

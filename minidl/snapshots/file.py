@@ -37,7 +37,7 @@ _ADVICE = {
     kinds.PARQUET: _DATA,
     kinds.ZIP: _WEIGHTS,
     kinds.SAFETENSORS: _WEIGHTS,
-    kinds.ONNX: "To use it, call md.load(path), or md.from_onnx(path) for a layer.",
+    kinds.ONNX: "md.load(path) gives it as a net, and md.from_onnx(path) as a layer.",
     "a PyTorch file": "Read it with PyTorch, and give the module to md.from_torch or the dict to net.load_weights.",
     "a file of Caffe's weights": "Give it to md.from_caffe as weights=, with its prototxt.",
     kinds.GIT_LFS: "Fetch the file itself with `git lfs pull`.",

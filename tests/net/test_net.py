@@ -132,3 +132,17 @@ def test_a_mistyped_blob_is_pointed_out():
 def test_gradients_name_a_row_whose_loss_is_nan():
     with pytest.raises(md.DataError, match=r"row 1\b.*'root'"):
         net(rows(X, Y), md.Power(name="root", power=0.5), *head()).gradients((abs(X[:2]) * [[1], [-1]], Y[:2]))
+
+
+def test_an_onnx_file_loads_as_a_net_that_predicts(tmp_path):
+    pytest.importorskip("onnx")
+    built, path = net(rows(X, np.array([*"abc"])[Y]), *head(), classes=[*"cab"]), tmp_path / "model.onnx"
+    built.export(path)
+    loaded = md.load(path, "reference")
+    np.testing.assert_allclose(loaded.predict(X), built.predict(X), atol=1e-6)
+    assert loaded.classify(X).tolist() == built.classify(X).tolist()
+    with pytest.raises(md.SnapshotError, match="read from that file"):
+        loaded.save(path, force=True)
+    loaded.save(tmp_path / "model.h5")
+    again = md.Net(md.load(tmp_path / "model.h5").layers, "reference")
+    np.testing.assert_allclose(again.predict(X), built.predict(X), atol=1e-6)

@@ -111,13 +111,11 @@ def test_a_description_nested_too_deeply(path, depth):
 
 
 def test_files_of_other_kinds_are_named_and_not_called_damaged(tmp_path):
-    onnx = pytest.importorskip("onnx")
     (tmp_path / "text.h5").write_text("weights")
     (tmp_path / "empty.h5").touch()
     (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
     h5py.File(tmp_path / "data.h5", "w").close()
     np.savez(tmp_path / "weights.npz", w=np.ones(3))
-    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "net", [], [])), tmp_path / "net.onnx")
     header = b'{"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
     (tmp_path / "weights.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
     for name, message in [
@@ -126,7 +124,6 @@ def test_files_of_other_kinds_are_named_and_not_called_damaged(tmp_path):
         ("data.h5", "other HDF5 file"),
         ("rows.csv", "CSV.*minidl pack"),
         ("weights.npz", r"\.npz.*load_weights"),
-        ("net.onnx", "an ONNX model"),
         ("weights.safetensors", "a safetensors file"),
         ("none.h5", "no file"),
         ("", "no best"),
