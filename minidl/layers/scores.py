@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from minidl.data import IGNORED, Labels
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.graph.shapes import describe
+from minidl.graph.shapes import capacities, describe
 from minidl.graph.sizes import Size, sizes_in
 from minidl.layers.base import Layer
 from minidl.layers.fields import Number
@@ -73,30 +74,34 @@ def same_rows(a: Shape, b: Shape) -> bool:
     return [size for size in a if size != 1] == [size for size in b if size != 1]
 
 
-def matched(target: Blob, prediction: Blob, scope: Scope | None = None) -> Blob:
+def matched(target: Blob, prediction: Blob, scope: Scope) -> Blob:
     """`target` in the shape of `prediction`. Nothing is broadcast: a mismatch is an error."""
-    if (fitted := _as_sized(prediction.shape, target)) is None:
+    if (fitted := _fitted(scope, target, prediction.shape)) is None:
         raise ShapeError(
             f"the prediction is {describe(prediction.shape)} and the target is {describe(target.shape)}, but they "
             "must match. Change the layer that predicts, or reshape one of them with md.Reshape or md.Flatten."
-            + _sizes_hint(prediction, target)
+            + _pooling_hint(prediction)
         )
-    return with_sizes(scope, fitted, prediction.shape) if scope else ops.reshape(fitted, prediction.shape)
+    return fitted
 
 
-def _as_sized(shape: Shape, target: Blob) -> Blob | None:
-    """`target` with the axes of size 1 that `shape` has, if they are otherwise alike. Sizes that vary stay its own."""
-    own = (size for size in target.shape if isinstance(size, Size))
-    shape = tuple(next(own, size) if isinstance(size, Size) else size for size in shape)
-    return ops.reshape(target, shape) if same_rows(target.shape, shape) else None
+def _fitted(scope: Scope, target: Blob, shape: Shape) -> Blob | None:
+    """`target` in `shape`, if they differ only in axes of size 1 and in the formulas for sizes that vary."""
+    varying = dict(sizes_in(shape))
+    # An axis that varies in `shape` may happen to be as long in every target, as after a stride.
+    for fixed in product((False, True), repeat=len(varying)):
+        own = (size for size in target.shape if isinstance(size, Size))
+        sizes = {
+            axis: n.capacity if fix else next(own, n) for (axis, n), fix in zip(varying.items(), fixed, strict=True)
+        }
+        if same_rows(target.shape, theirs := tuple(sizes.get(axis, size) for axis, size in enumerate(shape))):
+            fix = " (if the targets are padded, name their top in `sizes` too)" * any(fixed)
+            return with_sizes(scope, ops.reshape(target, theirs), shape, fix=fix)
+    return None
 
 
-def _sizes_hint(prediction: Blob, target: Blob) -> str:
-    lacks_sizes = any(sizes_in(prediction.shape)) and not any(sizes_in(target.shape))
-    return lacks_sizes * (
-        " For one target a row, put md.GlobalPooling() before the scores; if the targets are padded, name their top "
-        "in `sizes` too."
-    )
+def _pooling_hint(scores: Blob) -> str:
+    return " For one target a row, put md.GlobalPooling() before the scores." * any(sizes_in(scores.shape))
 
 
 def row_sum(x: Blob) -> Blob:
@@ -115,16 +120,17 @@ def class_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = 
             "and md.BinaryAccuracy, which take one."
         )
     count, one_each = scores.shape[1], (ROWS, 1, *scores.shape[2:])
-    if (soft := _as_sized(scores.shape, label)) is not None:
-        scope.labels = Labels(count, soft.shape[2:], soft=True)
-        return with_sizes(scope, soft, scores.shape)
-    if (hard := _as_sized(one_each, label)) is None:
+    if (soft := _fitted(scope, label, scores.shape)) is not None:
+        space = scores.shape[2:] if any(sizes_in(label.shape)) else capacities(scores.shape[2:])
+        scope.labels = Labels(count, space, soft=True)
+        return soft
+    if (hard := _fitted(scope, label, one_each)) is None:
         raise ShapeError(
             f"scores of shape {describe(scores.shape)} need labels of shape {describe((ROWS, *scores.shape[2:]))}, "
             f"or one-hot {describe(scores.shape)}, and got {describe(label.shape)}. The bottoms are [scores, label], "
-            f"with one score for each class.{_sizes_hint(scores, label)}"
+            f"with one score for each class.{_pooling_hint(scores)}"
         )
-    return _indices(scope, with_sizes(scope, hard, one_each), count, ignored)
+    return _indices(scope, hard, count, ignored)
 
 
 def binary_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = None) -> Blob:

@@ -60,13 +60,13 @@ def places(x: Blob, axis: int) -> Any:
     return np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
 
 
-def with_sizes(scope: Scope, x: Blob, shape: Shape, apart: int | None = None) -> Blob:
-    """`x` with the formula in `shape` for each axis but `apart` that varies in both. Rows must be equal by both."""
+def with_sizes(scope: Scope, x: Blob, shape: Shape, apart: int | None = None, fix: str = "") -> Blob:
+    """`x` with the sizes that vary in `shape`, but for the axis `apart`. Rows in which they differ are refused."""
     for axis, size in sizes_in(shape if x.ndim == len(shape) else ()):
-        if axis != apart and isinstance(x.shape[axis], Size):
+        if axis != apart and (isinstance(x.shape[axis], Size) or x.shape[axis] == size.capacity):
             if not isinstance(gap := x.shape[axis] - size, Size) and gap:
                 raise ShapeError(f"{describe(x.shape)} and {describe(shape)} must match, and differ in every row.")
-            scope.require_size(gap, "two blobs that must match would differ in size", least=0, most=0)
+            scope.require_size(gap, f"two blobs that must match would differ in size{fix}", least=0, most=0)
             x = along(x, axis, 0, size)
     return x
 
