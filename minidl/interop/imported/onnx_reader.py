@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.arguments import listed, require
+from minidl.arguments import PathLike, as_path, listed, require
 from minidl.errors import ConfigError, MinidlError, did_you_mean
 from minidl.graph import ROWS, Blob, primitives
 from minidl.interop.imported import onnx_roles
@@ -49,9 +49,9 @@ def layer(path: Path, output: str | Sequence[str] | None, **naming: Any) -> Impo
     return replace(model, **{key: names for key, names in naming.items() if names})
 
 
-def load(path: Path) -> Loaded:
+def load(given: PathLike) -> Loaded:
     """An `Input` for each of the model's, and the model. A free axis gets a size that fits."""
-    file = read(path)
+    file = read(path := as_path(given))
     outputs = list(file.graph.outputs)
     names = {*file.graph.inputs, *outputs}
     model, shapes = _imported(path, file, "model" if "model" not in names else max(names, key=len) + "_", None)
