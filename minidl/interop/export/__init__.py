@@ -10,8 +10,7 @@ from minidl.interop.export.weights import mat_bytes, npz_bytes
 __all__ = ["FORMATS", "encoder", "free_size"]
 
 Encoder = Callable[..., bytes]
-"""A file's content, given the step that predicts, the order of its inputs, the parameters, the classes, the inputs'
-offsets, the values that a program gets for the step's variables, the conditions on sizes, and the inputs' tokens."""
+"""A file's content, given the arguments of `onnx_bytes` with the parameters after the first two."""
 
 FORMATS: dict[str, Encoder] = {
     ".onnx": lambda step, inputs, _, *others: onnx_bytes(step, inputs, *others),

@@ -44,6 +44,7 @@ def onnx_bytes(
     variables: Arrays,
     conditions: Iterable[Condition] = (),
     tokens: Mapping[str, int] | None = None,
+    columns: Mapping[str, Any] | None = None,
 ) -> bytes:
     """`order` is that of the inputs. One with an offset is float64, and is rounded only after that is subtracted.
 
@@ -95,8 +96,8 @@ def onnx_bytes(
     model = onnx.helper.make_model_gen_version(  # with the oldest IR version that has the opset
         encoded(whole, arrays), opset_imports=[onnx.helper.make_opsetid("", OPSET)], producer_name="minidl"
     )
-    if classes is not None:
-        onnx.helper.set_model_props(model, {"classes": json.dumps(classes, default=str)})
+    notes = {"classes": classes, "columns": {name: x for name, x in (columns or {}).items() if name in inputs} or None}
+    onnx.helper.set_model_props(model, {key: json.dumps(x, default=str) for key, x in notes.items() if x is not None})
     return model.SerializeToString()
 
 

@@ -74,13 +74,25 @@ def _leaky_relu(graph: Graph, blob: Blob) -> str | None:
 
 def _batch_norm(graph: Graph, blob: Blob) -> str | None:
     """Runtimes fold this operator into a convolution before it."""
-    if blob.has_rows and _is_per_channel(graph, blob.inputs[1], blob):
-        found = arguments(blob, lambda x, a, b, c: (x - a) * b + c, blob.shape, *[blob.inputs[1].shape] * 3)
-        if found and all(map(graph.is_fixed, found[1:])):
-            mean, factor, bias = (graph.array(each).ravel() for each in found[1:])
-            if abs(mean * factor).max() < _MOST_OFFSET:
-                return graph.node("BatchNormalization", found[0], factor, bias, mean, np.ones_like(mean), epsilon=0.0)
-    return None
+
+    def normalized(x: Blob, eps: Blob, mean: Blob, variance: Blob, *affine: Blob) -> Blob:
+        inverse = 1 / ops.sqrt(variance + eps)
+        return (x - mean) * (inverse * affine[0]) + affine[1] if affine else (x - mean) * inverse
+
+    if not (blob.has_rows and _is_per_channel(graph, blob.inputs[1], blob)):
+        return None
+    found = arguments(blob, normalized, blob.shape, (), *[blob.inputs[1].shape] * (4 if _adds(blob) else 2))
+    if not (found and all(map(graph.is_fixed, found[1:]))):
+        return None
+    (eps,), mean, variance, *affine = (graph.array(each).ravel() for each in found[1:])
+    if not (mean**2 < _MOST_OFFSET**2 * (variance + eps)).all():
+        return None
+    affine = affine or [np.ones_like(mean), np.zeros_like(mean)]
+    return graph.node("BatchNormalization", found[0], *affine, mean, variance, epsilon=float(eps))
+
+
+def _adds(blob: Blob) -> bool:
+    return blob.primitive == p.Map("add")
 
 
 def _group_norm(graph: Graph, blob: Blob) -> str | None:
@@ -90,7 +102,7 @@ def _group_norm(graph: Graph, blob: Blob) -> str | None:
         return None
     if not any(x.primitive == p.Map("sqrt") and x.shape == (ROWS, channels, *[1] * (blob.ndim - 2)) for x in near):
         return None
-    affine = [(channels,)] * 2 * (blob.primitive == p.Map("add"))
+    affine = [(channels,)] * 2 * _adds(blob)
     for groups in (n for n in range(1, channels + 1) if channels % n == 0):
         found = arguments(blob, lambda x, *rest, n=groups: group_norm(x, n, *rest), blob.shape, (), *affine)
         if found and graph.is_fixed(found[1]):
@@ -108,7 +120,7 @@ def _group_norm(graph: Graph, blob: Blob) -> str | None:
 
 def _linear_upsampling(graph: Graph, blob: Blob) -> str | None:
     repeated = blob
-    while repeated.primitive == p.Map("add") and repeated.inputs[1].primitive == p.Map("multiply"):
+    while _adds(repeated) and repeated.inputs[1].primitive == p.Map("multiply"):
         repeated = repeated.inputs[0]
     if isinstance(repeated.primitive, p.Unpool) and (window := repeated.primitive.window).rank <= MAX_RANK:
         layer = Upsample(factor=window.kernel, mode="linear")
@@ -144,7 +156,7 @@ def _kind(blob: Blob) -> Any:
 def _concatenation(graph: Graph, total: Blob) -> str | None:
     """`ops.concatenate` pads each piece to the whole and adds them up."""
     terms = [total]
-    while terms[-1].primitive == p.Map("add") and isinstance(terms[-1].inputs[1].primitive, p.Slice):
+    while _adds(terms[-1]) and isinstance(terms[-1].inputs[1].primitive, p.Slice):
         terms[-1:] = terms[-1].inputs[::-1]
     if not isinstance(terms[-1].primitive, p.Slice):
         return None
@@ -161,7 +173,7 @@ def _concatenation(graph: Graph, total: Blob) -> str | None:
 
 _PATTERNS: dict[str, list[Callable[[Graph, Blob], str | None]]] = {  # by the function that ends them
     "add": [_biased_product, _concatenation, _batch_norm, _group_norm, _linear_upsampling],
-    "multiply": [_mean_pooling, _group_norm],
+    "multiply": [_mean_pooling, _batch_norm, _group_norm],
     "divide": [_softmax, partial(_neuron, ops.sigmoid, "Sigmoid")],
     "where": [_leaky_relu, partial(_neuron, partial(ELU().forward, _NO_SCOPE), "Elu")],
 }
