@@ -203,7 +203,6 @@ class _Grouping:
                 self._add_loop(item)
             elif item in ends or (item in self._stored and not is_given(item)):
                 self._add_blob(item)
-        self._read = {blob for kernel in self.kernels for blob in kernel.reads}
         written = self._read.union(ends)
         for kernel in self.kernels:
             kernel.writes = kernel.writes or [blob for blob in kernel.results if blob in written]
@@ -214,27 +213,30 @@ class _Grouping:
         leaves += [(x, False) for x in row_sizes(blob)]
         cost = _cost(blob) + sum(_cost(x) for x, _ in reached if x not in self._stored and x.shape == blob.shape)
         elsewhere = {leaf for leaf, aligned in leaves if not aligned}
-        makers = {self._maker[leaf] for leaf, _ in leaves if leaf in self._maker}
+        makers = dict.fromkeys(self._maker[leaf] for leaf, _ in leaves if leaf in self._maker)
         level = max((kernel.level for kernel in makers), default=0)
         latest = [kernel for kernel in makers if kernel.level == level]
-        # Joining the one kernel that is later than all the other inputs cannot close a cycle.
-        if (
-            len(latest) == 1
-            and self._may_join(blob)
-            and not is_anchor(blob)
-            and len(latest[0].results) < _RESULTS_UP_TO
-            and self._cost[latest[0]] + cost <= _JOIN_UP_TO
-            and elsewhere.isdisjoint(latest[0].results)
-            and not isinstance(latest[0].results[0].primitive, p.AllReduce | p.ScatterAdd | p.Recurrence)
-        ):
-            kernel = latest[0]
+        # Joining the latest of its inputs' kernels cannot close a cycle. Of several, one that nothing reads can wait.
+        hosts = [
+            kernel
+            for kernel in latest
+            if (len(latest) == 1 or (blob.has_rows and self._read.isdisjoint(kernel.results)))
+            and len(kernel.results) < _RESULTS_UP_TO
+            and self._cost[kernel] + cost <= _JOIN_UP_TO
+            and elsewhere.isdisjoint(kernel.results)
+            and not isinstance(kernel.results[0].primitive, p.AllReduce | p.ScatterAdd | p.Recurrence)
+        ]
+        if hosts and self._may_join(blob) and not is_anchor(blob):
+            kernel = hosts[-1]
             kernel.results.append(blob)
+            kernel.level += len(latest) > 1
         else:
             kernel = Kernel([blob], level=level + 1)
             self.kernels.append(kernel)
         self._maker[blob] = kernel
         self._cost[kernel] += cost
         kernel.reads = list(dict.fromkeys(kernel.reads + [x for x, _ in leaves if self._maker.get(x) is not kernel]))
+        self._read.update(kernel.reads)
         self._scattered[kernel] |= elsewhere
 
     def _add_loop(self, loop: Loop) -> None:
@@ -254,6 +256,7 @@ class _Grouping:
         kernel.writes = [blob for blob in written if blob not in carries.values()]
         kernel.level = 1 + max((self._maker[x].level for x in kernel.reads if x in self._maker), default=0)
         self.kernels.append(kernel)
+        self._read.update(kernel.reads)
         self._maker |= dict.fromkeys(loop.exits, kernel)
 
     def _reached(self, root: Blob) -> Iterator[tuple[Blob, bool]]:

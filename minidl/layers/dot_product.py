@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from minidl.graph.primitives import Override
 from minidl.graph.shapes import ceil_div
 from minidl.graph.sizes import capacity
 
-MOST_SCORES = 512 * 512  # of one head; with more, the queries are taken in blocks
-QUERY_BLOCK = 64
+MOST_SCORES = 256 * 256  # of one head; with more, the queries are taken in blocks
+QUERY_BLOCK = 48
 _LEAST_FLOAT = float(np.finfo(np.float32).min)
 _PRIME = 32749  # the greatest for which a sum of two products of residues fits in int32
 
@@ -44,9 +45,8 @@ def attend(
     asked = _Queries(queries, mask, ops.positions(queries, 2) if causal else None, query_codes)
     memory = _Memory(keys, values, key_codes, dropout)
     in_blocks = capacity(queries.shape[2]) > max(QUERY_BLOCK, MOST_SCORES // capacity(keys.shape[2]))
-    (result,) = (
-        _by_blocks(asked, lambda block: ([memory.result(block)], []))[0] if in_blocks else [memory.result(asked)]
-    )
+    (result, shift, inverse), _ = _by_blocks(asked, memory, _Memory.result) if in_blocks else memory.result(asked)
+    asked = asked._replace(shift=shift, inverse=inverse)
     inputs = [queries, keys, values] + ([] if mask is None else [mask])
     return ops.with_gradient(result, inputs, _Gradient(asked, memory, result, in_blocks))
 
@@ -72,8 +72,14 @@ class _Queries(NamedTuple):
     mask: Blob | None
     positions: Blob | None  # if causal
     codes: Blob | None  # for dropout
+    shift: Blob | None = None  # the softmax is exp(scores - shift) * inverse
+    inverse: Blob | None = None
     gradient: Blob | None = None  # of the result
     along: Blob | None = None  # the product of the result and its gradient
+
+
+_Parts = tuple[list[Blob], list[Blob]]
+"""Blobs with an axis of queries, and blobs that are sums over the queries."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +89,20 @@ class _Memory:
     codes: Blob | None
     dropout: float
 
-    def result(self, asked: _Queries) -> Blob:
-        powers, inverse = self.softmax(asked)
-        return ops.einsum("rhqk,rhkd->rhqd", powers * self.kept(asked), self.values) * inverse
+    def result(self, asked: _Queries) -> _Parts:
+        """The result, `shift` and `inverse`. The results are fewer than the scores, so they are what is divided."""
+        scores = self.scores(asked)
+        # The two bounds act only where a mask leaves no key.
+        shift = ops.maximum(ops.max(scores, 3, keepdims=True), _LEAST_FLOAT)
+        powers = ops.exp(scores - shift)
+        inverse = 1 / ops.maximum(ops.sum(powers, 3, keepdims=True), 0.5)
+        return [ops.einsum("rhqk,rhkd->rhqd", powers * self.kept(asked), self.values) * inverse, shift, inverse], []
 
-    def gradients(self, asked: _Queries) -> tuple[list[Blob], list[Blob]]:
+    def gradients(self, asked: _Queries) -> _Parts:
         """Those of the queries and of any mask's scores, and those of the keys and values."""
-        assert asked.gradient is not None and asked.along is not None
-        (powers, inverse), kept = self.softmax(asked), self.kept(asked)
+        shift, inverse = asked.shift, asked.inverse
+        assert shift is not None and inverse is not None and asked.gradient is not None and asked.along is not None
+        powers, kept = ops.exp(self.scores(asked) - shift), self.kept(asked)
         g = asked.gradient * inverse
         scores = powers * (ops.einsum("rhqd,rhkd->rhqk", g, self.values) * kept - asked.along * inverse)
         by_query = [ops.einsum("rhqk,rhkd->rhqd", scores, self.keys)] + ([] if asked.mask is None else [scores])
@@ -105,13 +117,6 @@ class _Memory:
         if asked.positions is not None:
             scores = ops.where(ops.positions(scores, 3) <= asked.positions, scores, -math.inf)
         return scores
-
-    def softmax(self, asked: _Queries) -> tuple[Blob, Blob]:
-        """As two factors, so that the division is done on the results, which are fewer than the scores."""
-        scores = self.scores(asked)
-        # The two bounds act only where a mask leaves no key.
-        powers = ops.exp(scores - ops.maximum(ops.max(scores, 3, keepdims=True), _LEAST_FLOAT))
-        return powers, 1 / ops.maximum(ops.sum(powers, 3, keepdims=True), 0.5)
 
     def kept(self, asked: _Queries) -> Blob | float:
         """Each pair's draw is a universal hash of its query's and its key's, so that any block can be drawn again."""
@@ -131,24 +136,39 @@ class _Gradient:
     def __call__(self, g: Blob) -> list[Blob]:
         asked = self.asked._replace(gradient=g, along=ops.sum(g * self.result, 3, keepdims=True))
         if self.in_blocks:
-            zeros = [ops.full((ROWS, g.shape[1], *x.shape[2:]), 0) for x in (self.memory.keys, self.memory.values)]
-            by_query, by_key = _by_blocks(asked, self.memory.gradients, zeros)
+            by_query, by_key = _by_blocks(asked, self.memory, _Memory.gradients, has_sums=True)
         else:
             by_query, by_key = self.memory.gradients(asked)
         return [by_query[0], *by_key, *by_query[1:]]
 
 
 def _by_blocks(
-    asked: _Queries, function: Callable[[_Queries], tuple[list[Blob], list[Blob]]], zeros: Sequence[Blob] = ()
-) -> tuple[list[Blob], list[Blob]]:
-    """`function` of each block of queries. Its first results are joined again, and its second ones added to `zeros`."""
+    asked: _Queries, memory: _Memory, function: Callable[[_Memory, _Queries], _Parts], has_sums: bool = False
+) -> _Parts:
+    """`function` of each block of each head's queries. One head's fit in the cache, and heads run side by side."""
+    heads = []
+    for head in range(asked.queries.shape[1]):
+
+        def own(x: Any, head: int = head) -> Any:
+            return x if x is None or x.shape[1] == 1 else x[:, head : head + 1]
+
+        mine = _Memory(own(memory.keys), own(memory.values), own(memory.codes), memory.dropout)
+        zeros = [ops.full((ROWS, *x.shape[1:]), 0) for x in (mine.keys, mine.values) if has_sums]
+        heads.append(_scanned(_Queries(*map(own, asked)), partial(function, mine), zeros))
+    by_query, sums = (
+        [ops.concatenate(blobs, 1) for blobs in zip(*part, strict=True)] for part in zip(*heads, strict=True)
+    )
+    return by_query, sums
+
+
+def _scanned(asked: _Queries, function: Callable[[_Queries], _Parts], zeros: Sequence[Blob]) -> _Parts:
     length = asked.queries.shape[2]
     count = ceil_div(capacity(length), QUERY_BLOCK)
 
     def resized(x: Blob, size: int) -> Blob:
         return ops.crop(x, [0] * 4, (*x.shape[:2], size, x.shape[3]))
 
-    def step(totals: tuple[Blob, ...], blocks: tuple[Blob, ...]) -> tuple[list[Blob], list[Blob]]:
+    def step(totals: tuple[Blob, ...], blocks: tuple[Blob, ...]) -> _Parts:
         outputs, terms = function(asked._replace(**dict(zip(cut, blocks, strict=True))))
         return [total + term for total, term in zip(totals, terms, strict=True)], outputs
 
