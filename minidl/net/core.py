@@ -10,6 +10,7 @@ from typing import Any
 
 from minidl.backends import Backend
 from minidl.data import Reading
+from minidl.data.ragged import Shapes
 from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers import (
@@ -137,11 +138,14 @@ class NetCore:
                 raise ConfigError(f"{argument} names the parameter {name!r}, and takes only whole layers here.")
         return found - self.parameters.keys()
 
-    def training_graph(self, freeze: Sequence[str], train_only: Sequence[str] | None, lr_mult: Any) -> Graph:
+    def training_graph(
+        self, freeze: Sequence[str], train_only: Sequence[str] | None, lr_mult: Any, shapes: Shapes | None = None
+    ) -> Graph:
         names = Names([*self.train.layers, *self.test.layers], self.train.graph.parameters)
         batch_size = self.train.data.batch_size if self.train.data else None
-        graph = self.train.wire(frozen=names.frozen(freeze, train_only), batch_size=batch_size)
-        for name, factor in names.multipliers(lr_mult).items():
+        other = {"shapes": shapes, "parameters": self.train.graph.parameters} if shapes else {}
+        graph = self.train.wire(frozen=names.frozen(freeze, train_only), batch_size=batch_size, **other)
+        for name, factor in names.multipliers({} if lr_mult is None else lr_mult).items():
             graph.parameters[name] = replace(graph.parameters[name], lr_mult=graph.parameters[name].lr_mult * factor)
         return graph
 

@@ -33,7 +33,7 @@ def export(core: NetCore, path: Path, top: str | None, shapes: Mapping[str, Any]
     graph, step = core.predictor.wired(top, given)
     weights, used = core.parameters.snapshot(), step.variables()
     offsets, compiled = weights.offsets_among(used), {name: weights.compiled(name) for name in used}
-    content = encode(step, built, weights, core.classes, offsets, compiled, graph.conditions, graph.tokens)
+    content = encode(step, built, weights, core.classes, offsets, compiled, graph.conditions, graph.tokens, core.columns)
     file.write_whole(path, content)
 
 

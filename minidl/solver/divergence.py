@@ -3,6 +3,7 @@
 import numpy as np
 
 from minidl.backends.reference import ReferenceProgram
+from minidl.data.ragged import Arrays
 from minidl.errors import DivergenceError
 from minidl.graph import Blob, Step, ordered
 from minidl.graph.padding import symbols
@@ -26,10 +27,10 @@ _UNDEFINED = {
 Values = dict[Blob, np.ndarray]
 
 
-def explain(experiment: Experiment, step: TrainingStep, schedule: Schedule, state: State) -> DivergenceError:
+def explain(experiment: Experiment, schedule: Schedule, state: State) -> DivergenceError:
     """The error for the iteration that follows `state`, on the net's present weights."""
     history, iteration = state.history, state.iteration
-    culprit, values = _replay(experiment, step, schedule, state)
+    step, culprit, values = _replay(experiment, schedule, state)
     layer, part = culprit.origin
     place = f"the {_PARTS[part]} of layer {layer!r}" if layer else "the total of the losses or gradients"
     lines = [f"training diverged at iteration {iteration}: NaN or infinity first appeared in {place}."]
@@ -43,31 +44,34 @@ def explain(experiment: Experiment, step: TrainingStep, schedule: Schedule, stat
     return DivergenceError("\n".join(lines), iteration, layer or step.first_layer)
 
 
-def _replay(experiment: Experiment, step: TrainingStep, schedule: Schedule, state: State) -> tuple[Blob, Values]:
-    blobs = {str(index): blob for index, blob in enumerate(step.step.blobs()) if not blob.scan}
-    traced = Step(blobs, step.step.updates)
-    traced = optimized(traced) if symbols(blobs.values()) else traced  # which makes new blobs, with padding
-    program, rows = ReferenceProgram(traced), experiment.dataset.batch_size
-    weights = experiment.core.parameters.snapshot()
-    for name in traced.variables():
-        if name in weights or name in state.method:
-            program.write(name, weights.compiled(name) if name in weights else np.asarray(state.method[name]))
-    first = state.iteration * step.accumulate
-    with experiment.stream(first) as stream, np.errstate(all="ignore"):
-        for number in range(first, first + step.accumulate):
+def _replay(experiment: Experiment, schedule: Schedule, state: State) -> tuple[TrainingStep, Blob, Values]:
+    weights, parts = experiment.core.parameters.snapshot(), experiment.recipe.accumulate
+    variables = {name: weights.compiled(name) for name in experiment.recipe.graph.parameters} | state.method
+    with experiment.stream(state.iteration * parts) as stream, np.errstate(all="ignore"):
+        for number in range(state.iteration * parts, (state.iteration + 1) * parts):
+            stream.ready()
+            step = TrainingStep(experiment.recipe if experiment.is_long(stream) else experiment.usual[1], state.since)
             feeds = {name: x[0] for name, x in (stream.take(1) | step.tables(schedule, number, 1)).items()}
-            found: Values = {}
-            for blob, value in program.trace(feeds, rows, number):
-                if value.flags.writeable and blob.dtype != "int32":  # the others are views of rounded values
-                    value[...] = value.astype(np.float32)
-                found[blob] = value
-            values = {blob: real_values(found[traced.outputs[name]], blob, feeds) for name, blob in blobs.items()}
+            values = _traced(step.step, variables, feeds, experiment.dataset.batch_size, number)
             if culprit := _first_to_blame(step.step, values):
-                return culprit[0], values
-            for name, blob in step.step.updates.items():
-                program.write(name, values[blob])
+                return step, culprit[0], values
+            variables |= {name: values[blob] for name, blob in step.step.updates.items()}
     # The backend overflowed within a sum, or by a rounding, where the reference did not.
-    return max(values, key=lambda blob: np.abs(np.nan_to_num(values[blob], posinf=0, neginf=0)).max()), values
+    return step, max(values, key=lambda blob: np.abs(np.nan_to_num(values[blob], posinf=0, neginf=0)).max()), values
+
+
+def _traced(step: Step, variables: Arrays, feeds: Arrays, rows: int, number: int) -> Values:
+    """The real values of each blob outside scans."""
+    blobs = {str(index): blob for index, blob in enumerate(step.blobs()) if not blob.scan}
+    traced = optimized(Step(blobs)) if symbols(blobs.values()) else Step(blobs)  # which makes new blobs, with padding
+    program, found = ReferenceProgram(traced), {}
+    for name in traced.variables().keys() & variables:
+        program.write(name, variables[name])
+    for blob, value in program.trace(feeds, rows, number):
+        if value.flags.writeable and blob.dtype != "int32":  # the others are views of values that are rounded already
+            value[...] = value.astype(np.float32)
+        found[blob] = value
+    return {blob: real_values(found[traced.outputs[name]], blob, feeds) for name, blob in blobs.items()}
 
 
 def _first_to_blame(step: Step, values: Values) -> list[Blob]:
@@ -101,7 +105,7 @@ def _is_unscaled(values: np.ndarray) -> bool:
 
 
 def _cause(experiment: Experiment, step: TrainingStep, culprit: Blob, values: Values) -> str:
-    graph = experiment.recipe.graph
+    graph = step.graph
     if not culprit.inputs:
         return "a parameter or constant of that layer was not finite to begin with."
     for layer in experiment.core.training_layers:

@@ -1,11 +1,14 @@
 """What makes two runs the same experiment, and how a snapshot's record of one differs from the present one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from minidl.data import Dataset, Stream, TrainingData, began_in_format_1
+from minidl.data.ragged import Shapes
 from minidl.errors import ConfigError, SnapshotError
 from minidl.graph import Step
 from minidl.layers.data import DataLayer
@@ -53,8 +56,23 @@ class Experiment:
         assert self.core.train.data is not None
         return self.core.train.data
 
+    @cached_property
+    def usual(self) -> tuple[Shapes | None, Recipe]:
+        """Where a few rows are far longer than the rest: shapes that most batches fit, and the recipe for those."""
+        recipe = self.recipe
+        if shapes := self.data.usual_shapes():
+            with suppress(Exception):  # then all batches run at the full size
+                graph = self.core.training_graph(recipe.freeze, recipe.train_only, recipe.lr_mult, shapes)
+                if {each[1:] for each in graph.conditions} <= {each[1:] for each in recipe.graph.conditions}:
+                    return shapes, replace(recipe, graph=graph)
+        return None, recipe
+
     def stream(self, step: int, part: slice | None = None) -> Stream:
-        return self.data.stream(self.core.seed, step, part, self.core.parameters.backend.values_per_call)
+        return self.data.stream(self.core.seed, step, part, self.core.parameters.backend.values_per_call, self.usual[0])
+
+    def is_long(self, stream: Stream) -> bool:
+        """Whether the batches that are ready do not fit the usual shapes."""
+        return self.usual[0] not in (None, stream.shapes)
 
     def begin(self, has_trained: bool) -> None:
         """Before each `solve`, since the data may have changed."""

@@ -81,7 +81,7 @@ class Solver(Checked):
             self.callbacks: tuple[Callback, ...] = tuple(listed(callbacks))
             self.rank, self.stopped = self._ranks.rank, False
             self._core = core_of(net)
-            graph = self._core.training_graph(self.freeze, self.train_only, {} if lr_mult is None else lr_mult)
+            graph = self._core.training_graph(self.freeze, self.train_only, lr_mult)
             self.lr_mult = MappingProxyType(dict(lr_mult)) if lr_mult else None
             recipe = Recipe(graph, method, self.clip_norm, self.accumulate, self.freeze, self.train_only, self.lr_mult)
             self._experiment = Experiment(self._core, recipe, recorded=bool(snapshots) and self.rank == 0)

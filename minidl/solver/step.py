@@ -36,7 +36,8 @@ class TrainingStep:
     """
 
     def __init__(self, recipe: Recipe, since: Mapping[str, int]) -> None:
-        graph, self.accumulate = recipe.graph, recipe.accumulate
+        self.graph = graph = recipe.graph
+        self.accumulate = recipe.accumulate
         self.state: dict[str, Shape] = {}  # the method's variables
         self.sums: dict[str, Shape] = {}  # the gradients being accumulated, which are 0 between iterations
         self._updates = dict(graph.updates)

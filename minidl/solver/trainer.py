@@ -3,11 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from minidl.backends.base import Program
 from minidl.data import Stream
 from minidl.errors import DivergenceError
+from minidl.graph import Step
 from minidl.net.parameters import TrainingProgram
 from minidl.snapshots.file import is_finite
 from minidl.solver.divergence import explain
@@ -36,16 +40,15 @@ class Trainer:
         self.schedule, self._schedule_of = schedule(state), schedule  # it may depend on the validations
         self.experiment, self._parameters = experiment, experiment.core.parameters
         since = {each.name: state.since.get(each.name, state.iteration) for each in experiment.recipe.graph.learnt}
-        self._step = step = TrainingStep(experiment.recipe, since)
+        self._step = step = TrainingStep(experiment.usual[1], since)
         state.since = {name: since[name] for name in step.learnt}
         state.method = {
             name: each.reshape(step.state[name]) for name, each in state.method.items() if name in step.state
         }
         self._part = ranks.part(experiment.dataset.batch_size)
         self._rows = self._part.stop - self._part.start
-        self._bound = TrainingProgram(
-            self._parameters, step.step, self._rows, ranks.all_reduce if ranks.count > 1 else None
-        )
+        self._exchange = ranks.all_reduce if ranks.count > 1 else None
+        self._bound = TrainingProgram(self._parameters, step.step, self._rows, self._exchange)
         for name, value in state.method.items():
             self._bound.program.write(name, value)
         self._checked_iteration, self._checked_weights = state.iteration, self._parameters.snapshot()
@@ -118,10 +121,11 @@ class Trainer:
             self._bound.begin()
             while step < end:
                 count = min(end - step, *self.ranks.all_gather(self._stream.ready()))
+                run = self._run_long if self.experiment.is_long(self._stream) else self._bound.program.run
                 feeds = self._stream.take(count) | self._step.tables(self.schedule, step, count)
                 self._mid_iteration = True
                 with self.ranks.aborting():
-                    found = self._bound.program.run(feeds, count, self._rows, step, self._part.start)["loss"]
+                    found = run(feeds, count, self._rows, step, self._part.start)["loss"]
                 step += count
                 found, unfinished = np.split(np.append(unfinished, found), [len(unfinished) + count - step % parts])
                 with np.errstate(all="ignore"):
@@ -135,6 +139,21 @@ class Trainer:
             if not self._mid_iteration:
                 self._bound.commit()
         return True
+
+    @cached_property
+    def _long(self) -> tuple[Step, Program]:
+        step = TrainingStep(self.experiment.recipe, self.state.since).step
+        return step, self._parameters.backend.compile(step, self._rows, self._exchange)
+
+    def _run_long(self, *arguments: Any) -> dict[str, np.ndarray]:
+        """The rare batch with a very long row has a program of its own, which borrows the variables."""
+        (step, long), usual = self._long, self._bound.program
+        for name in step.variables():
+            long.write(name, usual.copy(name))
+        outputs = long.run(*arguments)
+        for name in step.updates:
+            usual.write(name, long.copy(name))
+        return outputs
 
     def _close_stream(self) -> None:
         if self._stream is not None:
@@ -174,4 +193,4 @@ class Trainer:
                 bad, back = min(guess, state.iteration + 1), 2 * back
                 self._roll_back()
         self._close_stream()
-        return explain(self.experiment, self._step, self.schedule, state)
+        return explain(self.experiment, self.schedule, state)

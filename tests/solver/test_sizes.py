@@ -7,6 +7,7 @@ import pytest
 
 import minidl as md
 from minidl import ops
+from minidl.data import Stream, TrainingData
 from tests.backends_under_test import on_each_backend
 from tests.solver.nets import assert_same_bits, recordings, sequence_net, solver
 
@@ -66,3 +67,26 @@ def test_divergence_is_blamed_on_the_layer_that_spoils_a_real_value(in_scan):
     with pytest.raises(md.DivergenceError, match="forward pass of layer 'spoiling'") as caught:
         solver(net).solve(max_iter=2)
     assert "nan" not in str(caught.value).splitlines()[1]
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_one_long_row_slows_only_its_own_batches(backend, tmp_path, monkeypatch):
+    x, y = recordings(600)
+    x[7] = np.ones((2, 400), np.float32)
+
+    def trained(*totals, **settings):
+        for total in totals:
+            data = md.MemoryData(data=[x, y], batch_size=2, shuffle=False)
+            layers = [md.Convolution(n_filter=2, kernel=(3,)), md.BatchNorm(), md.GlobalPooling(name="pool")]
+            net = md.Net([data, *layers, md.SoftmaxLoss(bottoms=["pool", "label"])], backend)
+            solver(net, accumulate=2, **settings).solve(max_iter=total)
+        return net
+
+    lengths, take = [], Stream.take
+    monkeypatch.setattr(Stream, "take", lambda *given: lengths.append((batch := take(*given))["data"].shape) or batch)
+    unbroken = trained(5)
+    assert sum(shape[0] for shape in lengths if shape[-1] == 400) == 1
+    assert_same_bits(trained(1, 2, 5, snapshots=tmp_path), unbroken)
+    monkeypatch.setattr(TrainingData, "usual_shapes", lambda _: None)
+    for name, value in trained(5).parameters.items():
+        np.testing.assert_allclose(unbroken.parameters[name], value, atol=1e-5)
