@@ -17,6 +17,7 @@ from minidl.graph import ROWS as ROWS, Blob as Blob, ops as ops
 from minidl.interop.caffe import *
 from minidl.interop.imported.layer import ImportedModel as ImportedModel
 from minidl.interop.imported.onnx import from_onnx as from_onnx
+from minidl.interop.imported.pytorch import from_torch as from_torch, to_torch as to_torch
 from minidl.layers import *
 from minidl.net import *
 from minidl.solver import *

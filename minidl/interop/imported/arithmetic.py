@@ -48,7 +48,7 @@ def power(x: Any, exponent: Any) -> Tensor:
     def raised(x: Blob, y: Blob) -> Blob:
         size = ops.where(ops.equal(x, 0), ops.where(y > 0, 0.0, np.inf), ops.exp(ops.log(abs(x) + ops.equal(x, 0)) * y))
         sign = ops.where(ops.equal(y, ops.floor(y)), 1 - 2 * (y % 2), np.nan)
-        return ops.where(ops.equal(y, 0), 1.0, ops.where(x < 0, size * sign, size))
+        return ops.where(ops.equal(y, 0), 1.0, size * ops.stop_gradient(ops.where(x < 0, sign, 1.0)))
 
     return each(raised, cast(x, "float"), cast(exponent, "float"))
 

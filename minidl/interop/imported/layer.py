@@ -56,6 +56,8 @@ class ImportedModel(Layer):
     batch: int | None = None
     start: dict[str, np.ndarray] = field(default_factory=dict, metadata={"start": True})  # the values of `arrays`
 
+    fixes_channels = True
+
     def check(self) -> None:
         self.settle("inputs", tuple(Input(name, kind, tuple(shape)) for name, kind, shape in self.inputs))
         self.settle("arrays", tuple(Array(name, kind, tuple(shape)) for name, kind, shape in self.arrays))

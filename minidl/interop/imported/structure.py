@@ -23,7 +23,7 @@ from minidl.interop.imported.tensor import (
     spelled,
     tensor,
 )
-from minidl.layers.borders import padded
+from minidl.layers.spatial import padded
 
 
 def reshape(x: Any, shape: Sequence[Any]) -> Tensor:
