@@ -54,6 +54,7 @@ class Registry:
     measurements: dict[str, Measurement] = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)  # on the sizes of each row, where those differ
     tokens: dict[str, int] = field(default_factory=dict)  # the data's tops that hold whole numbers from 0 to below this
+    computed_labels: dict[str, int] = field(default_factory=dict)  # by layer, the classes or tokens that nothing checks
     outside: Mapping[str, Parameter] = field(default_factory=dict)  # of the net's layers that this graph leaves out
 
 
@@ -154,6 +155,8 @@ class Scope:
             raise ConfigError(f"it has {n_token:,} tokens, and blobs tell at most {2**24:,} apart.")
         if top := self.sources.get(bottom):
             self.registry.tokens[top] = min(n_token, self.registry.tokens.get(top, n_token))
+        else:
+            self.registry.computed_labels[self.layer.name] = n_token
         return top is not None
 
     def known_shape(self, name: str) -> Shape | None:

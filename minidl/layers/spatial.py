@@ -65,7 +65,9 @@ def with_sizes(scope: Scope, x: Blob, shape: Shape, apart: int | None = None, fi
     for axis, size in sizes_in(shape if x.ndim == len(shape) else ()):
         if axis != apart and (isinstance(x.shape[axis], Size) or x.shape[axis] == size.capacity):
             if not isinstance(gap := x.shape[axis] - size, Size) and gap:
-                raise ShapeError(f"{describe(x.shape)} and {describe(shape)} must match, and differ in every row.")
+                raise ShapeError(
+                    f"{describe(x.shape)} and {describe(shape)} differ in every row. md.Crop(like=…) joins them."
+                )
             scope.require_size(gap, f"two blobs that must match would differ in size{fix}", least=0, most=0)
             x = along(x, axis, 0, size)
     return x

@@ -65,7 +65,8 @@ class ChannelPass:
                 axes = (_axis_before(step[0], shape, self._found.get(step, "unknown")) for step in steps)
                 self._found[pending.pop()] = next((axis for axis in axes if axis != "unknown"), "unknown")
         axis = self._found.get((layer, x.shape), "unknown") if self._reads_raw(layer) else "unknown"
-        return channels_first(x) if axis == "unknown" else axis
+        axis = channels_first(x) if axis == "unknown" else axis
+        return None if axis and isinstance(x.shape[axis], Size) else axis  # the window then says what is wrong
 
     def _reads_raw(self, layer: Layer) -> bool:
         return bool(layer.bottoms) and self._raw.issuperset(layer.bottoms)

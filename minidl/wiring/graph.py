@@ -42,7 +42,6 @@ class Graph(Registry):
     details: list[Scoring] = field(default_factory=list)  # what the report shows besides the scores
     labels: dict[str, Labels] = field(default_factory=dict)  # what the layers expect of the data's tops
     label_sources: dict[str, str] = field(default_factory=dict)  # for a blob, the top of the data whose values it has
-    computed_labels: dict[str, int] = field(default_factory=dict)  # by layer, the classes of labels that nothing checks
     loss: Blob | None = None
 
     @property

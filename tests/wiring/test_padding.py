@@ -145,6 +145,7 @@ def test_targets_may_be_of_one_size_where_the_rows_are_not(soft):
         ([Scaled(by=np.sqrt)], "Scaled.*as one number.*GlobalPooling"),
         ([Scaled(by=np.arange)], "Scaled.*as one number.*GlobalPooling"),
         ([md.Permute(axes=(0, 2, 1)), md.LSTM(output_dim=2)], r"LSTM.*md.Channels\(axis=-1\)"),
+        ([md.Permute(axes=(0, 2, 1)), md.Standardize(), md.Convolution(n_filter=1, kernel=(3,))], "axis=-1"),
         ([md.SoftmaxLoss(bottoms=["data", "label"])], "SoftmaxLoss.*GlobalPooling"),
     ],
 )
