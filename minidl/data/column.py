@@ -12,13 +12,11 @@ from typing import Any
 import numpy as np
 
 from minidl.data import ragged, selection
+from minidl.data.derived import CutPart, decoded, picked
 from minidl.data.names import places
 from minidl.data.parts import (
     RESIDENT_BYTES,
     TEXT,
-    CutPart,
-    DecodedRows,
-    DerivedPart,
     Names,
     Part,
     assign,
@@ -79,21 +77,20 @@ class Column:
             self.compact_dtype = self.dtype
         self.is_whole = all(dtype.kind in "biu" for dtype in types)  # so no value is missing
         self.exceeds_float32 = self.dtype != TEXT and not all(np.can_cast(dtype, np.float32) for dtype in types)
-        self.is_decoded = conversion.decode and any(part.coding or any(part.row_codings) for part in self.stored)
+        self.is_decoded = conversion.decode and any(any(part.codings) for part in self.stored)
         self._copy: np.ndarray | None = None
 
     def _converted(self, part: Part) -> Part:
-        stored = {part.coding, *part.row_codings} if self.conversion.decode else set()
+        stored = set(part.codings) if self.conversion.decode else set()
         codings = {each: each.keeping(self.conversion.kept_fill) for each in stored if each}
         if any(None in (each.scale, each.offset) for each in codings):
             raise DataError(
                 f"{part.name} has a scale_factor or add_offset that is not one number. To read the stored values as "
                 "they are, give the data layer decode=False."
             )
-        if codings and part.row_codings:
-            return DecodedRows(part, [each and codings[each] for each in part.row_codings])
-        picked = places(part.names, self.names, part.name)
-        return DerivedPart(part, next(iter(codings.values()), None), picked) if codings or picked else part
+        wanted, count = places(part.names, self.names, part.name), len(part.names or ())
+        part = decoded(part, [each and codings[each] for each in part.codings]) if codings else part
+        return picked(part, count, wanted) if wanted else part
 
     def _take_sizes(self) -> None:
         tables, first = [], self.parts[0]
@@ -160,8 +157,11 @@ class Column:
 
     def unpack(self, tallest: int) -> None:
         """Move the parts whose compressed chunks are over `tallest` rows high to scratch space."""
-        if self.in_memory() is None and not self.free:
-            self.parts = unpack(self.parts, tallest, self.compact_dtype, rows_within(TALLEST_READ_VALUES, self.size))
+        if self.in_memory() is None:
+            inner = [part.source if isinstance(part, CutPart) else part for part in self.parts]
+            copies = unpack(inner, tallest, self.compact_dtype, rows_within(TALLEST_READ_VALUES, math.prod(self.shape)))
+            pairs = zip(copies, self.parts, strict=True)
+            self.parts = [CutPart(new, old.sizes) if isinstance(old, CutPart) else new for new, old in pairs]
 
     def empty(self, rows: int, compact: bool = False) -> np.ndarray:
         if self.free:

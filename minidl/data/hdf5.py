@@ -14,7 +14,7 @@ from minidl.data import foreign, ragged
 from minidl.data.hdf5_rows import GroupOfRows, VariableLength, holds_rows
 from minidl.data.holes import source_files, unwritten_rows, unwritten_within
 from minidl.data.names import as_names
-from minidl.data.netcdf import coding_of
+from minidl.data.netcdf import Coding, coding_of
 from minidl.data.opening import load_filters, opened, reading
 from minidl.data.parts import Part, Read, assign, read_raw
 from minidl.data.stamps import changed_error, same_file, stamps, unchanged
@@ -50,7 +50,7 @@ class DatasetPart(Part):
             is_group = isinstance(dataset, h5py.Group)
             self._rows = rows = GroupOfRows(name, dataset, reverse) if is_group else VariableLength(name, dataset)
             super().__init__(name, (len(rows.sizes), *rows.sizes.max(axis=0, initial=0).tolist()), rows.dtype)
-            self.sizes, self.members, self.row_codings = rows.sizes, rows.members, rows.codings
+            self.sizes, self.members, self.codings = rows.sizes, rows.members, rows.codings
             self.files, self.holes = list(dict.fromkeys(rows.files)), ([], [])
             return
         self.fields, item = fields, _element(name, dataset.id.get_type(), fields)[0]
@@ -65,9 +65,8 @@ class DatasetPart(Part):
         names: Any = foreign.column_names(dataset) if has_attributes and not fields else None
         if np.ndim(names) == 1 and self.shape[1:] and len(names) in (self.shape[1], math.prod(self.shape[1:])):
             self.names = as_names(names)
-        self.coding = coding_of(dataset, self.dtype) if has_attributes and not fields else None
-        if self._is_unused_fill(dataset):
-            self.coding = None
+        coding = coding_of(dataset, self.dtype) if has_attributes and not fields else None
+        self.codings = [coding] if coding and not self._is_unused_fill(dataset, coding) else []
 
     @property
     def unwritten(self) -> list[range]:  # type: ignore[override]
@@ -105,10 +104,10 @@ class DatasetPart(Part):
 
         return read
 
-    def _is_unused_fill(self, dataset: h5py.Dataset) -> bool:
+    def _is_unused_fill(self, dataset: h5py.Dataset, coding: Coding) -> bool:
         """Every netCDF variable has a fill value. One integer for each row stays an integer, unless one is missing."""
-        coding, rows = self.coding, self.shape[0]
-        if coding is None or self.dtype.kind not in "iu" or math.prod(self.shape) != rows:
+        rows = self.shape[0]
+        if self.dtype.kind not in "iu" or math.prod(self.shape) != rows:
             return False
         if (coding.stored, coding.scale, coding.offset) != (self.dtype, 1, 0):
             return False

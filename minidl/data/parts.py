@@ -35,8 +35,7 @@ class Part(ABC):
     unwritten: Sequence[range] = ()  # rows that have room in the storage, but no values
     fill: Any = 0  # what storage that was set aside holds until it is written
     names: Names | None = None
-    coding: Coding | None = None
-    row_codings: Sequence[Coding | None] = ()  # in place of `coding`, for rows with `sizes` that are not padded
+    codings: Sequence[Coding | None] = ()  # one for all rows, or one for each if they are stored at their own sizes
     sizes: np.ndarray | None = None
     padded, cut_axis = False, 0
     members: Sequence[str] | None = None  # the name of each row, in a group
@@ -83,8 +82,7 @@ class Part(ABC):
                 f"{cause}, whose shape is {self.shape}: a number for each row, or one for each of its last few axes. "
                 f"It holds {given.dtype} of shape {given.shape}."
             )
-        with given.reader() as read:
-            read(0, values := np.empty(given.shape))
+        assign(values := np.empty(given.shape), given.read(0, given.shape[0]))
         values = values.reshape(rows, count)
         if self.sizes is not None and (free := ragged.differing_axes(self.sizes)):
             if any(np.array_equal(values, each) for each in (self.sizes[:, -count:], self.sizes[:, free])):
@@ -109,6 +107,17 @@ class Part(ABC):
     @abstractmethod
     def reader(self) -> AbstractContextManager[Read]:
         """Open the part. Nothing stays open between reads, so a part can be forked and there can be any number."""
+
+    def empty(self, rows: int) -> np.ndarray:
+        """Room for rows as they are stored."""
+        if self.sizes is not None and not self.padded:
+            return np.empty(rows, RAGGED)
+        return np.empty((rows, *self.shape[1:]), self.dtype if self.dtype.kind in "biuf" else TEXT)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        with self.reader() as read:
+            read(start, values := self.empty(stop - start))
+        return values
 
     def in_memory(self) -> np.ndarray | None:
         """The rows, if they can be indexed directly."""
@@ -207,78 +216,6 @@ class MapPart(ArrayPart):
     def _drops_pages(self) -> bool:
         """Each page read would stay in this process's memory. Those of a copy-on-write map must: they hold changes."""
         return self.whole.nbytes > RESIDENT_BYTES and self.whole.mode != "c" and hasattr(mmap, "MADV_DONTNEED")
-
-
-class DerivedPart(Part):
-    """The values of `source` after `coding`, and only the named entries `picked`."""
-
-    def __init__(self, source: Part, coding: Coding | None, picked: list[int] | None) -> None:
-        rows, *row = source.shape
-        if picked is not None and len(picked) != len(source.names or ()):
-            row = [len(picked), *row[1:]] if len(source.names or ()) == row[0] else [len(picked)]
-        shape = (rows, *row)
-        super().__init__(source.name, shape, coding.dtype if coding else source.dtype)
-        self.source, self.coding, self.picked = source, coding, picked
-        self.chunks = (source.chunk_rows,)
-
-    @contextmanager
-    def reader(self) -> Iterator[Read]:
-        names, stored = self.source.names or (), self.source.dtype if self.source.dtype.kind in "biuf" else TEXT
-
-        def read(start: int, out: np.ndarray) -> None:
-            read_source(start, values := np.empty((len(out), *self.source.shape[1:]), stored))
-            values = values if self.picked is None else values.reshape(len(out), len(names), -1)[:, self.picked]
-            assign(out, (self.coding.decode(values) if self.coding else values).reshape(out.shape))
-
-        with self.source.reader() as read_source:
-            yield read
-
-
-class DecodedRows(Part):
-    """The rows of `source`, which have their own sizes, each after its own coding."""
-
-    def __init__(self, source: Part, codings: Sequence[Coding | None]) -> None:
-        types = {coding.dtype if coding else source.dtype for coding in codings}
-        super().__init__(source.name, source.shape, np.result_type(*types))
-        self.source, self.row_codings, self.sizes = source, codings, source.sizes
-
-    @contextmanager
-    def reader(self) -> Iterator[Read]:
-        def read(start: int, out: np.ndarray) -> None:
-            read_source(start, values := np.empty(len(out), RAGGED))
-            pairs = zip(values["row"], self.row_codings[start : start + len(out)], strict=True)
-            assign(out, ragged.of(coding.decode(row) if coding else row for row, coding in pairs))
-
-        with self.source.reader() as read_source:
-            yield read
-
-
-class CutPart(Part):
-    """The rows of `source` without their padding, which goes no further than this."""
-
-    def __init__(self, source: Part, sizes: np.ndarray) -> None:
-        super().__init__(source.name, source.shape, source.dtype)
-        self.source, self.sizes, self.chunks = source, sizes, (source.chunk_rows,)
-        self._views: np.ndarray | None = None
-
-    def in_memory(self) -> np.ndarray | None:
-        if self._views is None and (array := self.source.in_memory()) is not None:
-            self._views = ragged.of(self._cut(ragged.rows_of(array), 0))
-        return self._views
-
-    @contextmanager
-    def reader(self) -> Iterator[Read]:
-        def read(start: int, out: np.ndarray) -> None:
-            values = np.empty((len(out), *self.shape[1:]), self.dtype if self.dtype.kind in "biuf" else TEXT)
-            read_source(start, values)
-            out[...] = ragged.of(row.copy() for row in self._cut(values, start))
-
-        with self.source.reader() as read_source:
-            yield read
-
-    def _cut(self, rows: np.ndarray, start: int) -> Iterator[np.ndarray]:
-        sizes = self.sizes[start : start + len(rows)].tolist()  # type: ignore[index]
-        return (row[tuple(map(slice, size))] for row, size in zip(rows, sizes, strict=True))
 
 
 def sizes_table(shapes: Sequence[tuple[int, ...]], name: str, hint: str = "") -> np.ndarray:

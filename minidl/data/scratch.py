@@ -29,7 +29,7 @@ class UnpackedPart(Part):
 
     def __init__(self, source: Part, scratch: Scratch, dtype: np.dtype, most_rows: int) -> None:
         super().__init__(source.name, source.shape, dtype)
-        self.scratch, self.offset, self.coding = scratch, scratch.file.tell(), source.coding
+        self.scratch, self.offset = scratch, scratch.file.tell()
         rows, row_shape = source.shape[0], source.shape[1:]
         height = source.chunk_rows * max(1, rows_within(BAND_VALUES, source.row_values) // source.chunk_rows)
         band = np.empty((min(height, most_rows, rows), *row_shape), dtype)

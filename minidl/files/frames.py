@@ -40,7 +40,7 @@ class _Group:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         assert isinstance(self.part, DatasetPart)
-        values = _read(self.part, start, stop).reshape(stop - start, -1)
+        values = self.part.read(start, stop).reshape(stop - start, -1)
         if self.categories is not None:
             return np.array([*self.categories, ""], object)[values]  # -1 is a missing value
         return np.where(values == self.absent, "", values) if values.dtype == object else values
@@ -175,17 +175,9 @@ def _frame(group: h5py.Group, origin: str) -> tuple[list[str], int, list[_Group]
     return [name for name in _pickled_names(group, "non_index_axes")[1:] if name not in levels], len(dataset), groups
 
 
-def _read(part: DatasetPart, start: int, stop: int) -> np.ndarray:
-    with part.reader() as read:
-        read(
-            start, out := np.empty((stop - start, *part.shape[1:]), part.dtype if part.dtype.kind in "biuf" else object)
-        )
-    return out
-
-
 def _strings(dataset: h5py.Dataset, *fields: str) -> list[str]:
     part = DatasetPart(f"{shown(dataset.file.filename)}, dataset {brief(dataset.name)}", dataset, fields)
-    return list(map(str, _read(part, 0, len(dataset))))
+    return list(map(str, part.read(0, len(dataset))))
 
 
 def _times(item: Any, attribute: str) -> str | None:

@@ -1,0 +1,72 @@
+"""Parts whose rows are computed from those of another: decoded, picked by name, or cut to their true sizes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from minidl.data import ragged
+from minidl.data.netcdf import Coding
+from minidl.data.parts import Part, Read, assign
+
+
+class DerivedPart(Part):
+    """`derive(values, start)` gives the rows, from those of `source`."""
+
+    def __init__(
+        self, source: Part, shape: tuple[int, ...], dtype: np.dtype, derive: Callable[[np.ndarray, int], np.ndarray]
+    ) -> None:
+        super().__init__(source.name, shape, dtype)
+        self.source, self._derive, self.chunks = source, derive, (source.chunk_rows,)
+        self.sizes = None if source.padded else source.sizes
+
+    @contextmanager
+    def reader(self) -> Iterator[Read]:
+        def read(start: int, out: np.ndarray) -> None:
+            read_source(start, values := self.source.empty(len(out)))
+            values = self._derive(values, start)
+            assign(out, values if values.dtype == ragged.RAGGED else values.reshape(out.shape))
+
+        with self.source.reader() as read_source:
+            yield read
+
+
+def decoded(source: Part, codings: Sequence[Coding | None]) -> Part:
+    """With one coding for all rows, or one for each if they have their own sizes."""
+
+    def decode(values: np.ndarray, start: int) -> np.ndarray:
+        if source.sizes is None or len(codings) < source.shape[0]:
+            return codings[0].decode(values) if codings[0] else values
+        pairs = zip(ragged.rows_of(values), codings[start : start + len(values)], strict=True)
+        return ragged.of(coding.decode(row) if coding else row for row, coding in pairs)
+
+    dtype = np.result_type(*{coding.dtype if coding else source.dtype for coding in codings})
+    return DerivedPart(source, source.shape, dtype, decode)
+
+
+def picked(source: Part, count: int, places: list[int]) -> Part:
+    """Only these of its `count` named entries, in this order."""
+    rows, *row = source.shape
+    if len(places) != count:
+        row = [len(places), *row[1:]] if count == row[0] else [len(places)]
+    return DerivedPart(source, (rows, *row), source.dtype, lambda x, _: x.reshape(len(x), count, -1)[:, places])
+
+
+class CutPart(DerivedPart):
+    """The rows of `source` without their padding, which goes no further than this."""
+
+    def __init__(self, source: Part, sizes: np.ndarray) -> None:
+        super().__init__(source, source.shape, source.dtype, lambda x, start: ragged.copied(self._cut(x, start)))
+        self.sizes = sizes
+
+    def in_memory(self) -> np.ndarray | None:
+        return self._views
+
+    @cached_property
+    def _views(self) -> np.ndarray | None:
+        return None if (array := self.source.in_memory()) is None else self._cut(array, 0)
+
+    def _cut(self, values: np.ndarray, start: int) -> np.ndarray:
+        sizes = self.sizes[start : start + len(values)].tolist()  # type: ignore[index]
+        return ragged.of(row[*map(slice, size)] for row, size in zip(ragged.rows_of(values), sizes, strict=True))
