@@ -19,10 +19,10 @@ from minidl.pictures.plots import FORMATS as PICTURES, save_figure
 from minidl.solver import CSVLog, Solver, TensorBoard
 from minidl.text import shown
 
-Model = Annotated[Path, argument("A model, a snapshot, a run's folder, or a Caffe net (.prototxt).")]
+Model = Annotated[Path, argument("A model, a snapshot, a run's folder, ONNX, or a Caffe net (.prototxt).")]
 Weights = Annotated[Path | None, option("For a Caffe net: its .caffemodel or .caffemodel.h5.", metavar="FILE")]
 Classes = Annotated[
-    list[str] | None, option("For a Caffe net: each label in order, if not 0, 1, ….", "--class", metavar="NAME")
+    list[str] | None, option("For Caffe or ONNX: each label in order, if not 0, 1, ….", "--class", metavar="NAME")
 ]
 Shapes = Annotated[str | None, option("For a Caffe net that reads LMDB: HDF5 rows in its place.", metavar="SOURCE")]
 Backend = Annotated[str | None, option("cpu, gpu or reference. By default MINIDL_BACKEND, else cpu.", metavar="NAME")]
@@ -54,7 +54,9 @@ def demo(
 
 @app.command()
 def train(
-    start: Annotated[Path, argument("A Caffe solver file; a model to train on from; a run or snapshot to continue.")],
+    start: Annotated[
+        Path, argument("A Caffe solver file; a model or ONNX to train on from; a run or snapshot to continue.")
+    ],
     data: Annotated[str | None, option(f"The training rows. {ROWS}", metavar="SOURCE")] = None,
     test_data: Annotated[str | None, option("The rows to validate on.", metavar="SOURCE")] = None,
     snapshots: Annotated[
@@ -120,6 +122,7 @@ def test(
     net = nets.open_net(model, rows, weights, backend)
     if data is None and core_of(net).test.data is None:
         raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
+    net = nets.with_scores(net, rows, "test", label) if data else net
     source = packed_for(net, rows.layer(net), labelled=True, progress=True, label=label) if data else nullcontext()
     with source as layer, bar("Testing", measured=False):
         report = net.evaluate(layer)
@@ -208,7 +211,7 @@ def convert(
     """Write a net in another format."""
     path = free_path(output, [*HDF5_SUFFIXES, *FORMATS], force, [*nets.model_files(model, weights), data or model])
     net = nets.open_net(model, nets.Rows(None, data, classes=_labels(classes)), weights, "cpu")
-    net.save(path, force=force) if path.suffix.lower() in HDF5_SUFFIXES else net.export(path)
+    net.save(path, force=force) if path.suffix.lower() in HDF5_SUFFIXES else net.export(path, force=force)
     show(f"Wrote {shown(output)}.", {"output": str(output)}, json)
 
 

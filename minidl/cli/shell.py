@@ -32,7 +32,7 @@ _IN_PLACE_OF = {  # the library's messages offer fixes in Python
     "datasets=": "that is --dataset TOP=PATH",
     "sizes=": "that is --sizes TOP=PATH",
     "matlab=": "that is --matlab",
-    "classes=[": "a Caffe net takes each class in order as --class NAME, and a model keeps its own",
+    "classes=[": "a Caffe or ONNX net takes each class in order as --class NAME, and a model keeps its own",
     "fillers, give skip=": "give train each of those layers as --skip LAYER",
     "Read such a file with": "train takes the solver file, and the other commands take the net's",
     "import the class": "put --import FILE.py before the command",

@@ -7,12 +7,13 @@ from typing import Any
 
 from minidl import datasets, layers
 from minidl.arguments import as_path
-from minidl.cli.nets import Rows, is_caffe
+from minidl.cli.nets import Rows, is_caffe, open_model, with_scores
+from minidl.data import kinds
 from minidl.errors import ConfigError
 from minidl.files.feeding import packed_for
 from minidl.interop import caffe
 from minidl.layers.data import DataLayer
-from minidl.net import Net, core_of, load
+from minidl.net import Net, core_of
 from minidl.snapshots import file
 from minidl.snapshots.description import rebuild
 from minidl.snapshots.folder import Folder
@@ -56,7 +57,7 @@ def open_solver(
 ) -> tuple[Solver, int | None]:
     """A solver, and the total if the file gives one. What is None comes from the file. `stack` holds packed tables."""
     options: dict[str, Any] = {"snapshots": snapshots, "callbacks": list(callbacks)}
-    if is_caffe(path, weights or skip or rows.classes):
+    if is_caffe(path, weights or skip, rows.classes):
         plan = caffe.read_caffe_solver(path)
         if not rows.train and (rows.test or rows.batch_size or rows.datasets or rows.matlab):
             raise ConfigError("--test-data, --batch-size, --dataset and --matlab need --data, to replace the file's.")
@@ -78,8 +79,11 @@ def _saved_start(
     """The net with its rows, and `method` or else the run's. A run's own settings go into `options`."""
     newest = Folder(path).newest(lambda message: None) if path.is_dir() else None  # the solver reports any damage
     start = newest[0] if newest else path
-    saved, settings = load(start, backend), {"batch_size": BATCH_SIZE, "shuffle": True}
-    header = (newest[1] if newest else file.read(Folder(path).best if path.is_dir() else path)).header
+    saved, settings = open_model(start, rows, backend), {"batch_size": BATCH_SIZE, "shuffle": True}
+    is_onnx = path.is_file() and kinds.kind_of(path) == kinds.ONNX
+    header = (
+        {} if is_onnx else (newest[1] if newest else file.read(Folder(path).best if path.is_dir() else path)).header
+    )
     if not rows.train:
         raise ConfigError(f"{shown(path)} names no data, as no model or snapshot does. Give --data.")
     if "solver" in header:
@@ -103,11 +107,13 @@ def _saved_start(
             "--method adam --lr 0.001 --snapshots FOLDER --epochs 10."
         )
 
+    saved = with_scores(saved, rows, "train")
     size = settings["batch_size"] if rows.batch_size is None else rows.batch_size
     data = [rows.layer(saved, phase, batch_size=size, shuffle=settings["shuffle"]) for phase in rows.sources]
     data = [stack.enter_context(packed_for(saved, layer, labelled=True, progress=True)) for layer in data]
     rest = [layer for layer in saved.layers if not isinstance(layer, DataLayer)]
     net = Net([*data, *rest], saved.backend, saved.seed, saved.classes)
+    core_of(net).model_files = core_of(saved).model_files
     core_of(net).read_as(core_of(saved).readings)
     stale = () if "solver" in header else core_of(net).class_shares  # "balanced" weights follow the new labels
     net.parameters.update({name: value for name, value in saved.parameters.items() if name not in stale})

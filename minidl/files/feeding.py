@@ -1,7 +1,7 @@
 """Files as a trained net's input, read as it read its own data."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ import h5py
 
 from minidl.arguments import as_path
 from minidl.data import ragged
+from minidl.data.files import find_files
 from minidl.data.hdf5_rows import holds_rows
 from minidl.data.opening import opened
 from minidl.data.reading import size_names
@@ -18,7 +19,7 @@ from minidl.errors import MinidlError
 from minidl.files import frames
 from minidl.files.packing import is_table, write_packed
 from minidl.files.table import Columns, Inputs, Options
-from minidl.layers import HDF5Data
+from minidl.layers import HDF5Data, Input
 from minidl.layers.data import DataLayer
 from minidl.layers.preprocessing import tops_with_missing
 from minidl.net import Net, core_of
@@ -26,18 +27,35 @@ from minidl.text import say, shown
 
 
 def data_layer(
-    net: Net, source: Any, datasets: Mapping[str, str] | None = None, phase: Any = "test", **options: Any
+    net: Net,
+    source: Any,
+    datasets: Mapping[str, str] | None = None,
+    phase: Any = "test",
+    more_tops: Sequence[str] = (),
+    **options: Any,
 ) -> HDF5Data:
     """A layer that reads HDF5 files as the net reads its own, but for what `datasets` and `options` say."""
     layers = [layer for layer in net.layers if isinstance(layer, DataLayer)]
     own = [layer for layer in layers if layer.phase in (phase, None)] or layers
-    tops = [top for layer in own for top in layer.tops]
+    tops = [*(top for layer in own for top in layer.tops), *more_tops]
     paths = {top: path for layer in own for top, path in (getattr(layer, "datasets", None) or {}).items()}
+    inputs = [top for layer in own if isinstance(layer, Input) for top in layer.tops if top != "label"]
+    if len(inputs) == 1 and "data" not in tops and not _has_dataset(source, inputs[0]):  # as ONNX's "input.1"
+        datasets = {
+            inputs[0] if top == "data" else top: path for top, path in {"data": "data", **(datasets or {})}.items()
+        }
     matlab, decode = getattr(own[0], "matlab", False), getattr(own[0], "decode", True) is True
-    usual: dict[str, Any] = {"batch_size": 100, "matlab": matlab, "decode": decode}
+    usual: dict[str, Any] = {"tops": tops, "batch_size": 100, "matlab": matlab, "decode": decode}
     usual["sizes"] = {top: name for top, name in size_names(core_of(net).readings).items() if top in tops}
     datasets = paths | dict(datasets or {})
-    return HDF5Data(name=f"{phase} rows", source=source, tops=tops, datasets=datasets, phase=phase, **usual | options)
+    return HDF5Data(name=f"{phase} rows", source=source, datasets=datasets, phase=phase, **usual | options)
+
+
+def _has_dataset(source: Any, name: str) -> bool:
+    if is_table(as_path(source)):
+        return False
+    with opened(find_files(source)[0]) as file:
+        return name in file
 
 
 def needs_packing(layer: HDF5Data) -> bool:

@@ -66,11 +66,10 @@ def inspect(path: PathLike, progress: bool = True) -> Facts:
             return _model(path)
     if ".caffemodel" in path.suffixes:
         raise DataError(f"{shown(path)} holds Caffe's weights alone. Inspect the net's .prototxt.")
-    if path.suffix == ".prototxt":
-        net = from_caffe(path, backend="reference")
-        return Facts({"kind": "caffe", "path": str(path), **_net_facts(net)}, [net.summary()])
-    if kind == kinds.ONNX:
-        raise DataError(f"minidl writes ONNX files, but does not read them. Inspect the model behind {shown(path)}.")
+    if path.suffix == ".prototxt" or kind == kinds.ONNX:
+        net = (load if kind == kinds.ONNX else from_caffe)(path, backend="reference")
+        facts = {"kind": "onnx" if kind == kinds.ONNX else "caffe", "path": str(path)}
+        return Facts(facts | _net_facts(net), [net.summary()])
     is_idx = path.is_file() and (path.suffix.lower() == ".idx" or "ubyte" in path.name)
     if kind == kinds.HDF5 or not (is_table(path) or is_idx or kind in (kinds.NPY, kinds.ZIP, kinds.GZIP)):
         return describe_data(path, [], progress)

@@ -14,6 +14,7 @@ from minidl.data.arrays import refuse_generator
 from minidl.data.sources import is_source
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers.base import Layer, Phase
+from minidl.layers.fields import Count
 from minidl.text import brief
 
 
@@ -47,7 +48,7 @@ class Input(DataLayer):
 class BatchedData(DataLayer):
     """What `HDF5Data` and `MemoryData` share."""
 
-    batch_size: int
+    batch_size: Count
     tops: Sequence[str] = ("data", "label")
     phase: Phase | None = "train"
     shuffle: bool = True
@@ -58,7 +59,6 @@ class BatchedData(DataLayer):
 
     def check(self) -> None:
         super().check()
-        self.require_whole("batch_size")
         self.require("transform", self.transform is None or callable(self.transform), "a function f(batch, rng)")
         self.require("sizes", isinstance(self.sizes, Mapping | None), 'a dict by top, such as {"data": "n_samples"}')
         self._require_tops("sizes")
