@@ -12,7 +12,7 @@ from minidl.graph.sizes import capacity
 from minidl.layers.base import Layer
 from minidl.layers.fields import Margins, Number, Sizes
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import last_axes, padded, per_axis, with_sizes
+from minidl.layers.spatial import framed, last_axes, padded, per_axis, with_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +105,10 @@ class Pad(Layer):
         after = before if self.pad_after is None else per_axis(self.pad_after, len(before))
         if len(after) != len(before):
             raise ShapeError(f"pad_after={after} needs {len(before)} numbers, like pad={before}.")
-        for axis, sides in enumerate(zip(before, after, strict=True), start=x.ndim - len(before)):
-            x = padded(scope, x, axis, *sides, self.mode, self.value)
+        kept = x.ndim - len(before)
+        if self.mode == "constant":
+            shape = (*x.shape[:kept], *map(sum, zip(before, x.shape[kept:], after, strict=True)))
+            return framed(x, (0,) * kept + before, shape, self.value)
+        for axis, sides in enumerate(zip(before, after, strict=True), start=kept):
+            x = padded(scope, x, axis, *sides, self.mode)
         return x

@@ -7,6 +7,7 @@ import numpy as np
 
 from minidl.errors import ShapeError, TooShort
 from minidl.graph import Blob, Shape, Window, ops
+from minidl.graph.primitives import Slice
 from minidl.graph.shapes import capacities, ceil_div, describe
 from minidl.graph.sizes import Size, capacity, greater, sizes_in
 from minidl.layers.base import Layer
@@ -21,23 +22,33 @@ def per_axis(sizes: Sizes, rank: int) -> tuple[int, ...]:
     return sizes if isinstance(sizes, tuple) else (sizes,) * rank
 
 
-def along(x: Blob, axis: int, start: Any, size: Any) -> Blob:
+def along(x: Blob, axis: int, start: Any, size: Any, step: int = 1) -> Blob:
     """As `ops.crop`, on one axis."""
-    return ops.crop(x, resized((0,) * x.ndim, axis, start), resized(x.shape, axis, size))
+    corner, shape = resized((0,) * x.ndim, axis, start), resized(x.shape, axis, size)
+    return (
+        ops.crop(x, corner, shape) if step == 1 else Blob(Slice(shape, corner, resized((1,) * x.ndim, axis, step)), x)
+    )
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def padded(
-    scope: Scope, x: Blob, axis: int, before: int, after: int, mode: str = "constant", value: float = 0.0
-) -> Blob:
-    """As `numpy.pad`, on one axis."""
+def framed(x: Blob, corner: Shape, shape: Shape, value: float) -> Blob:
+    """A blob of `shape` that holds `x` at `corner`, and `value` around it."""
+    y = ops.crop(x, start := [-at for at in corner], shape)
+    if value and any(sizes_in(shape)):
+        return ops.where(ops.crop(ops.full(x.shape, 1), start, shape), y, value)
+    if value and shape != x.shape:
+        first = min(axis for axis, size in enumerate(shape) if size != x.shape[axis])
+        sides = [(at, new - old - at) for at, new, old in zip(corner, shape, x.shape, strict=True)]
+        return y + np.pad(np.zeros(x.shape[first:]), sides[first:], constant_values=value)
+    return y
+
+
+def padded(scope: Scope, x: Blob, axis: int, before: int, after: int, mode: str) -> Blob:
+    """As `numpy.pad` on one axis, in the mode "edge" or "reflect"."""
     size = x.shape[axis]
-    if mode == "constant":
-        y, inside = (along(each, axis, -before, before + size + after) for each in (x, ops.full(x.shape, 1)))
-        return ops.where(inside, y, value) if value else y
     if mode == "reflect":
         if (width := max(before, after)) >= capacity(size):
             raise TooShort(f"axis {axis} of {describe(x.shape)} is too short to reflect {width} values.")
@@ -46,10 +57,10 @@ def padded(
     def border(width: int, edge: int, mirrored: int) -> Blob:
         if mode == "edge":
             return ops.broadcast(along(x, axis, edge, 1), resized(x.shape, axis, width))
-        return ops.flip(along(x, axis, mirrored, width), axis)
+        return along(x, axis, mirrored, width, step=-1)
 
-    start = [border(before, 0, 1)] if before else []
-    end = [border(after, size - 1, size - 1 - after)] if after else []
+    start = [border(before, 0, before)] if before else []
+    end = [border(after, size - 1, size - 2)] if after else []
     return ops.concatenate([*start, x, *end], axis)
 
 
@@ -157,7 +168,8 @@ class Sliding(Layer):
                 if rounding == "caffe" and not np.any(self.pad):
                     _refuse_empty_window(scope, ceil_div(room, s) + 1 - out)
             if isinstance(pad, Size):
-                x, pad = padded(scope, x, axis + 2, pad, 0, value=fill), 0
+                corner, shape = resized((0,) * x.ndim, axis + 2, pad), resized(x.shape, axis + 2, n + pad)
+                x, pad = framed(x, corner, shape, fill), 0
             outs.append(out)
             pads.append(pad)
         return x, Window(x.shape[2:], tuple(outs), kernel, stride, tuple(pads), dilation)
