@@ -92,13 +92,14 @@ def _weight_uses(kernel: Kernel) -> float | None:
     return first.primitive.multiply_adds(1) / prod(first.inputs[1].shape)
 
 
-def _fewest_rows(kernel: Kernel) -> int:
-    """That a call should have, to make up for fetching a large weight, or a small one at each time of a scan."""
-    if isinstance(kernel, ScanKernel):
-        return _ROWS_IN_A_TILE if any(map(_weight_uses, kernel.body)) else 1
-    uses = _weight_uses(kernel)
-    is_large = uses is not None and prod(kernel.results[0].inputs[1].shape) > PRIVATE_CACHE // 4
-    return ceil(ROWS_FOR_A_WEIGHT / 2 / uses) if uses and is_large else 1
+def _fewest_rows(kernels: list[Kernel]) -> int:
+    """The rows at a time that make up for fetching the weights: from far away, or at each time of a scan."""
+    if any(isinstance(kernel, ScanKernel) and any(map(_weight_uses, kernel.body)) for kernel in kernels):
+        return _ROWS_IN_A_TILE
+    weights = [(prod(each.results[0].inputs[1].shape), uses) for each in kernels if (uses := _weight_uses(each))]
+    if (total := sum(size for size, _ in weights)) <= 2 * PRIVATE_CACHE:
+        return 1
+    return ceil(2 * ROWS_FOR_A_WEIGHT * total / sum(size * uses for size, uses in weights))
 
 
 def _chains(kernel: Kernel, layouts: Layouts, partition: Partition) -> bool:
@@ -188,5 +189,5 @@ def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Lay
     widest = max(sum(layouts.of(x).size for x in kernel.reads + kernel.writes if x.has_rows) for kernel in kernels)
     fitting = max(1, PRIVATE_CACHE // max(widest, place(scratch)[1], 1))
     chunks = ceil_div(partition.block, fitting)
-    chunks = max(1, min(chunks, partition.block // max(map(_fewest_rows, kernels))))
+    chunks = max(1, min(chunks, partition.block // _fewest_rows(kernels)))
     return Job(kernels, partition.block, ceil_div(partition.block, chunks), is_chain=True, scratch=scratch)
