@@ -146,3 +146,21 @@ def test_each_learns_is_saved_and_exports(model, row, tmp_path):
 def test_a_wrong_argument_is_named(kind, wrong):
     with pytest.raises(md.ConfigError, match=f"{kind}.*{next(iter(wrong))}="):
         getattr(md.models, kind)(output_dim=2, **wrong)
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes"),
+    [
+        *((SMALL[name][0], [(2,), (40,), (13,)]) for name in ["FCN", "InceptionTime", "TCN", "ResNet 1"]),
+        (md.models.ResNet(output_dim=2, n_filter=2), [(5, 40), (37, 9)]),
+        (md.Block(layers=[md.GroupNorm(n_group=1), md.Transformer(n_head=2, hidden_dim=3)]), [(2, 5), (4, 3)]),
+    ],
+)
+def test_rows_of_different_sizes_get_what_they_would_alone(model, sizes):
+    rows = [np.random.default_rng(0).normal(size=(2, *size)) for size in sizes]
+    net = md.Net(
+        [md.MemoryData(data=[rows], tops="data", batch_size=2), md.Channels(axis=1), model], backend="reference"
+    )
+    for row, found in zip(rows, net.predict(rows), strict=True):
+        alone = md.Net([md.Input(shape=row.shape), md.Channels(axis=1), model], backend="reference")
+        np.testing.assert_allclose(found, alone.predict(row[None])[0], atol=1e-5)
