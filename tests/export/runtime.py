@@ -16,6 +16,14 @@ def opened(content):
     return model, runtime.InferenceSession(content, settings, providers=["CPUExecutionProvider"])
 
 
+def shaken(net):
+    """Parameters of 0 and 1 would hide mistakes."""
+    random = np.random.default_rng(0)
+    for name, value in net.parameters.items():
+        net.parameters[name] = value + random.uniform(0.01, 0.2, value.shape)
+    return net
+
+
 def check_export(net, inputs, folder, tolerance=1e-4, **options):
     """`inputs` holds arrays of at least 37 rows by blob name. Returns the model."""
     pytest.importorskip("onnx")

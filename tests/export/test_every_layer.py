@@ -7,17 +7,10 @@ import pytest
 from hypothesis import Phase, given, settings
 
 import minidl as md
-from tests.export.runtime import check_export
+from tests.export.runtime import check_export, shaken
+from tests.layers import sequence_cases  # noqa: F401 (adds to CASES)
 from tests.layers.cases import CASES
 from tests.net.random_nets import random_nets
-
-
-def shaken(net):
-    """Parameters of 0 and 1 would hide mistakes."""
-    random = np.random.default_rng(0)
-    for name, value in net.parameters.items():
-        net.parameters[name] = value + random.uniform(0.01, 0.2, value.shape)
-    return net
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -55,6 +55,13 @@ def test_the_versions_names_and_operators_of_an_onnx_file(lenet, tmp_path):
     assert {each.key: json.loads(each.value) for each in model.metadata_props} == {"classes": list(range(1, 11))}
 
 
+def test_the_file_names_the_columns_that_it_takes(tmp_path):
+    table = pytest.importorskip("pandas").DataFrame(X[:, :, 0, 0], columns=["width", "höhe"])
+    net = shaken(md.MemoryData(data=[table], tops=["data"], batch_size=8), md.InnerProduct(output_dim=2))
+    (columns,) = check_export(net, {"data": table.to_numpy()}, tmp_path).metadata_props
+    assert (columns.key, json.loads(columns.value)) == ("columns", {"data": ["width", "höhe"]})
+
+
 def test_groups_of_primitives_become_onnxs_own_operators(tmp_path):
     net = shaken(
         md.Input(shape=X.shape[1:]),
@@ -158,10 +165,10 @@ def test_mat_holds_them_by_names_that_matlab_takes(lenet, tmp_path):
     found = io.loadmat(path)
     for name, value in lenet.parameters.items():
         np.testing.assert_array_equal(found[name.replace("/", "_")], np.atleast_2d(value), strict=True)
-    scales("3a/1x1", "_é", "n" * 99).export(path)
+    scales("3a/1x1", "_é", "n" * 99).export(path, force=True)
     assert [name for name, *_ in io.whosmat(path)] == ["x3a_1x1_scale", "x___scale", "n" * 57 + "_scale"]
     with pytest.raises(md.ConfigError, match=r"'a\.b/scale' and 'a-b/scale'"):
-        scales("a.b", "a-b").export(path)
+        scales("a.b", "a-b").export(path, force=True)
 
 
 @pytest.mark.skipif(not shutil.which("octave-cli"), reason="needs Octave")
@@ -181,7 +188,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(lenet, tmp_path, mo
     (tmp_path / "lenet.npz").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(md.SnapshotError, match="No space left"):
-        lenet.export(tmp_path / "lenet.npz")
+        lenet.export(tmp_path / "lenet.npz", force=True)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 

@@ -77,18 +77,27 @@ def _batch_norm(graph: Graph, blob: Blob) -> str | None:
 
     def normalized(x: Blob, eps: Blob, mean: Blob, variance: Blob, *affine: Blob) -> Blob:
         inverse = 1 / ops.sqrt(variance + eps)
-        return (x - mean) * (inverse * affine[0]) + affine[1] if affine else (x - mean) * inverse
+        y = (x - mean) * (inverse * affine[0] if affine else inverse)
+        return y + affine[1] if affine[1:] else y
 
     if not (blob.has_rows and _is_per_channel(graph, blob.inputs[1], blob)):
         return None
-    found = arguments(blob, normalized, blob.shape, (), *[blob.inputs[1].shape] * (4 if _adds(blob) else 2))
-    if not (found and all(map(graph.is_fixed, found[1:]))):
+    if not (found := _norm_arguments(graph, blob, normalized, blob.inputs[1].shape, statistics=2)):
         return None
     (eps,), mean, variance, *affine = (graph.array(each).ravel() for each in found[1:])
     if not (mean**2 < _MOST_OFFSET**2 * (variance + eps)).all():
         return None
-    affine = affine or [np.ones_like(mean), np.zeros_like(mean)]
+    affine += [np.ones_like(mean), np.zeros_like(mean)][len(affine) :]
     return graph.node("BatchNormalization", found[0], *affine, mean, variance, epsilon=float(eps))
+
+
+def _norm_arguments(graph: Graph, blob: Blob, norm: Callable[..., Blob], shape: Shape, statistics: int) -> list[Blob]:
+    """The input, and fixed blobs: eps, then those of `shape`. A bias may be missing, having moved past a pooling."""
+    for affine in [2] if _adds(blob) else [1, 0]:
+        found = arguments(blob, norm, blob.shape, (), *[shape] * (statistics + affine))
+        if found and all(map(graph.is_fixed, found[1:])):
+            return found
+    return []
 
 
 def _adds(blob: Blob) -> bool:
@@ -102,10 +111,8 @@ def _group_norm(graph: Graph, blob: Blob) -> str | None:
         return None
     if not any(x.primitive == p.Map("sqrt") and x.shape == (ROWS, channels, *[1] * (blob.ndim - 2)) for x in near):
         return None
-    affine = [(channels,)] * 2 * _adds(blob)
     for groups in (n for n in range(1, channels + 1) if channels % n == 0):
-        found = arguments(blob, lambda x, *rest, n=groups: group_norm(x, n, *rest), blob.shape, (), *affine)
-        if found and graph.is_fixed(found[1]):
+        if found := _norm_arguments(graph, blob, lambda x, *rest, n=groups: group_norm(x, n, *rest), (channels,), 0):
             x, eps, *learnt = found
             lines = graph.reshaped(x, shape := (ROWS, groups, prod(x.shape[1:]) // groups))
             lines = graph.node("Sub", lines, graph.node("Slice", lines, [0], [1], [2]))
