@@ -5,6 +5,9 @@ import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
+from pathlib import Path
+from traceback import FrameSummary
 from typing import Any
 
 import numpy as np
@@ -27,7 +30,7 @@ _SPLITS = {"split", "split_with_sizes", "chunk", "unbind"}
 _SWAPS = {"transpose", "swapaxes", "swapdims", "t", "numpy_T", "mT"}  # each undoes itself
 _SIZE_FUNCTIONS = {"Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Pow": "pow"}
 _SIZE_FUNCTIONS |= {"Mod": "mod", "PythonMod": "mod", "Max": "sym_max", "Min": "sym_min", "PowByNatural": "pow"}
-_ALWAYS_TRUE = re.compile(r"in (conv|calc_conv_nd_return_shape|\w+_shape_check|_verify_\w+_size)\)")  # of valid input
+_CHECKS = re.compile(r"conv|convert|calc_conv_nd_return_shape|\w+_shape_check|_verify_\w+_size")
 _RANGES = {"==": (0, 0), "<": (-math.inf, -1), "<=": (-math.inf, 0), ">": (1, math.inf), ">=": (0, math.inf)}
 
 
@@ -74,6 +77,7 @@ class Translation:
     seen: dict[fx.Node, Any] = field(default_factory=dict)  # the base's name when the view was made
     where: str = "the model"
     rows: set[sympy.Expr] = field(default_factory=set)  # the symbols for the number of rows
+    fixes_rows: bool = False  # the trace holds for the example's number alone
 
     def add(self, name: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
         """The name of the result, or a list of names."""
@@ -199,45 +203,47 @@ class Translation:
     def require(self, inputs: Mapping[str, torch.Tensor]) -> bool:
         """Adds the conditions under which the trace holds. False if only the example's own sizes are sure to."""
         axes = [(name, axis, size) for name, x in inputs.items() for axis, size in enumerate(x.shape)]
-        axes = [(name, axis, size.node) for name, axis, size in axes if isinstance(size, torch.SymInt)]
-        sizes = [(node.expr, self.add("sym_size", name, axis)) for name, axis, node in axes]
-        known = dict(reversed(sizes))
-        rows = self.rows = {node.expr for _, axis, node in axes if axis == 0}
-
-        def value(term: sympy.Expr) -> Any:
-            if term.is_Integer or term in known:
-                return known.get(term) or int(term)
-            result, *others = map(value, term.args or [known[term]])
-            for other in others:
-                result = self.add(f"size.{_SIZE_FUNCTIONS[type(term).__name__]}", result, other)
-            return result
-
-        def add(size: str, bounds: tuple[float, float], what: str) -> None:
-            why = f"the model was traced for sizes like its example's, and {what}"
-            self.add("require", size, *bounds, {"text": why}, outputs=0)
-
-        self.where, sure = "the model", True
-        conditions = [(guard.expr, str(guard.sloc)) for guard in axes[0][2].shape_env.guards] if axes else []
-        conditions = [(condition, place) for condition, place in conditions if not _ALWAYS_TRUE.search(place)]
-        for condition, place in ((each, at) for whole, at in conditions for each in sympy.And.make_args(whole)):
-            condition = axes[0][2].shape_env.replace(condition)
-            if condition.free_symbols & rows and "torch" not in place and not place.startswith(("(_", "(nn/", "(fx/")):
-                self.add(f"a branch on the number of rows {place}", outputs=0)
-            elif condition.free_symbols - rows:
+        nodes = [(name, axis, size.node) for name, axis, size in axes if isinstance(size, torch.SymInt)]
+        self.rows = {node.expr for _, axis, node in nodes if axis == 0 and node.expr.is_Symbol}
+        self.fixes_rows, sure = not self.rows, True
+        known: dict[sympy.Expr, str] = {}
+        for name, axis, node in nodes:
+            size = self.add("sym_size", name, axis)
+            sure &= node.expr.is_Symbol or node.expr.is_Integer
+            if known.setdefault(node.expr, size) != size and axis and node.expr.is_Symbol:
+                self.holds(
+                    self.add("size.sub", size, known[node.expr]),
+                    "==",
+                    f"axis {axis} of {name} is no longer like another",
+                )
+        longer = {node.expr: node.hint + (axis == 0) for _, axis, node in nodes if node.expr.is_Symbol}
+        for condition, where in _guards(nodes[0][2].shape_env) if nodes else ():
+            place = f"{Path(where.filename).name}, line {where.lineno}"
+            if condition.free_symbols & self.rows:
+                if isinstance(condition, sympy.Eq) and condition.xreplace(longer) is sympy.false:
+                    self.fixes_rows, sure = True, sure and condition.free_symbols <= self.rows
+                elif not Path(where.filename).is_relative_to(Path(torch.__file__).parent):
+                    self.add(f"a branch on the number of rows ({place})", outputs=0)
+            elif condition.free_symbols:
                 try:
-                    gap = value(condition.lhs - condition.rhs)
-                    if condition.rel_op == "!=":
-                        gap = self.add("size.sym_max", gap, self.add("size.neg", gap))
-                    if not condition.free_symbols & rows:
-                        add(gap, _RANGES.get(condition.rel_op, _RANGES[">"]), f"its code tells this one apart {place}")
+                    gap = self.size(condition.lhs - condition.rhs, known)
+                    self.holds(gap, condition.rel_op, f"this one would take another path in {place}")
                 except (AttributeError, KeyError):
                     sure = False
-        for (term, size), (name, axis, _) in zip(sizes, axes, strict=True):
-            if not term.is_Symbol:
-                sure &= bool(term.is_Integer)
-            elif axis and known[term] != size:
-                add(self.add("size.sub", size, known[term]), (0, 0), f"axis {axis} of {name} equals another there")
         return sure
+
+    def size(self, term: sympy.Expr, known: Mapping[sympy.Expr, str]) -> Any:
+        if term.is_Integer or not term.args:
+            return int(term) if term.is_Integer else known[term]
+        name = f"size.{_SIZE_FUNCTIONS[type(term).__name__]}"
+        return reduce(partial(self.add, name), [self.size(each, known) for each in term.args])
+
+    def holds(self, gap: str, relation: str, otherwise: str) -> None:
+        """Requires that `gap` stands in this relation to 0."""
+        if relation == "!=":
+            gap, relation = self.add("size.sym_max", gap, self.add("size.neg", gap)), ">"
+        why = f"the model was traced for sizes like its example's, and {otherwise}"
+        self.add("require", gap, *_RANGES[relation], {"text": why}, outputs=0)
 
     def needed(self, outputs: Sequence[str]) -> list[Operation]:
         """The operations that these values depend on, and those that have no result but an effect."""
@@ -248,6 +254,13 @@ class Translation:
                 outputs = tuple(name if name in wanted else "" for name in operation.outputs)
                 kept.append(operation._replace(outputs=outputs))
         return kept[::-1]
+
+
+def _guards(shapes: Any) -> Iterator[tuple[sympy.Basic, FrameSummary]]:
+    """What the traced code asked about sizes, and where. Checks that a window fits are left to the operations."""
+    for guard in shapes.guards:
+        if not _CHECKS.fullmatch((where := guard.sloc.framework_loc).name):
+            yield from ((shapes.replace(condition), where) for condition in sympy.And.make_args(guard.expr))
 
 
 def names_in(inputs: Any) -> Iterator[str]:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -64,12 +65,16 @@ class _Cut(nn.Module):
             return lambda module, args, y: results.append(pytree.tree_map_only(torch.Tensor, torch.clone, y))
 
         hooks = [self.model.get_submodule(cut).register_forward_hook(keep(calls[cut])) for cut in calls]
+        entered = get_proxy_mode().tracer.module_stack  # type: ignore[union-attr]
+        depth = len(entered)
         try:
             with _WholeRecurrence():
                 result = self.model(*inputs)
         except Exception:
             if not (calls and all(calls.values())):  # what comes after the cut does not matter
                 raise
+            while len(entered) > depth:
+                entered.popitem()
         finally:
             for hook in hooks:
                 hook.remove()
@@ -221,8 +226,8 @@ def _trace(
             x = held[spec.target] if spec.target in held else program.constants[spec.target]
             name = by_id.get(id(x)) or translation.constant(x)
         given.append(name)
-    any_rows = _takes_any_rows(model, program, list(examples.values()), next(iter(fakes.values())))
     sure = translation.require(fakes)
+    any_rows = not translation.fixes_rows or _marked_rows(model, program, list(examples.values()))
     results = translation.run(program.graph_module, given)
     for node, name in zip(placeholders, given, strict=True):
         if translation.names[node] != name and name not in examples and not name.endswith("num_batches_tracked"):
@@ -253,9 +258,8 @@ def _size(size: Any) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def _takes_any_rows(model: _Cut, program: ExportedProgram, examples: Sequence[torch.Tensor], traced: Any) -> bool:
-    if _is_free(traced.shape[0]):
-        return True
+def _marked_rows(model: _Cut, program: ExportedProgram, examples: Sequence[torch.Tensor]) -> bool:
+    """For a trace that holds for its number of rows alone. False if the model takes no other."""
     try:
         longer = _export(model, [torch.cat([x, x[:1]]) for x in examples])
     except ConfigError:
@@ -292,7 +296,7 @@ def _refuse_unsupported(
 
     def note(operation: Operation, error: MinidlError) -> list[Any] | None:
         problems.append((operation, error))
-        if not any(each.is_Symbol for each in trace.translation.rows):
+        if trace.translation.fixes_rows:
             return None
         try:
             return [stand_in(trace.translation.examples[name]) if name else None for name in operation.outputs]
