@@ -96,6 +96,7 @@ def tops_with_missing(layers: Sequence[Layer], predicting: bool = False) -> set[
             verdict = takes.get(layer.tops[min(index, len(layer.tops) - 1)]) if hands_on else False
             if not (predicting and is_target) and verdict is not None:
                 verdict |= isinstance(layer, FillMissing) or (is_target and getattr(layer, "skip_missing", False))
+                verdict |= index in getattr(layer, "fills_missing", ())  # as an imported model may
                 takes[bottom] = takes.get(bottom, True) and verdict
     return {top for layer in layers if isinstance(layer, DataLayer) for top in layer.tops if takes.get(top)}
 

@@ -54,6 +54,7 @@ class ImportedModel(Layer):
     arrays: Sequence[Array] = ()
     constants: Sequence[tuple[str, np.ndarray]] = ()
     batch: int | None = None
+    fills_missing: Sequence[int] = ()  # the numbers of the inputs that may hold NaN
     start: dict[str, np.ndarray] = field(default_factory=dict, metadata={"start": True})  # the values of `arrays`
 
     fixes_channels = True
@@ -63,6 +64,7 @@ class ImportedModel(Layer):
         self.settle("arrays", tuple(Array(name, kind, tuple(shape)) for name, kind, shape in self.arrays))
         self.settle("constants", tuple(map(tuple, self.constants)))
         self.settle("outputs", tuple(self.outputs))
+        self.settle("fills_missing", tuple(self.fills_missing))
 
     def forward(self, scope: Scope, x: Blob, *more: Blob) -> list[Blob]:
         from minidl.interop.imported.replay import forward

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,26 +13,24 @@ import numpy as np
 from minidl.arguments import PathLike, as_path, listed, require
 from minidl.errors import ConfigError, MinidlError, did_you_mean
 from minidl.graph import ROWS, Blob, primitives
-from minidl.interop.imported import onnx_roles
+from minidl.interop.imported import onnx_graph, onnx_roles
 from minidl.interop.imported.layer import Array, ImportedModel, Input, Operation
-from minidl.interop.imported.onnx_arithmetic import NARROW, kind_of
-from minidl.interop.imported.onnx_file import MOST_BYTES, Declared, File, Graph, Node, read
+from minidl.interop.imported.onnx_arithmetic import kind_of
+from minidl.interop.imported.onnx_file import MOST_BYTES, Declared, File, Graph, read
 from minidl.interop.imported.onnx_operators import check_choices
 from minidl.interop.imported.replay import forward, function_of, refusal
 from minidl.interop.imported.tensor import Unsupported
 from minidl.layers import data
 from minidl.layers.base import Layer
+from minidl.layers.preprocessing import Standardize
 from minidl.layers.scope import Registry, Scope
 from minidl.text import brief, escaped, shortened, shown
 
 Problem = tuple[Operation, MinidlError]
 
-_OUR_CHECK = re.compile(r"(.*)/(?:cannot take this size: |(?=a token is not from))(.*)")
-_TYPES = {"float16", "float32", "float64", "bool", "int32", "int64", *NARROW}
 _TRIAL_SIZES = (64, 224, 32, 256, 16, 384, 8, 512, 4, 2, 1)  # for free axes, until one fits
+_TINY = 2.0**-30  # a power of 2, so that dividing by it is exact
 _SEVERAL_OUTPUTS = {"GRU", "If", "LSTM", "LayerNormalization", "Loop", "RNN", "Scan", "Split"}
-_OVERFLOWING = {"Abs", "Add", "CastLike", "CumSum", "Einsum", "MatMul", "Mul", "Neg", "Pow", "ScatterElements", "Sub"}
-_WIDENING = {"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"}
 
 
 class Loaded(NamedTuple):
@@ -42,6 +39,7 @@ class Loaded(NamedTuple):
     layers: list[Layer]
     classes: Any
     paths: set[Path]
+    values: dict[str, np.ndarray]  # of the parameters that have no start
 
 
 def layer(path: Path, output: str | Sequence[str] | None, **naming: Any) -> ImportedModel:
@@ -52,20 +50,38 @@ def layer(path: Path, output: str | Sequence[str] | None, **naming: Any) -> Impo
 def load(given: PathLike) -> Loaded:
     """An `Input` for each of the model's, and the model. A free axis gets a size that fits."""
     file = read(path := as_path(given))
-    outputs = list(file.graph.outputs)
-    names = {*file.graph.inputs, *outputs}
+    outputs, names = list(file.graph.outputs), {*file.graph.inputs, *file.graph.outputs}
+    means = _take_offsets(file)
     model, shapes = _imported(path, file, "model" if "model" not in names else max(names, key=len) + "_", None)
     if shapes is None:
         raise ConfigError(
             f"{shown(path)} has free axes, and takes none of the usual sizes. Give its shapes: "
             "md.Net([md.Input(shape=…), md.from_onnx(path)])."
         )
-    inputs = [data.Input(name=each.name, shape=shape) for each, shape in zip(model.inputs, shapes, strict=True)]
-    bottoms, classes = [each.name for each in inputs], None
-    tops = [name + "_" * (name in bottoms) for name in outputs]
+    layers: list[Layer] = [data.Input(name=x.name, shape=shape) for x, shape in zip(model.inputs, shapes, strict=True)]
+    bottoms = [f"{each.name} centred" if each.name in means else each.name for each in model.inputs]
+    layers += [Standardize(name=f"{name} centred", bottoms=[name]) for name in means]
+    layers.append(replace(model, bottoms=bottoms, tops=[name + "_" * (name in file.graph.inputs) for name in outputs]))
+    values = {f"{name} centred/mean": mean for name, mean in means.items()}
+    values |= {f"{name} centred/deviation": np.full(mean.shape, _TINY) for name, mean in means.items()}
+    classes = None
     with suppress(KeyError, ValueError, RecursionError):  # minidl's exports keep them so
         classes = json.loads(file.properties["classes"])
-    return Loaded([*inputs, replace(model, bottoms=bottoms, tops=tops)], classes, file.paths)
+    return Loaded(layers, classes, file.paths, values)
+
+
+def _take_offsets(file: File) -> dict[str, np.ndarray]:
+    """Those of each channel, for a `Standardize`: it subtracts in float64 if its deviation is small enough."""
+    means, shapes = {}, {each.name: each.shape or () for each in file.inputs}
+    for name, node in onnx_graph.shifts(file).items():
+        offset, shape = file.arrays[node.inputs[1]], shapes[name]
+        alone = sum(name in each.inputs for each in file.graph.walk() if each.operator != "Shape") == 1
+        with suppress(ValueError, TypeError, IndexError):
+            if alone and isinstance(shape[1], int) and shape[1] <= 2**24:
+                means[name] = np.broadcast_to(offset, (shape[1], *[1] * (len(shape) - 2))).ravel()
+                node.operator, node.inputs[1] = "Mul", f"{name} deviation"
+                file.arrays[node.inputs[1]] = np.array(_TINY, np.float32)
+    return means
 
 
 def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedModel, list[list[int]] | None]:
@@ -73,16 +89,18 @@ def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedM
     if output is not None:
         _cut(file, listed(output))
     tops = [f"{name}_{each}" for each in file.graph.outputs] if len(file.graph.outputs) > 1 else []
-    _simplify(file.graph, file, {})
-    used = _prune(file.graph)
+    onnx_graph.simplify(file.graph, file, {})
+    used = onnx_graph.prune(file.graph)
     file.arrays = {name: array for name, array in file.arrays.items() if name in used}
     declared = [each for each in file.inputs if output is None or each.name in used]
     batch = _batch(path, declared)
-    _mark_types(file)
+    onnx_graph.mark_types(file)
+    for node in onnx_graph.shifts(file).values():
+        node.problem = "it needs its input in float64, and a layer gets float32. md.load can mostly predict with it."
     kinds = onnx_roles.kinds(file)
     if sum(4 * x.size for x in file.arrays.values()) > MOST_BYTES:
         raise ConfigError(f"{shown(path)} is too large to import: its arrays take more than 2 GiB.")
-    _unrepeat(file, batch)
+    onnx_graph.unrepeat(file, batch)
     problems: list[Problem] = []
     operations = _operations(file.graph, problems)
     model = ImportedModel(
@@ -98,6 +116,7 @@ def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedM
         arrays=[Array(name, kind, file.arrays[name].shape) for name, kind in kinds.items()],
         constants=[(name, array) for name, array in file.arrays.items() if name not in kinds],
         batch=batch,
+        fills_missing=[n for n, each in enumerate(declared) if onnx_graph.fills_gaps(file.graph, each.name)],
         start={name: file.arrays[name].astype(np.float32, copy=False) for name in kinds},
     )
     refused = {id(operation) for operation, _ in problems}
@@ -119,61 +138,11 @@ def _cut(file: File, names: list[Any]) -> None:
     file.graph.outputs = list(dict.fromkeys(names))
 
 
-def _simplify(graph: Graph, file: File, same: dict[str, str]) -> None:
-    """Drops each `Identity`, and makes arrays of the nodes that only copy or fill one: those may be weights."""
-    nodes, makers = [], {}
-    for node in graph.nodes:
-        node.inputs = [same.get(name, name) for name in node.inputs]
-        for body in node.bodies:
-            _simplify(body, file, same)
-        source, result = [*node.inputs, ""][0], [*node.outputs, ""][0]
-        stored = file.arrays.get(source) if source not in file.constants and not node.problem else None
-        if node.operator == "Identity" and stored is not None and graph is file.graph:
-            file.arrays[result] = stored
-        elif node.operator == "Identity" and source and result and not node.problem:
-            same[result] = source
-        elif node.operator == "ConstantOfShape" and (filled := _filled(stored, node)) is not None:
-            file.arrays[result] = filled
-        else:
-            makers[result] = node
-            nodes.append(_requirement(node, makers))
-    graph.nodes, graph.outputs = nodes, [same.get(name, name) for name in graph.outputs]
-
-
-def _filled(shape: np.ndarray | None, node: Node) -> np.ndarray | None:
-    with suppress(ValueError, TypeError):
-        if shape is not None:
-            return np.broadcast_to(node.attributes.get("value", np.zeros(1, np.float32)).reshape(()), shape.tolist())
-    return None
-
-
-def _requirement(node: Node, makers: dict[str, Node]) -> Node:
-    """ONNX has no assertion, so minidl's exports index out of range. Here that would give 0, and check nothing."""
-    if check := _OUR_CHECK.fullmatch(node.where):
-        with suppress(LookupError, ValueError):
-            short, long = (makers[name] for name in makers[makers[node.inputs[1]].inputs[0]].inputs)
-            inputs = [node.inputs[0], *short.inputs, long.inputs[0]]
-            return Node("Require", 1, inputs, node.outputs, {"why": _text(check[2])}, check[1])
-    return node
-
-
-def _prune(graph: Graph) -> set[str]:
-    """Drops what the outputs do not need, and gives the names of what they do."""
-    used, nodes = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        node.outputs = [name if name in used else "" for name in node.outputs]
-        if any(node.outputs):
-            used.update(filter(None, node.inputs), *map(_prune, node.bodies))
-            nodes.append(node)
-    graph.nodes = nodes[::-1]
-    return used
-
-
 def _batch(path: Path, inputs: list[Declared]) -> int | None:
     """The number of rows, if the file fixes it."""
     for name, dtype, shape in inputs:
         why = None
-        if dtype not in _TYPES:
+        if dtype not in onnx_graph.TYPES:
             why = f"holds {dtype if dtype not in (None, 'object') else 'no array of numbers'}"
         elif not shape:
             why = "has no axis for the rows" if shape is not None else "does not say how many axes it has"
@@ -186,33 +155,6 @@ def _batch(path: Path, inputs: list[Declared]) -> int | None:
         found = ", ".join(f"{brief(each.name)} is {each.shape}" for each in inputs[:8]) or "it has none"
         raise ConfigError(f"{shown(path)} cannot be imported: each input must have the rows first, and {found}.")
     return next(iter(firsts), None)  # type: ignore[return-value]
-
-
-def _mark_types(file: File) -> None:
-    """Refuses what needs another type than float32 or int32, such as a sum that wraps around in 8 bits."""
-    types = {name: x.dtype.name for name, x in file.arrays.items()} | {x.name: str(x.dtype) for x in file.inputs}
-    for node in file.graph.walk():
-        if node.operator == "CastLike" and not node.problem and node.inputs[1] in types:
-            node.operator, node.attributes["to"] = "Cast", types[node.inputs.pop()]
-            node.where += " (CastLike)"
-        given = [types[name] for name in node.inputs[: 1 if "Gather" in node.operator else None] if name in types]
-        summing = node.operator in _OVERFLOWING or node.operator.startswith(("ReduceS", "ReduceP", "ReduceL"))
-        allowed = _TYPES - set(NARROW if summing else ["float64"] if node.operator == "Log1p" else [])
-        if refused := [each for each in given if each not in allowed]:
-            node.problem = node.problem or f"it is not supported on {refused[0].replace('object', 'text')}."
-        given = [node.attributes.get("to")] if node.operator == "Cast" else [] if node.operator in _WIDENING else given
-        types |= {name: each for name in node.outputs for each in given if name and each in (*NARROW, "float64")}
-
-
-def _unrepeat(file: File, batch: int | None) -> None:
-    """An exporter may have stored a class token once for each row of its example."""
-    users: dict[str, set[tuple[str, Any]]] = {}
-    for node in file.graph.walk():
-        for name in node.inputs:
-            users.setdefault(name, set()).add((node.operator, node.attributes.get("axis") == 1))
-    for name, x in file.arrays.items():
-        if users.get(name) == {("Concat", True)} and x.ndim > 2 and len(x) == batch and (x == x[0]).all():
-            file.arrays[name] = x[:1]
 
 
 def _operations(graph: Graph, problems: list[Problem], in_body: bool = False) -> list[Operation]:
@@ -228,7 +170,7 @@ def _operations(graph: Graph, problems: list[Problem], in_body: bool = False) ->
         elif operator == "Split":
             attributes["num_outputs"] = len(node.outputs)
         if bodies := {key: body for key, body in attributes.items() if isinstance(body, Graph)}:
-            captured = sorted({name for body in bodies.values() for name in _free(body)})
+            captured = sorted({name for body in bodies.values() for name in onnx_graph.free(body)})
             inputs.append(captured)
             for key, body in bodies.items():
                 ends = {"inputs": body.inputs, "captured": captured, "outputs": body.outputs}
@@ -251,15 +193,6 @@ def _refuse(why: str) -> Any:
 
 def _text(name: str) -> str:
     return shortened(escaped(name), 120)
-
-
-def _free(body: Graph) -> set[str]:
-    """What it reads from outside."""
-    nodes = list(body.walk())
-    graphs = [body, *(inner for node in nodes for inner in node.bodies)]
-    read_ = {name for each in nodes for name in each.inputs} | {name for each in graphs for name in each.outputs}
-    made = {name for each in nodes for name in each.outputs} | {name for each in graphs for name in each.inputs}
-    return read_ - made - {""}
 
 
 def _trial_shapes(inputs: Sequence[Input]) -> Iterator[list[list[int]]]:
