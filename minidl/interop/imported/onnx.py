@@ -18,7 +18,7 @@ def from_onnx(
     """The model in an ONNX file, as a layer that starts with its weights.
 
     `output` names a value in the graph, or several, to give in place of the model's own outputs. With several inputs,
-    `bottoms` defaults to their names; with several outputs, `tops` defaults to `<name>_<output>`.
+    `bottoms` defaults to their names; with several outputs, `tops` defaults to `<name>/<output>`.
     """
     from minidl.interop.imported import onnx_reader
 

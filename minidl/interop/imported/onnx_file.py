@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from minidl.text import brief, escaped, shortened, shown
 
 OPSETS = range(9, 30)  # those whose definitions the operators were checked against
 MOST_BYTES = 2**31  # of the file, which is protobuf's limit, and of all its arrays
-MOST_NODES = 100_000  # with each call of a function written out
+MOST_NODES = 50_000  # with each call of a function written out
 _MOST_DEPTH = 32  # of functions and bodies within each other
 
 
@@ -67,7 +69,7 @@ class File:
     inputs: list[Declared]
     arrays: dict[str, np.ndarray]
     constants: set[str]
-    properties: dict[str, str]
+    properties: dict[str, str]  # if minidl wrote the file
     paths: set[Path]  # all that was read
 
 
@@ -117,7 +119,7 @@ class _Reader:
             )
         graph = self._graph(model.graph, _Scope(opsets))
         inputs = [self._declared(each) for each in model.graph.input if each.name in graph.inputs]
-        properties = {each.key: each.value for each in model.metadata_props}
+        properties = {each.key: each.value for each in model.metadata_props if model.producer_name == "minidl"}
         return File(graph, inputs, self._arrays, self._constants, properties, self._paths)
 
     def _declared(self, value: Any) -> Declared:
@@ -170,20 +172,10 @@ class _Reader:
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             yield from self._call(function, node, inputs, given, scope)
             return
-        operator, where, schema = f"{node.domain}.{node.op_type}", node.name or next(iter(node.output), ""), None
-        if node.domain in ("", "ai.onnx"):
-            operator = str(node.op_type)
-            if self._onnx.defs.has(operator, scope.opsets[""]):
-                schema = self._onnx.defs.get_schema(operator, scope.opsets[""])
-        problem = _misfit(schema, inputs, given) if schema else ""
-        if (
-            schema
-            and schema.since_version
-            < self._onnx.defs.get_schema(operator, max(scope.opsets[""], OPSETS[0])).since_version
-        ):
-            problem = f"its form is older than opset {OPSETS[0]}. Convert the model with onnx.version_converter."
-        if schema:
-            given = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.name} | given
+        operator = str(node.op_type) if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        version, problem = 0, ""
+        if form := _form(self._onnx, operator, scope.opsets[""]):
+            version, problem, given = form.version, form.misfit(inputs, given), form.defaults | given
         attributes = {name: self._attribute(each, scope) for name, each in given.items()}
         if operator == "Cast" and not problem:
             attributes["to"] = self._dtype(attributes["to"])
@@ -193,9 +185,8 @@ class _Reader:
             self._arrays[output] = np.asarray(value, np.float32 if "float" in name else None)
             self._constants.add(output)
         else:
-            yield Node(
-                operator, schema.since_version if schema else 0, inputs, outputs, attributes, str(where), problem
-            )
+            where = str(node.name or next(iter(node.output), ""))
+            yield Node(operator, version, inputs, outputs, attributes, where, problem)
 
     def _call(
         self, function: Any, node: Any, inputs: list[str], given: dict[str, Any], scope: _Scope
@@ -231,15 +222,18 @@ class _Reader:
             raise ConfigError(f"{shown(self._path)} is too large to import: its arrays take more than 2 GiB.")
         if tensor.data_location == tensor.EXTERNAL:
             entries = {each.key: each.value for each in tensor.external_data}
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", count * dtype.itemsize))
+            if not (0 <= offset < 2**62 and 0 <= length <= count * dtype.itemsize):
+                raise ValueError(f"{brief(tensor.name)} cannot lie in {length} bytes from byte {offset}")
             with self._beside(entries.get("location", "")).open("rb") as file:
-                file.seek(min(int(entries.get("offset", 0)), 2**40))
-                content = file.read(min(int(entries.get("length", MOST_BYTES)) % 2**62, count * dtype.itemsize))
+                file.seek(offset)
+                content = file.read(length)
             tensor = self._onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
         return self._onnx.numpy_helper.to_array(tensor)
 
     def _beside(self, location: str) -> Path:
         """A file of weights. In Hugging Face's cache, it and the model are both links into one other folder."""
-        path = (self._path.parent / location).resolve()
+        path = Path(os.path.realpath(self._path.parent / location))  # `resolve` would raise on a loop of links
         folders = self._path.parent.resolve(), self._path.resolve().parent
         written = PureWindowsPath(location)  # which knows both kinds of slash
         if written.anchor or ".." in written.parts or not any(map(path.is_relative_to, folders)):
@@ -259,19 +253,34 @@ def _opsets(imports: Iterable[Any]) -> dict[str, int]:
     return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in imports}
 
 
-def _misfit(schema: Any, inputs: list[str], attributes: Mapping[str, Any]) -> str:
-    """How a node departs from the definition of its operator, if it does."""
-    if schema.since_version not in range(OPSETS.stop):
-        return f"its form of opset {schema.since_version} is newer than minidl."
-    if not schema.min_input <= len(inputs) <= schema.max_input:
-        return f"ONNX does not define it for {len(inputs)} inputs."
-    if any(
-        not name and schema.inputs[min(n, len(schema.inputs) - 1)].option.name != "Optional"
-        for n, name in enumerate(inputs)
-    ):
-        return "it lacks an input."
-    for name, each in attributes.items():
-        if name not in schema.attributes or each.type != int(schema.attributes[name].type):
-            return f"ONNX defines no such attribute {brief(name)} for it."
-    missing = [name for name, each in schema.attributes.items() if each.required and name not in attributes]
-    return f"it lacks the attribute {missing[0]!r}." if missing else ""
+class _Form:
+    """An operator as one opset defines it."""
+
+    def __init__(self, schema: Any, is_old: bool) -> None:
+        attributes = schema.attributes
+        self.version, self._is_old = schema.since_version, is_old
+        self.defaults = {name: each.default_value for name, each in attributes.items() if each.default_value.name}
+        self._types = {name: int(each.type) for name, each in attributes.items()}
+        self._required = {name for name, each in attributes.items() if each.required}
+        self._counts = range(schema.min_input, schema.max_input + 1)
+        self._optional = {at for at, each in enumerate(schema.inputs) if each.option.name == "Optional"}
+
+    def misfit(self, inputs: list[str], attributes: Mapping[str, Any]) -> str:
+        """Why a node with these cannot be read, if it cannot."""
+        if self._is_old:
+            return f"its form is older than opset {OPSETS[0]}. Convert the model with onnx.version_converter."
+        if self.version > OPSETS[-1]:
+            return f"its form of opset {self.version} is newer than minidl. Export the model with opset {OPSETS[-1]}."
+        if len(inputs) not in self._counts or not all(name or at in self._optional for at, name in enumerate(inputs)):
+            return f"ONNX does not define it for the inputs {brief(inputs)}."
+        if unknown := [name for name, each in attributes.items() if each.type != self._types.get(name)]:
+            return f"ONNX defines no such attribute {brief(unknown[0])} for it."
+        return f"it lacks the attribute {min(missing)!r}." if (missing := self._required - attributes.keys()) else ""
+
+
+@lru_cache(1024)
+def _form(onnx: Any, operator: str, opset: int) -> _Form | None:
+    if not 0 < opset < 2**31 or not onnx.defs.has(operator, opset):
+        return None
+    schema = onnx.defs.get_schema(operator, opset)
+    return _Form(schema, schema.since_version < onnx.defs.get_schema(operator, max(opset, OPSETS[0])).since_version)

@@ -115,8 +115,9 @@ def shifts(file: File) -> dict[str, Node]:
     users, found = _users(file), {}
     for name in (each.name for each in file.inputs if each.dtype == "float64"):
         for node in users[name]:
-            if node.operator == "Sub" and node.inputs[0] == name and node.inputs[-1] in file.arrays:
-                found |= {name: node for user in users[node.outputs[0]] if user.operator == "Cast"}
+            subtracts = node.operator == "Sub" and not node.problem and node.inputs[1] in file.arrays
+            if subtracts and any(user.operator == "Cast" for output in node.outputs for user in users[output]):
+                found[name] = node
     return found
 
 

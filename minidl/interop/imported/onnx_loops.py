@@ -22,7 +22,7 @@ Step = Callable[[list[Tensor], list[Tensor]], Sequence[Any]]
 Body = Mapping[str, Any]
 """`operations` from `inputs` to `outputs`. They also read `captured`, whose values end the inputs of the operator."""
 
-_MOST_COUNTING = 200_000  # operations run at wiring, to find how often a loop goes round
+_MOST_COUNTING = 50_000  # operations run at wiring, to find how often a loop goes round
 _USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}  # where ONNX has each of PyTorch's
 

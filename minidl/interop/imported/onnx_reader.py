@@ -23,6 +23,7 @@ from minidl.interop.imported.tensor import Unsupported
 from minidl.layers import data
 from minidl.layers.base import Layer
 from minidl.layers.preprocessing import Standardize
+from minidl.layers.saved import SavedData
 from minidl.layers.scope import Registry, Scope
 from minidl.text import brief, escaped, shortened, shown
 
@@ -58,16 +59,28 @@ def load(given: PathLike) -> Loaded:
             f"{shown(path)} has free axes, and takes none of the usual sizes. Give its shapes: "
             "md.Net([md.Input(shape=…), md.from_onnx(path)])."
         )
-    layers: list[Layer] = [data.Input(name=x.name, shape=shape) for x, shape in zip(model.inputs, shapes, strict=True)]
+    layers: list[Layer] = [
+        _source(x.name, shape, _property(file, "columns")) for x, shape in zip(model.inputs, shapes, strict=True)
+    ]
     bottoms = [f"{each.name} centred" if each.name in means else each.name for each in model.inputs]
     layers += [Standardize(name=f"{name} centred", bottoms=[name]) for name in means]
     layers.append(replace(model, bottoms=bottoms, tops=[name + "_" * (name in file.graph.inputs) for name in outputs]))
     values = {f"{name} centred/mean": mean for name, mean in means.items()}
     values |= {f"{name} centred/deviation": np.full(mean.shape, _TINY) for name, mean in means.items()}
-    classes = None
-    with suppress(KeyError, ValueError, RecursionError):  # minidl's exports keep them so
-        classes = json.loads(file.properties["classes"])
-    return Loaded(layers, classes, file.paths, values)
+    return Loaded(layers, _property(file, "classes"), file.paths, values)
+
+
+def _property(file: File, name: str) -> Any:
+    """What minidl's exports keep as JSON."""
+    with suppress(KeyError, ValueError, RecursionError):
+        return json.loads(file.properties[name])
+    return None
+
+
+def _source(name: str, shape: list[int], columns: Any) -> Layer:
+    if isinstance(columns, dict) and isinstance(columns.get(name), list):
+        return SavedData(name=name, shapes=(tuple(shape),), columns={name: tuple(columns[name])})
+    return data.Input(name=name, shape=shape)
 
 
 def _take_offsets(file: File) -> dict[str, np.ndarray]:
@@ -88,7 +101,7 @@ def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedM
     """With shapes for a row of each input, if any were found to fit."""
     if output is not None:
         _cut(file, listed(output))
-    tops = [f"{name}_{each}" for each in file.graph.outputs] if len(file.graph.outputs) > 1 else []
+    tops = [f"{name}/{each}" for each in file.graph.outputs] if len(file.graph.outputs) > 1 else []
     onnx_graph.simplify(file.graph, file, {})
     used = onnx_graph.prune(file.graph)
     file.arrays = {name: array for name, array in file.arrays.items() if name in used}
@@ -96,7 +109,7 @@ def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedM
     batch = _batch(path, declared)
     onnx_graph.mark_types(file)
     for node in onnx_graph.shifts(file).values():
-        node.problem = "it needs its input in float64, and a layer gets float32. md.load can mostly predict with it."
+        node.problem = "it needs its input in float64, and a layer gets float32. To predict, use md.load."
     kinds = onnx_roles.kinds(file)
     if sum(4 * x.size for x in file.arrays.values()) > MOST_BYTES:
         raise ConfigError(f"{shown(path)} is too large to import: its arrays take more than 2 GiB.")
