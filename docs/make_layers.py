@@ -75,7 +75,8 @@ convolution, an inner product or `Channels` has fixed them, a shape with two rea
 | `(N, 1, 1, 360)` | `(5, 1)` | refused: that is Mocha's order, width first. Write `(1, 5)`. |
 
 The channels seem to come last when there would be more than 4 of them, at least 4 times the size of the last axis, and
-the kernel slides along that axis.
+the kernel slides along that axis. Recurrent layers refuse more than 32 that are at least 10 times the length, such as
+`(N, 128, 9)`, which is how PyTorch and Keras lay out 9 channels. Axis 1 is also refused if its size varies.
 
 ## Rows of different sizes
 

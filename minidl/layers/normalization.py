@@ -125,7 +125,7 @@ def _batch_moments(x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
     """Each row's own moments are combined, so that only small blobs are summed over rows."""
     row_mean, row_variance = x, ops.constant(0)
     if any(x.shape[axis] != 1 for axis in axes[1:]):
-        first = _first(x, axes[1:])
+        first = first_along(x, axes[1:])
         row_mean = first + ops.mean(x - first, axes[1:], keepdims=True)
         row_variance = ops.mean((x - row_mean) ** 2, axes[1:], keepdims=True)
 
@@ -139,14 +139,15 @@ def _batch_moments(x: Blob, axes: list[int]) -> tuple[Blob, Blob]:
     return mean, over_rows((row_mean - mean) ** 2 + row_variance)
 
 
-def _first(x: Blob, axes: Sequence[int]) -> Blob:
+def first_along(x: Blob, axes: Sequence[int]) -> Blob:
     """The first value along `axes`. Subtracting it before a mean keeps a large offset out of the float32 sum."""
-    return ops.stop_gradient(x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))])
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return ops.stop_gradient(ops.crop(x, [0] * x.ndim, shape))
 
 
 def centred(x: Blob, axes: Sequence[int]) -> Blob:
     """`x` minus its mean over `axes` within each row: exactly 0 where it is constant."""
-    shifted = x - _first(x, axes)
+    shifted = x - first_along(x, axes)
     return shifted - ops.mean(shifted, axes, keepdims=True)
 
 

@@ -12,7 +12,7 @@ from typing import Literal
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape
 from minidl.graph.shapes import describe
-from minidl.graph.sizes import Size, capacity
+from minidl.graph.sizes import Size
 from minidl.layers.attention import Attention, Embedding, Positions
 from minidl.layers.base import Layer
 from minidl.layers.borders import Crop, Pad
@@ -33,7 +33,10 @@ _ON_SEQUENCES = Recurrent | Attention | Positions
 
 
 class ChannelPass:
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    """For a net that `is_built`, its weights settle where the channels are, however short the rows at hand."""
+
+    def __init__(self, layers: Sequence[Layer], is_built: bool) -> None:
+        self._is_built = is_built
         self._raw: set[str] = set()
         self._readers: dict[str, list[Layer]] = defaultdict(list)
         self._found: dict[tuple[Layer, Shape | None], Axis] = {}  # the axis in a layer's top, if it has that shape
@@ -49,7 +52,7 @@ class ChannelPass:
             return None
         raw = self._reads_raw(layer)
         adds_axis = isinstance(layer, Sliding) and _reads_one_channel(layer, shape) and (raw or len(shape) == 2)
-        if raw:
+        if raw and not self._is_built:
             _refuse_guesses(layer, (ROWS, 1, *shape[1:]) if adds_axis else shape)
         return Channels(name=layer.name, axis=None) if adds_axis else None
 
@@ -125,18 +128,18 @@ def _refuse_guesses(layer: Layer, shape: Shape) -> None:
             f"{argument}={(size,) * rank} for {shape[1]} channels, or {argument}={(size,) * (rank + 1)} for one."
         )
     slides = isinstance(layer, Sliding) and 0 < rank == (layer.rank or rank) <= MAX_RANK
-    if (slides or isinstance(layer, _ON_SEQUENCES)) and isinstance(shape[1], Size) and isinstance(shape[-1], int):
+    if (slides or (isinstance(layer, _ON_SEQUENCES) and rank == 1)) and _seem_last(layer, shape[1], shape[-1]):
         raise ShapeError(
-            f"axis 1 of {describe(shape)} varies, so it cannot hold the channels. If they come last, put "
-            "md.Channels(axis=-1) before this layer."
+            f"{describe(shape)} looks as if its {shape[-1]} channels come last, and would be read as {shape[1]} "
+            "channels. If they do, put md.Channels(axis=-1) before this layer; if not, md.Channels(axis=1)."
         )
-    if isinstance(layer, Sliding) and slides:
-        channels, last = capacity(shape[1]), shape[-1]
-        if isinstance(last, int) and channels > 4 and channels >= 4 * last and per_axis(layer.kernel, 1)[-1] > 1:
-            raise ShapeError(
-                f"{describe(shape)} looks as if its {last} channels come last, and would be read as {channels} "
-                "channels. If they do, put md.Channels(axis=-1) before this layer; if not, "
-                "md.Channels(axis=1)."
-            )
-        if layer.is_width_first(shape[2:]):
-            raise layer.misfit(shape[2:])
+    if isinstance(layer, Sliding) and slides and layer.is_width_first(shape[2:]):
+        raise layer.misfit(shape[2:])
+
+
+def _seem_last(layer: Layer, channels: int, last: int) -> bool:
+    if isinstance(channels, Size) or isinstance(last, Size):  # the number of channels cannot vary
+        return not isinstance(last, Size)
+    if isinstance(layer, Sliding):
+        return channels > 4 and channels >= 4 * last and per_axis(layer.kernel, 1)[-1] > 1
+    return isinstance(layer, Recurrent) and channels > 32 and channels >= 10 * last  # short, wide sequences are common

@@ -72,7 +72,7 @@ def wire(
     Shapes may hold sizes that vary. Then a layer that cannot honour them raises `VariableSizeError`.
     A graph that only goes to a file, with `will_run=False`, may have rows of any size.
     """
-    channels = ChannelPass(layers)
+    channels = ChannelPass(layers, is_built=bool(parameters))
 
     def wired(on_labels: Mapping[str, Labels], tokens: dict[str, int]) -> "_Wiring":
         graph = Graph(seed, batch_size, frozen=frozen, tokens=tokens, outside=parameters or {})

@@ -122,6 +122,26 @@ def test_check_layer_finds_a_layer_that_depends_on_the_padding():
 SIGNALS = [np.ones((2, n), np.float32) for n in (9, 4, 12)]
 
 
+@pytest.mark.parametrize("layer", [md.LSTM(output_dim=2), md.Convolution(n_filter=2, kernel=(2,))], ids=str)
+def test_a_wide_and_short_row_is_doubted_only_when_the_net_is_built(layer):
+    with pytest.raises(md.ShapeError, match="its 3 channels come last"):
+        md.Net([md.Input(shape=(40, 3)), layer])
+    net, x = md.Net([md.Input(shape=(40, 50)), layer], "reference"), np.ones((1, 40, 50))
+    short = net.predict(x[..., :3])
+    np.testing.assert_allclose(short, net.predict(x)[..., : short.shape[-1]], 1e-6)
+
+
+def test_batch_norm_after_all_rows_are_pooled_to_one_position():
+    layers = [md.Pooling(kernel=(12,), stride=12, pad="same"), md.BatchNorm(name="norm", momentum=0)]
+    x = [np.full((1, n), n, np.float32) for n in (9, 4, 11)]
+    net = md.Net(
+        [md.MemoryData(data=[x], tops="data", batch_size=3), *layers, md.SquareLoss(bottoms=["norm", "pooling1"])],
+        "reference",
+    )
+    md.Solver(net, md.SGD(0.1), progress=False).solve(max_iter=1)
+    assert [net.parameters[f"norm/{name}"].item() for name in ("mean", "variance")] == pytest.approx([8, 13])
+
+
 @pytest.mark.parametrize("soft", [False, True])
 def test_targets_may_be_of_one_size_where_the_rows_are_not(soft):
     random = np.random.default_rng(0)
