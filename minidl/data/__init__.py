@@ -1,6 +1,7 @@
 """Rows from arrays and HDF5 files: read by index, checked, sampled and prefetched."""
 
-from minidl.data.dataset import Chunk, Dataset
+from minidl.data.chunks import Chunk
+from minidl.data.dataset import Dataset
 from minidl.data.labels import IGNORED, Labels
 from minidl.data.reading import Reading
 from minidl.data.sources import as_dataset, from_arrays, from_hdf5

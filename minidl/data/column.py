@@ -59,7 +59,8 @@ class Column:
         self.names = conversion.names or next((part.names for part in self.stored if part.names), None)
         self.parts = [self._converted(part) for part in self.stored]
         first = self.parts[0]
-        self.shape, self.free, self.sizes = first.shape[1:], tuple[int, ...](), None
+        self.shape, self.free = first.shape[1:], tuple[int, ...]()
+        self.sizes: np.ndarray | None = None
         if any(part.sizes is not None for part in self.stored):
             self._take_sizes()
         self.size = math.ceil(self.sizes.prod(axis=1).mean()) if self.sizes is not None else math.prod(self.shape)
@@ -161,7 +162,7 @@ class Column:
             inner = [part.source if isinstance(part, CutPart) else part for part in self.parts]
             copies = unpack(inner, tallest, self.compact_dtype, rows_within(TALLEST_READ_VALUES, math.prod(self.shape)))
             pairs = zip(copies, self.parts, strict=True)
-            self.parts = [CutPart(new, old.sizes) if isinstance(old, CutPart) else new for new, old in pairs]
+            self.parts = [CutPart(new, old.true_sizes) if isinstance(old, CutPart) else new for new, old in pairs]
 
     def empty(self, rows: int, compact: bool = False) -> np.ndarray:
         if self.free:

@@ -58,7 +58,7 @@ class CutPart(DerivedPart):
 
     def __init__(self, source: Part, sizes: np.ndarray) -> None:
         super().__init__(source, source.shape, source.dtype, lambda x, start: ragged.copied(self._cut(x, start)))
-        self.sizes = sizes
+        self.true_sizes = sizes
 
     def in_memory(self) -> np.ndarray | None:
         return self._views
@@ -68,5 +68,5 @@ class CutPart(DerivedPart):
         return None if (array := self.source.in_memory()) is None else self._cut(array, 0)
 
     def _cut(self, values: np.ndarray, start: int) -> np.ndarray:
-        sizes = self.sizes[start : start + len(values)].tolist()  # type: ignore[index]
+        sizes = self.true_sizes[start : start + len(values)].tolist()
         return ragged.of(row[*map(slice, size)] for row, size in zip(ragged.rows_of(values), sizes, strict=True))

@@ -39,6 +39,7 @@ def open_parts(path: Path, datasets: Mapping[str, str], reverse: bool, sizes: Ma
 class DatasetPart(Part):
     """An h5py dataset or a group of rows that the user keeps open; or with `fields`, a field of a compound dataset."""
 
+    holes: tuple[list[range], list[range]]
     _rows: GroupOfRows | VariableLength | None = None
 
     def __init__(self, name: str, dataset: h5py.Dataset, fields: Sequence[str] = (), reverse: bool = False) -> None:

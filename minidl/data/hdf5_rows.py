@@ -61,7 +61,7 @@ class GroupOfRows:
         self.files: list[Path] = [Path(group.file.filename).absolute()]
         self.codings: list[Coding | None] = []
         self._filtered: set[str] = set()
-        shapes, types = [], {}
+        shapes, types = [], dict[np.dtype, str]()
         for member in sorted(group, key=_natural):
             place = f"{name}, dataset {member!r}"
             item = h5py.h5o.open(group.id, member.encode())

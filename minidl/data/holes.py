@@ -44,7 +44,7 @@ def unwritten_within(dataset: h5py.Dataset, holes: list[range], sizes: Any, reve
     """Of the rows in `holes`, those that lack a chunk within their `sizes`. Padding need not be written."""
     order = -1 if reverse else 1
     chunks = np.array(dataset.chunks)
-    written = np.zeros(ceil_div(np.array(dataset.shape), chunks), bool)  # type: ignore[arg-type]
+    written = np.zeros(-(-np.array(dataset.shape) // chunks), bool)
     dataset.id.chunk_iter(lambda chunk: written.__setitem__(tuple(chunk.chunk_offset // chunks), True))
     written, (height, *rest) = written.T if reverse else written, chunks[::order]
     lacking = (

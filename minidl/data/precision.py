@@ -52,6 +52,10 @@ def worst_column(values: np.ndarray) -> tuple[float, int, float, float]:
     return max(found)
 
 
+def needs_float64(values: np.ndarray) -> bool:
+    return bool(values.size) and bool((abs(values) >= 2**24).any() or worst_column(values)[0] > COARSE)
+
+
 def subtract(values: np.ndarray, offset: np.ndarray) -> np.ndarray:
     """In float64. `offset` varies along a row's first axis or its last, and the rows may differ in axes of length 1."""
     row = squeezed(values.shape[1:]) or (1,)

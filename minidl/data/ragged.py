@@ -53,7 +53,7 @@ def rows_with(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> n
     if not (found := test(flat(values))).any():
         return np.zeros(len(values), bool)
     if values.dtype != RAGGED:
-        return found.reshape(len(values), -1).any(axis=1)
+        return np.asarray(found.reshape(len(values), -1).any(axis=1))
     ends = np.cumsum(sizes_of(values).prod(axis=1))
     return np.diff(np.searchsorted(np.flatnonzero(found), ends), prepend=0) > 0
 
@@ -71,7 +71,7 @@ def shapes_of(sizes: Mapping[str, np.ndarray], free: Mapping[str, Sequence[int]]
         for axis in free[top]:
             equal = (index for index, (_, other) in enumerate(unused) if np.array_equal(other, table[:, axis]))
             if (index := next(equal, None)) is None:
-                shape[axis] = varying(f"{top}:size{axis + 1}", max(1, shape[axis]))
+                shape[axis] = varying(symbol_name(top, axis), max(1, shape[axis]))
                 known.append((shape[axis], table[:, axis]))
             else:
                 shape[axis] = unused.pop(index)[0]
@@ -87,6 +87,10 @@ def free_axes(shape: Shape) -> tuple[int, ...]:
     return tuple(axis for axis, _ in sizes_in(shape))
 
 
+def symbol_name(top: str, axis: int) -> str:
+    return f"{top}:size{axis + 1}"
+
+
 def name_of(size: Size) -> str:
     """That of a symbol's feed."""
     return next(iter(size.symbols)).name
@@ -94,6 +98,15 @@ def name_of(size: Size) -> str:
 
 def resized(shapes: Shapes, new: Callable[[Size], Any]) -> dict[str, Shape]:
     return {top: tuple(new(n) if isinstance(n, Size) else n for n in shape) for top, shape in shapes.items()}
+
+
+def with_capacities(shapes: Shapes, capacity_of: Callable[[Size], Any]) -> dict[str, Shape]:
+    return resized(shapes, lambda size: varying(name_of(size), capacity_of(size)))
+
+
+def outline(shape: Shape) -> list[int | None]:
+    """With None for each size that varies."""
+    return [None if isinstance(size, Size) else size for size in shape]
 
 
 def room_for(sizes: Any, shapes: Shapes) -> np.ndarray:
@@ -106,7 +119,7 @@ def room_for(sizes: Any, shapes: Shapes) -> np.ndarray:
 
 def roomy(shapes: Shapes) -> dict[str, Shape]:
     """With each capacity rounded up, so that a few programs serve all sizes."""
-    return resized(shapes, lambda size: varying(name_of(size), int(room_for(size.capacity, shapes))))
+    return with_capacities(shapes, lambda size: room_for(size.capacity, shapes))
 
 
 def size_feeds(arrays: Mapping[str, np.ndarray], shapes: Shapes) -> Arrays:
@@ -139,7 +152,7 @@ def padded(arrays: Mapping[str, np.ndarray], shapes: Shapes, out: Arrays | None 
     for top, shape in shapes.items():
         rows, full = rows_of(arrays[top]), capacities(shape)
         if not free_axes(shape):
-            feeds[top] = rows
+            feeds[top] = np.stack(rows.tolist()) if arrays[top].dtype == RAGGED else rows
             continue
         sizes = sizes_of(arrays[top])
         if (wrong := np.where([isinstance(n, Size) for n in shape], sizes > full, sizes != full).any(axis=1)).any():
@@ -148,19 +161,12 @@ def padded(arrays: Mapping[str, np.ndarray], shapes: Shapes, out: Arrays | None 
                 f"{describe((ROWS, *shape))}. Let the transform crop it; or, if the data has changed, build the net "
                 "again."
             )
-        room = out[top] if out else feeds.setdefault(top, np.zeros((len(rows), *full), _feed_type(rows[0])))
-        if arrays[top].dtype == RAGGED:
-            for index, row in enumerate(rows):
-                room[index, *map(slice, row.shape)] = row
-        else:
-            room[tuple(map(slice, rows.shape))] = rows
+        room = out[top] if out else feeds.setdefault(top, np.zeros((len(rows), *full), rows[0].dtype))
+        for index, row in enumerate(rows):
+            room[index][*map(slice, row.shape)] = row
     for name in feeds if out else ():
         out[name][...] = feeds[name]  # type: ignore[index]
     return out or feeds
-
-
-def _feed_type(row: np.ndarray) -> type:
-    return np.int32 if row.dtype == np.int32 else np.float32
 
 
 def cut(values: np.ndarray, shape: Shape, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
@@ -168,7 +174,7 @@ def cut(values: np.ndarray, shape: Shape, feeds: Mapping[str, np.ndarray]) -> li
     sizes = np.empty((len(values), len(shape)), np.int64)
     for axis, n in enumerate(shape):
         sizes[:, axis] = n.evaluate(lambda symbol: feeds[symbol.name].astype(np.int64)) if isinstance(n, Size) else n
-    return [values[index, *map(slice, size)].copy() for index, size in enumerate(sizes.tolist())]
+    return [row[*map(slice, size)].copy() for row, size in zip(values, sizes.tolist(), strict=True)]
 
 
 def stacked(values: np.ndarray, free: Sequence[int]) -> np.ndarray:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from minidl.data.arrays import as_part, refuse_generator
 from minidl.data.column import Column, Conversion
 from minidl.data.dataset import Dataset
@@ -86,6 +88,8 @@ def as_dataset(
         return _bare_source(x, tops, readings, scoring, sizes)
     if (isinstance(x, tuple) or (scoring and isinstance(x, list))) and len(x) == len(tops) > 1:
         x = dict(zip(tops, x, strict=True))
+    if scoring and isinstance(x, list) and len(x) == len(tops) == 1 and _is_list_of_rows(x[0]):
+        x = x[0]
     if not isinstance(x, Mapping):
         refuse_generator(x)
         if len(tops) > 1:
@@ -97,6 +101,11 @@ def as_dataset(
             raise DataError(f"The net needs {top!r}, which the given dict lacks. {did_you_mean(top, map(str, x))}")
     remembered = {top: key for top, key in size_names(readings).items() if key in x}
     return from_arrays(x, "the given data", readings, tops, remembered | dict(sizes or {}))
+
+
+def _is_list_of_rows(x: Any) -> bool:
+    """As opposed to one row, written as nested lists."""
+    return isinstance(x, list) and (len(set(map(np.shape, x))) > 1 or any(isinstance(row, np.ndarray) for row in x))
 
 
 def is_source(x: Any) -> bool:

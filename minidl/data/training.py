@@ -19,7 +19,6 @@ from minidl.data.sampler import STRATA, WINDOW_ROWS, Sampler
 from minidl.data.stream import Stream
 from minidl.errors import DataError
 from minidl.graph.shapes import Shape, row_size
-from minidl.graph.sizes import varying
 
 SAMPLE_ROWS = 64
 SAMPLE_VALUES = 2**22
@@ -76,18 +75,11 @@ class TrainingData:
 
     def usual_shapes(self) -> dict[str, Shape] | None:
         """Shapes that nearly all batches fit, if a few rows are too large for the others to be padded to them."""
-        if not ragged.varies(shapes := self.dataset.shapes):
-            return None
-        dataset, numbers, usual = self.dataset, selection.spelled_out(self.dataset.selected), {}
-        for top, column in dataset.columns.items():
-            if column.sizes is not None:
-                sizes = np.quantile(column.sizes[numbers], 1 - 1 / (4 * dataset.batch_size), axis=0, method="lower")
-                usual |= {
-                    f"{top}:size{axis + 1}": 2 ** math.ceil(math.log2(max(64, sizes[axis]))) for axis in column.free
-                }
-        found = ragged.resized(
-            shapes, lambda n: varying(name := ragged.name_of(n), min(n.capacity, usual.get(name, n.capacity)))
-        )
+        shapes, rare, usual = self.dataset.shapes, 1 / (4 * self.dataset.batch_size), {}
+        for top, table in self.dataset.stored_sizes().items():
+            for axis, size in enumerate(np.quantile(table, 1 - rare, axis=0, method="lower")):
+                usual[ragged.symbol_name(top, axis)] = 2 ** math.ceil(math.log2(max(64, size)))
+        found = ragged.with_capacities(shapes, lambda n: min(n.capacity, usual.get(ragged.name_of(n), n.capacity)))
         return found if 4 * sum(map(row_size, found.values())) <= sum(map(row_size, shapes.values())) else None
 
     def sample(self, seed: int = 0) -> Arrays:
@@ -96,12 +88,12 @@ class TrainingData:
         numbers = numbers[~np.isin(numbers, self._unsampled_rows())][
             : dataset.batch_size if dataset.transform else None
         ]
-        prepared = [each for each in dataset.changed(selected=numbers).in_order(seed) if len(each[1])]
-        if spoilt := set(numbers.tolist()).difference(*(good.tolist() for _, good, _ in prepared)):
+        prepared = list(dataset.changed(selected=numbers).in_order(seed))
+        if spoilt := set(numbers.tolist()).difference(*(good.tolist() for _, good in prepared)):
             self._unsampled |= spoilt
             return self.sample(seed)
         found = [dataset.zeros(0)]
-        found += [ragged.padded(dataset.encoded(arrays, good), dataset.shapes) for arrays, good, _ in prepared]
+        found += [ragged.padded(dataset.encoded(arrays, good), dataset.shapes) for arrays, good in prepared]
         return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
     def fingerprint(self, hurry: bool = False) -> dict[str, Any]:

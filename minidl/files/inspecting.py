@@ -193,9 +193,7 @@ def _net_facts(net: Net) -> dict[str, Any]:
     return {
         "parameters": {name: list(shape) for name, shape in net.parameters.shapes.items()},
         "layers": [{"name": each.name, "type": type_name(each), "phase": each.phase} for each in net.layers],
-        "inputs": {
-            top: list(shape) for top, shape in ragged.resized(core_of(net).train.shapes, lambda _: None).items()
-        },
+        "inputs": {top: ragged.outline(shape) for top, shape in core_of(net).train.shapes.items()},
         "classes": net.classes,
     }
 

@@ -83,8 +83,8 @@ def write_packed(
             with bar(f"Reading {shown(source)}", progress) as advance:
                 arrays |= reader.read(source, role, options, advance)
         if inputs and (data := arrays.get("data")):
-            free = data.sizes is not None or ragged.varies({"data": inputs.shape})
-            wanted = (*inputs.shape[:-1], data.shape[-1]) if free else inputs.shape
+            varies = data.sizes is not None or ragged.varies({"data": inputs.shape})
+            wanted = (*inputs.shape[:-1], data.shape[-1]) if varies else inputs.shape
             shape = wanted if wanted and math.prod(wanted) == math.prod(data.shape[1:]) else None
         arrays = _chosen(arrays, datasets, shape, reader.notes)
         size = sum(array.size * array.dtype.itemsize for array in arrays.values())

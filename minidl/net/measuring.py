@@ -1,11 +1,13 @@
 """Statistics of the training data, such as those of `Standardize`."""
 
-from functools import partial
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from minidl.backends import Reference
-from minidl.data import Chunk, precision, ragged
+from minidl.data import Dataset, precision, ragged
 from minidl.data.moments import Moments
 from minidl.errors import ConfigError
 from minidl.graph import Shape, Step
@@ -29,10 +31,6 @@ def centres(train: Phase, test: Phase) -> dict[str, tuple[str, Shape]]:
     return found
 
 
-def _fixed(shape: Shape | None) -> list[int | None] | None:
-    return None if shape is None else [size if isinstance(size, int) else None for size in shape]
-
-
 def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dict[str, np.ndarray]:
     """The statistic `name`, and the others of the same blob, in one pass over the training rows."""
     phase = train if name in train.graph.measurements else test
@@ -40,7 +38,8 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
     _, blob, axes = wanted = graph.measurements[name]
     alike = {each: other.statistic for each, other in graph.measurements.items() if other[1:] == wanted[1:]}
     step = Step({"values": blob})
-    if train.data is None or any(_fixed(train.shapes.get(top)) != _fixed(s[1:]) for top, s in step.feeds().items()):
+    outlines = {top: ragged.outline(shape) for top, shape in train.shapes.items()}
+    if train.data is None or any(outlines.get(top) != ragged.outline(s[1:]) for top, s in step.feeds().items()):
         raise ConfigError(
             f"{name!r} is measured on the training data, and the net has none that fits. Add a training data layer, "
             f"call net.load_weights(path), or assign net.parameters[{name!r}]."
@@ -57,27 +56,8 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
 
     # Light work is quicker done in NumPy than compiled, and gives the same figures whatever the net's backend.
     backend = None if any(multiply_adds(each.primitive, 1) for each in step.blobs()) else Reference()
-    runners: dict[tuple[Shape, ...], Runner] = {}
-
-    def runner_for(shapes: dict[str, Shape]) -> Runner:
-        if (key := tuple(shapes.values())) not in runners:
-            values = (
-                phase.wire(training=False, shapes=phase.shapes | shapes).measurements[name].of
-                if ragged.varies(shapes)
-                else blob
-            )
-            runners[key] = Runner(Step({"values": values}), partial(parameters.compile, backend=backend))
-        return runners[key]
-
-    def moments_of(chunk: Chunk) -> Moments:
-        runner = runner_for(chunk.shapes)
-        values, shape = runner.run(chunk.arrays, chunk.rows)["values"], runner.step.outputs["values"].shape[1:]
-        if free := ragged.free_axes(shape):
-            values = ragged.stacked(ragged.of(ragged.cut(values, shape, chunk.arrays)), free)
-        return Moments.of(values, (0, *axes))
-
-    chunks = map(moments_of, data.shifted(offsets).chunks(runner_for, train.seed))
-    moments = sum(chunks, next(chunks))
+    compile, offset_data = partial(parameters.compile, backend=backend), data.shifted(offsets)
+    moments = reduce(Moments.__add__, (Moments.of(y, (0, *axes)) for y in _values(name, phase, offset_data, compile)))
     mean = moments.mean if origin is None else origin + moments.mean
     varies = moments.deviation > np.maximum(np.finfo(np.float32).tiny, precision.noise(mean))
     deviation = np.where(varies, moments.deviation, 1)
@@ -87,3 +67,18 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
     if centre and (origin is None or not coarse.any()) and (abs(mean) > FAR_MEAN * deviation).any():
         mean = mean.astype(np.float32)  # as the data is, so it does not count as an offset
     return {each: mean if statistic == "mean" else deviation for each, statistic in alike.items()}
+
+
+def _values(name: str, phase: Phase, data: Dataset, compile: Any) -> Iterator[np.ndarray]:
+    """Those that `name` is a statistic of, without padding."""
+    runners: dict[tuple[Shape, ...], Runner] = {}
+
+    def runner_for(shapes: dict[str, Shape]) -> Runner:
+        if (key := tuple(shapes.values())) not in runners:
+            graph = phase.wire(training=False, shapes=phase.shapes | shapes)
+            runners[key] = Runner(Step({"values": graph.measurements[name].of}), compile)
+        return runners[key]
+
+    for chunk in data.chunks(runner_for, phase.seed):
+        runner = runner_for(chunk.shapes)
+        yield from (y["values"] for _, y in runner.by_size(runner.run(chunk.arrays, chunk.rows), chunk.arrays))

@@ -179,7 +179,7 @@ def test_new_permissions_or_links_are_no_change(tmp_path, small_memory):
 
 
 def test_a_file_that_changes_during_a_pass_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("minidl.data.dataset.READ_VALUES", 400)
+    monkeypatch.setattr("minidl.data.pipeline.READ_VALUES", 400)
     chunks = source(path := saved(tmp_path / "a.h5", X, Y)).dataset().chunks(100)
     next(chunks)
     replace(path)

@@ -37,7 +37,7 @@ def test_rows_that_cannot_be_right(rows, error, message):
 
 
 def test_chunks_count_each_row_once_across_reads(monkeypatch):
-    monkeypatch.setattr("minidl.data.dataset.READ_VALUES", 40)
+    monkeypatch.setattr("minidl.data.pipeline.READ_VALUES", 40)
     data, label = numbered(53)
     bad = [0, 11, *range(20, 30), *range(49, 53)]
     data[bad] = np.nan

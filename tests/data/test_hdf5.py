@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from minidl import DataError
-from minidl.data import Labels, from_hdf5
+from minidl.data import Labels, TrainingData, from_hdf5
 from tests.data.helpers import batches, in_memory, numbered, on_disk, row_numbers, streamed, whole, write
 
 
@@ -307,3 +307,11 @@ def test_filters_from_hdf5plugin_are_loaded_when_needed(tmp_path, monkeypatch):
     """
     result = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True)
     assert result.stdout.endswith('pip install "minidl[filters]"\n124750.0\n')
+
+
+def test_rows_that_still_hold_a_chosen_fill_value_were_never_written(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("data", (100, 3), "f4", fillvalue=-9999.9)[:30] = 1
+        file.create_dataset("label", (100,), "i4")[:30] = 1
+    with pytest.raises(DataError, match="rows 30 to 99 are zero in every top, or the fill value"):
+        TrainingData(on_disk(path)).refresh({}, [])

@@ -272,3 +272,9 @@ def test_only_a_batch_with_the_long_row_is_padded_to_it():
                 assert stream.shapes["data"][1].capacity == room
                 assert np.array_equal(stream.take(1)["data"][0], expected["data"][part, :, :room])
     assert TrainingData(from_arrays({"data": ROWS})).usual_shapes() is None
+
+
+def test_evaluate_takes_one_entry_for_a_single_top_too():
+    for given in (ROWS, [ROWS], [listed(ROWS)]):
+        assert fed(as_dataset(given, ["data"], scoring=True)) == listed(ROWS)
+    assert fed(as_dataset([[[1, 2], [3, 4]]], ["data"], scoring=True)) == [[[1, 2], [3, 4]]]

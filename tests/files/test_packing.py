@@ -169,3 +169,13 @@ def test_an_array_picked_twice_is_not_left_as_zeros():
     np.savez("x.npz", x=X)
     with pytest.raises(md.ConfigError, match="'x' is picked twice"):
         packed("x.npz", datasets={"data": "x", "label": "x"})
+
+
+def test_datasets_of_an_hdf5_file_may_keep_their_names(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["data"], file["label"], file["other"] = np.eye(2), [0, 1], [5]
+    md.pack(tmp_path / "in.h5", tmp_path / "copy.h5", datasets={"data": "data", "label": "label"})
+    with h5py.File(tmp_path / "copy.h5") as file:
+        assert {name: each[()].tolist() for name, each in file.items()} == {"data": [[1, 0], [0, 1]], "label": [0, 1]}
+    with pytest.raises(md.ConfigError, match=r"pack has no argument 'labels'\. Did you mean 'label'"):
+        md.pack(tmp_path / "in.h5", tmp_path / "b.h5", labels=1)

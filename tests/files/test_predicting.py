@@ -151,3 +151,12 @@ def test_a_net_that_ends_in_softmax_gives_classes_for_arrays_too():
     net = md.Net([md.Input(shape=3), md.Softmax(name="p")], "reference", classes=["a", "b", "c"])
     md.write_predictions(net, X, "out.csv")
     assert [row[0] for row in read("out.csv")[1:]] == ["abc"[k] for k in X.argmax(1)]
+
+
+def test_old_indexes_are_left_out_but_an_id_that_the_net_takes_is_not():
+    table = pd.DataFrame({"Id": range(150), "a": X[:, 1], "b": X[:, 2]})
+    table.to_csv("once.csv")
+    pd.read_csv("once.csv").to_csv("twice.csv")
+    net = classifier([0, 1, 2])
+    md.write_predictions(net, "twice.csv", "out.npy")
+    assert np.allclose(np.load("out.npy"), net.predict(table.to_numpy()))
