@@ -136,3 +136,14 @@ def test_forecast(run):
     assert (
         np.isnan(result["weeks"]).any() and errors["LSTM"] < errors["last year plus its growth"] < errors["last year"]
     )
+
+
+@pytest.mark.slow
+def test_pretrained(run):
+    pytest.importorskip("torch")
+    if not find_spec("timm"):
+        pytest.skip("needs timm")
+    from benchmarks import zoo
+
+    zoo.library("timm")
+    assert run("pretrained")["report"]["accuracy"] >= 0.85

@@ -8,6 +8,10 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.graph import Step, gradients
+from minidl.graph.passes import optimized
+from minidl.snapshots import file
+from minidl.wiring import arrange, wire
 
 torch = pytest.importorskip("torch")
 
@@ -150,6 +154,18 @@ def test_auxiliary_results_of_training_are_left_out():
     check(Calls(lambda m, x: (m.fc(x), x.sort()[0]) if m.training else m.fc(x), fc=nn.Linear(3, 2)), torch.randn(9, 3))
 
 
+def test_a_buffer_may_be_replaced_but_other_state_may_not():
+    def averaging(self, x):
+        if self.training:
+            self.average = 0.5 * self.average + self.fc.weight.detach().mean()
+        return self.fc(x) + self.average
+
+    x = torch.randn(9, 3)
+    check(Calls(averaging, fc=nn.Linear(3, 2), average=nn.Buffer(torch.zeros(()))), x)
+    with pytest.raises(md.ConfigError, match="average, which is no buffer"):
+        md.from_torch(Calls(averaging, fc=nn.Linear(3, 2), average=torch.zeros(())), x)
+
+
 def test_one_error_lists_all_that_is_unsupported():
     module = nn.Sequential()
     module.first = Calls(lambda self, x: x.sort(2)[0])
@@ -161,6 +177,11 @@ def test_one_error_lists_all_that_is_unsupported():
         md.from_torch(module, torch.randn(2, 3, 6))
     for expected in ["sort, in first", "lstm (LSTM): proj_size", "mean, in across", "float16", "lgamma, in last"]:
         assert expected in str(raised.value)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, g: -g)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +199,8 @@ def test_one_error_lists_all_that_is_unsupported():
         (lambda x: F.batch_norm(x, None, None, training=True), "depend on its batch"),
         (lambda x: x @ torch.ones(4, 4), "cannot trace"),
         (lambda x: None, "no tensor"),
+        (lambda x: Reversed.apply(x), "gradient of Reversed"),
+        (lambda x: x * np.random.rand(), "NumPy's random"),
     ],
 )
 def test_what_cannot_be_right_is_refused(function, message):
@@ -218,7 +241,7 @@ def test_a_batch_that_the_code_spells_out_takes_any_number_of_rows():
 class Sequences(nn.Module):
     def __init__(self):
         super().__init__()
-        self.convolve = nn.Sequential(nn.Conv1d(2, 4, 3, 2, 1), nn.BatchNorm1d(4), nn.AvgPool1d(3, 1, 1, False, False))
+        self.convolve = nn.Sequential(nn.Conv1d(2, 4, 3, 2), nn.BatchNorm1d(4), nn.AvgPool1d(3, 1, 1, False, False))
         self.gru = nn.GRU(4, 2, bidirectional=True)
         self.positions = nn.Parameter(torch.randn(20, 1, 4))
         self.encoder, self.head = nn.TransformerEncoderLayer(4, 2, 6, 0), nn.Linear(4, 3)
@@ -253,11 +276,12 @@ def test_a_size_that_takes_another_path_through_the_code_is_refused():
 def test_a_saved_net_needs_no_pytorch_and_holds_its_weights_once(tmp_path):
     module, x = Calls(lambda m, x: m.fc(x * torch.arange(500)), fc=nn.Linear(500, 500)), torch.randn(3, 500)
     predicting(md.from_torch(module, x), x).save(tmp_path / "net.h5")
-    assert (tmp_path / "net.h5").stat().st_size < 1.2e6
+    assert sum(array.size for array in file.read(tmp_path / "net.h5").arrays.values()) == 500 * 502
     np.save(tmp_path / "x.npy", x.numpy())
     script = (
         "import sys; sys.modules['torch'] = sys.modules['onnx'] = None; import minidl as md, numpy as np; "
-        f"np.save(r'{tmp_path}/y.npy', md.load(r'{tmp_path}/net.h5', 'reference').predict(np.load(r'{tmp_path}/x.npy')))"
+        f"net = md.load(r'{tmp_path}/net.h5', 'reference'); "
+        f"np.save(r'{tmp_path}/y.npy', net.predict(np.load(r'{tmp_path}/x.npy')))"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert_close(np.load(tmp_path / "y.npy"), module(x))
@@ -278,10 +302,6 @@ def test_a_run_resumes_exactly_from_a_fresh_import(tmp_path):
 
 
 def test_an_imported_net_has_the_graph_of_the_declared_one():
-    from minidl.graph import Step, gradients
-    from minidl.graph.passes import optimized
-    from minidl.wiring import arrange, wire
-
     def work(*layers):
         layers = [md.Input(shape=(3, 12, 12)), *layers]
         graph = wire(arrange(layers, "train"), {"data": (3, 12, 12)}, training=True)

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.graph import Blob, ops, sizes
+from minidl.graph import Blob, Window, ops, sizes
 from minidl.graph.shapes import ceil_div
 from minidl.interop.imported import arithmetic, networks, structure, windows
 from minidl.interop.imported.arithmetic import along, clip, linear, matmul, neuron, norm, reduce, smallest, where
@@ -338,6 +338,11 @@ def per_axis(rank: int, *given: Ints) -> list[list[int]]:
     return [list(sizes) * (rank if len(sizes) == 1 else 1) for sizes in given]
 
 
+def window_of(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool) -> Window:
+    kernel, stride, padding, dilation = per_axis(x.ndim - 2, kernel, stride or kernel, padding, dilation)
+    return windows.window_of(x, kernel, stride, padding, padding, dilation, ceil)
+
+
 def batched(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """PyTorch takes an input with one axis too few as `(channels, *spatial)`, so pooling treats its rows alike."""
 
@@ -370,8 +375,7 @@ def deconvolve(
 def max_pool(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool) -> Tensor:
     if list(kernel) == list(x.shape[2:]) and not any(padding) and isinstance(prod(kernel), sizes.Size):
         return reduce(ops.max, x, range(2, x.ndim), keepdims=True)
-    geometry = per_axis(x.ndim - 2, kernel, stride or kernel, padding, padding, dilation)
-    return windows.max_pool(x, windows.window_of(x, *geometry, ceil=ceil))
+    return windows.max_pool(x, window_of(x, kernel, stride, padding, dilation, ceil))
 
 
 def mean_pool(
@@ -379,14 +383,14 @@ def mean_pool(
 ) -> Tensor:
     if list(kernel) == list(x.shape[2:]) and not any(padding) and not divisor:
         return reduce(ops.mean, x, range(2, x.ndim), keepdims=True)
-    window = windows.window_of(x, *per_axis(x.ndim - 2, kernel, stride or kernel, padding, padding, [1]), ceil=ceil)
+    window = window_of(x, kernel, stride, padding, [1], ceil)
     if divisor:
         return windows.sum_pool(x, window) * (1 / divisor)
     return windows.mean_pool(x, window, window.pad if count_padding else None)
 
 
 def patches(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
-    window = windows.window_of(x, *per_axis(2, kernel, stride, padding, padding, dilation))
+    window = window_of(x, kernel, stride, padding, dilation, ceil=False)
     return structure.flatten(structure.flatten(stack(windows.taps(x, window), 2), 3, 4), 1, 2)
 
 

@@ -87,12 +87,13 @@ def dropout(x: Tensor, ratio: float, training: bool, axes: int | None = None) ->
 
 def embedding(table: Any, tokens: Any, unlearnt: int | None = None) -> Tensor:
     """Where the tokens come from the data, others than the table has are refused. Entry `unlearnt` gets no gradient."""
+    y = take(table, tokens, 0)
     if isinstance(tokens, Tensor):
         scope, source = CONTEXT.get().scope, tokens.blob
         while source not in scope.sources and _keeps_values(source):
             source = source.inputs[0]
-        scope.expect_tokens(source, table.shape[0])
-    y = take(table, tokens, 0)
+        if not scope.expect_tokens(source, count := table.shape[0]):  # as in Embedding, NaN marks what is out of range
+            y = where(each(lambda at: (at >= -count) * (at < count), along(tokens, -2, y)), y, np.nan)
     if unlearnt is None:
         return y
     return where(each(ops.equal, along(tokens, -2, y), unlearnt), each(ops.stop_gradient, y), y)
@@ -125,8 +126,8 @@ def recur(
         return ops.concatenate([sequence, *(ops.broadcast(final[..., None], sequence.shape) for final in state)], 1)
 
     first = [expand(along(h, 1, x), (x.shape[0], width, x.shape[2])) for h in start or [0.0] * states]
-    sequence, *finals = split(by_rows(packed, concatenate([*first, x], 1)), 1, [width] * (1 + states))
-    return sequence.transposed([0, 2, 1]), [sliced(final, 2, 0, 1).reshaped(final.shape[:2]) for final in finals]
+    whole, *finals = split(by_rows(packed, concatenate([*first, x], 1)), 1, [width] * (1 + states))
+    return whole.transposed([0, 2, 1]), [sliced(final, 2, 0, 1).reshaped(final.shape[:2]) for final in finals]
 
 
 def advanced(cell: recurrent.Cell, state: Sequence[Tensor], driven: Tensor, recurring: Tensor) -> list[Tensor]:
@@ -167,7 +168,7 @@ def attend(
         return x.reshaped([*[BATCH] * (BATCH in factors), heads, *x.shape[-2:]]).plain()
 
     blobs = list(map(by_head, given))
-    options = {"causal": causal, "scale": scale, "dropout": dropout, "uniform": CONTEXT.get().scope.uniform}
+    options: Any = {"causal": causal, "scale": scale, "dropout": dropout, "uniform": CONTEXT.get().scope.uniform}
     y = dot_product.attend(*blobs[:3], mask=None if mask is None else blobs[3], **options)
     y = ops.reshape(y, (ROWS, *(size for size in factors if size != BATCH), *y.shape[2:]))
     others = iter(range(1, y.ndim))

@@ -40,7 +40,7 @@ def reshape(x: Any, shape: Sequence[Any]) -> Tensor:
         factors = [size for axis in range(x.ndim) for size in x.factors(axis)]
         before = capacity(prod(factors[: factors.index(BATCH)]))
         at = next((axis for axis in range(len(shape)) if capacity(prod(shape[: axis + 1])) > before), None)
-        if at is not None and (per_row := divided(shape[at], batch)):
+        if at is not None and (per_row := divided(shape[at], batch)) is not None:
             shape[at] = per_row * BATCH
     return x.reshaped(shape)
 
@@ -76,7 +76,7 @@ def expand(x: Any, shape: Sequence[Any]) -> Tensor:
     for axis, size in enumerate(shape, start=x.ndim - len(shape)):
         if size in (1, x.shape[axis]):
             continue
-        if x.shape[axis] != 1 or (has_batch(size) and (x.rows_axis is not None or not divided(size, BATCH))):
+        if x.shape[axis] != 1 or (has_batch(size) and (x.rows_axis is not None or divided(size, BATCH) is None)):
             raise ShapeError(f"{spelled(x.shape)} cannot be broadcast to {spelled(tuple(shape))}.")
         x, at = (x.with_rows() if isinstance(size, Size) else x).single(axis)
         count = divided(size, BATCH) if has_batch(size) else size
@@ -97,7 +97,8 @@ def arange(count: Any) -> Tensor:
     if not isinstance(count, Size):
         return tensor(np.arange(count))
     tensor(count)  # refuses the number of rows
-    return Tensor(ops.to_int(ops.positions(ops.full((ROWS, count), 0), 1)), [(1,)])
+    shape: Any = (ROWS, count)
+    return Tensor(ops.to_int(ops.positions(ops.full(shape, 0), 1)), [(1,)])
 
 
 def sliced(x: Tensor, axis: int, start: Any = None, stop: Any = None, step: int = 1) -> Tensor:

@@ -34,7 +34,10 @@ def has_batch(size: Any) -> bool:
 
 def spelled(shape: Shape) -> str:
     """A model's shape as users read it: `(rows × 12, 128)`."""
-    named = (f"rows × {divided(n, BATCH) or '…'}".removesuffix(" × 1") if has_batch(n) else str(n) for n in shape)
+    named = (
+        f"rows × {divided(n, BATCH)}".replace("None", "…").removesuffix(" × 1") if has_batch(n) else str(n)
+        for n in shape
+    )
     return f"({', '.join(named)}{',' * (len(shape) == 1)})"
 
 
@@ -117,7 +120,7 @@ class Tensor:
 
     def within_rows(self, axes: Sequence[int]) -> list[int]:
         """The blob's axes that these are made of. An operation along them must not mix rows."""
-        if self.rows_axis in map(self.axis, axes):
+        if self.rows_axis in [self.axis(axis) for axis in axes]:
             raise Unsupported(f"it works along axis {self.rows_axis} of {spelled(self.shape)}, and so would mix rows.")
         return [each for axis in axes for each in self.axes[axis]]
 
@@ -155,10 +158,12 @@ class Tensor:
         groups: list[list[tuple[int, int]]] = [[] for _ in shape]
         for group, wanted in zip(groups, shape, strict=True):
             while wanted != 1:
-                at, size = pending.pop(0) if pending else (0, 0)
-                if size and (rest := divided(wanted, size)):
+                if not pending or wanted == 0:
+                    return self._flat_to(shape)
+                at, size = pending.pop(0)
+                if (rest := divided(wanted, size)) is not None:
                     wanted = rest
-                elif size != BATCH and (rest := divided(size, wanted)):
+                elif size != BATCH and (rest := divided(size, wanted)) is not None:
                     pending.insert(0, (at, rest))
                     size, wanted = wanted, 1
                 else:
@@ -178,7 +183,8 @@ class Tensor:
         axes, split = [[rows + axis] for axis in range(len(shape))], list(shape)
         if self.rows_axis is not None or any(map(has_batch, shape)):
             at = next((axis for axis, size in enumerate(shape) if has_batch(size)), None)
-            outer = inner = None
+            outer: Any = None
+            inner: Any = None
             if at is not None and self.rows_axis is not None:
                 outer = divided(prod(self.blob.shape[each] for each in order[: order.index(0)]), prod(shape[:at]))
                 inner = None if outer is None else divided(shape[at], outer * BATCH)

@@ -34,7 +34,7 @@ _CHECKS = re.compile(r"conv|convert|calc_conv_nd_return_shape|\w+_shape_check|_v
 _RANGES = {"==": (0, 0), "<": (-math.inf, -1), "<=": (-math.inf, 0), ">": (1, math.inf), ">=": (0, math.inf)}
 
 
-def kind_of(dtype: torch.dtype) -> str:
+def kind_of(dtype: torch.dtype) -> Any:
     return KINDS.get(dtype, str(dtype))
 
 

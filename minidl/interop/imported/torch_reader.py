@@ -2,14 +2,17 @@
 
 import copy
 import inspect
+import pickle
+import random
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -18,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from minidl.errors import ConfigError, MinidlError, did_you_mean
 from minidl.graph import ROWS, Blob
+from minidl.graph.blob import ordered
 from minidl.graph.primitives import Feed
 from minidl.interop.imported.aten import filled
 from minidl.interop.imported.layer import Array, ImportedModel, Input, Operation
@@ -57,6 +61,8 @@ class _Cut(nn.Module):
     def __init__(self, model: nn.Module, cuts: Sequence[str]) -> None:
         super().__init__()
         self.model, self.cuts = model, cuts
+        replaced: set[str] = set()  # out of the reach of `export`, which restores attributes
+        self.note_replaced, self.is_replaced = lambda name: replaced.add(name), lambda name: name in replaced
 
     def forward(self, inputs: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
         calls: dict[str, list[Any]] = {cut: [] for cut in self.cuts}
@@ -66,10 +72,10 @@ class _Cut(nn.Module):
 
         hooks = [self.model.get_submodule(cut).register_forward_hook(keep(calls[cut])) for cut in calls]
         entered = get_proxy_mode().tracer.module_stack  # type: ignore[union-attr]
-        depth = len(entered)
+        depth, before = len(entered), _held(self)
         try:
             with _WholeRecurrence():
-                result = self.model(*inputs)
+                result = self.model(*map(torch.clone, inputs))
         except Exception:
             if not (calls and all(calls.values())):  # what comes after the cut does not matter
                 raise
@@ -78,11 +84,36 @@ class _Cut(nn.Module):
         finally:
             for hook in hooks:
                 hook.remove()
+        for name, x in _held(self).items():
+            if (old := before.get(name, x)) is not x:  # as in `self.average = …`, which a trace would miss
+                self.note_replaced(name)
+                if name in dict(self.named_buffers()):
+                    old.copy_(x.detach())
         for cut, results in calls.items():
             if len(results) != 1:
                 raise ConfigError(f"from_torch: the model calls output={cut!r} {len(results)} times. Name another.")
         leaves, _ = pytree.tree_flatten_with_path({cut: y for cut, (y,) in calls.items()} or result)
-        return {"_".join(str(key).strip("[].'") for key in path): y for path, y in leaves if torch.is_tensor(y)}
+        found = {"_".join(str(key).strip("[].'") for key in path): y for path, y in leaves if torch.is_tensor(y)}
+        _refuse_own_gradients(found.values())
+        return found
+
+
+def _held(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Buffers and other tensors, by full name."""
+    parts = ((path, vars(part) | part._buffers) for path, part in model.named_modules())
+    return {f"{path}.{name}": x for path, held in parts for name, x in held.items() if torch.is_tensor(x)}
+
+
+def _refuse_own_gradients(results: Iterable[torch.Tensor]) -> None:
+    """A trace has only the forward pass of a `torch.autograd.Function`."""
+    steps = ordered(
+        [y.grad_fn for y in results if y.grad_fn], lambda step: [each for each, _ in step.next_functions if each]
+    )
+    if own := sorted({step.name().removesuffix("Backward") for step in steps if isinstance(step, BackwardCFunction)}):
+        raise ConfigError(
+            f"from_torch cannot import the gradient of {', '.join(own)}, which is code of its own. Write it with "
+            "detach(), as in `x + (x.round() - x).detach()`, and remove any backward hooks."
+        )
 
 
 class _Trace(NamedTuple):
@@ -151,7 +182,7 @@ def _examples(example: Any) -> list[torch.Tensor]:
             raise ConfigError(f"from_torch: `example` must be a batch of input, or a tuple of them, not {brief(x)}.")
         x = x.detach().cpu()
         x = x.float() if x.is_floating_point() else x if x.dtype == torch.bool else x.long()
-        examples.append(torch.cat([x] * (1 + (len(x) == 1))).contiguous())
+        examples.append(torch.cat([x] * (1 + (len(x) == 1))).contiguous().requires_grad_(x.is_floating_point()))
     if len({len(x) for x in examples}) != 1:
         shapes = " and ".join(str(tuple(x.shape)) for x in examples) or "none"
         raise ConfigError(f"from_torch: the examples must have the same rows on their first axis, and are {shapes}.")
@@ -164,6 +195,8 @@ def _copy(module: nn.Module) -> nn.Module:
     computed = {id(x): x.detach().clone() for x in held if torch.is_tensor(x) and not x.is_leaf}
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ConfigError("from_torch: the model has lazy layers with no weights yet. Call it once on the example.")
+    if hooked := [name for name, x in module.named_parameters() if x._backward_hooks]:
+        raise ConfigError(f"from_torch cannot import the hook on the gradient of {hooked[0]!r}. Remove it.")
     try:
         model = copy.deepcopy(module, computed).to("cpu").float()
     except Exception as error:
@@ -207,6 +240,8 @@ def _export(model: _Cut, examples: Sequence[torch.Tensor]) -> ExportedProgram:
     why = f"{type(failure).__name__}: {shortened(str(failure).strip().partition(chr(10))[0], 400)}"
     if "DataDependent" in type(failure).__name__:
         why = "its code branches on the values of a tensor, or takes a size from them. Use torch.where."
+    elif "fake tensor in the exported program constant" in str(failure):
+        why = "it changes a parameter through `.data`. Use torch.nn.utils.parametrize for such a constraint."
     mode = "train" if model.training else "eval"
     raise ConfigError(f"from_torch cannot trace the model in {mode} mode on this example: {why}") from failure
 
@@ -214,7 +249,13 @@ def _export(model: _Cut, examples: Sequence[torch.Tensor]) -> ExportedProgram:
 def _trace(
     model: _Cut, examples: Mapping[str, torch.Tensor], stored: Mapping[str, torch.Tensor], wanted: Sequence[str] = ()
 ) -> _Trace:
+    generators = _generators()
     program = _export(model, list(examples.values()))
+    if generators != _generators():
+        raise ConfigError(
+            "from_torch: the model draws from Python's or NumPy's random numbers, and a trace would repeat one draw "
+            "for ever. Use torch.rand and torch.where."
+        )
     translation = Translation("train" if model.training else "eval")
     by_id = {id(x): name for name, x in stored.items()}
     held = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
@@ -222,6 +263,8 @@ def _trace(
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         if spec.target is None:
             fakes[name := next(users)] = node.meta["val"]
+        elif node.users and spec.target not in held and model.is_replaced(spec.target):
+            name = translation.add(f"state kept in {spec.target.removeprefix('model.')}, which is no buffer")
         else:
             x = held[spec.target] if spec.target in held else program.constants[spec.target]
             name = by_id.get(id(x)) or translation.constant(x)
@@ -249,6 +292,10 @@ def _trace(
     return _Trace(translation, list(map(_with_count, translation.needed(outputs))), outputs, shapes, batch)
 
 
+def _generators() -> bytes:
+    return pickle.dumps([random.getstate(), np.random.get_state()])
+
+
 def _is_free(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_Integer
 
@@ -261,7 +308,7 @@ def _size(size: Any) -> int:
 def _marked_rows(model: _Cut, program: ExportedProgram, examples: Sequence[torch.Tensor]) -> bool:
     """For a trace that holds for its number of rows alone. False if the model takes no other."""
     try:
-        longer = _export(model, [torch.cat([x, x[:1]]) for x in examples])
+        longer = _export(model, _examples([torch.cat([x, x[:1]]) for x in examples]))
     except ConfigError:
         return False
     constants = [list(each.constants.values()) for each in (program, longer)]

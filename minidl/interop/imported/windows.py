@@ -114,7 +114,7 @@ def adaptive_pool(x: Tensor, size: Sequence[Any], mode: str) -> Tensor:
         x = reduce(function, x, whole, keepdims=True)
     kernel = [divided(x.shape[axis], out) for axis, out in zip(axes, size, strict=True)]
     if axes.start == 2 and all(isinstance(k, int) for k in kernel) and set(kernel) != {1}:
-        window = window_of(x, kernel, kernel, *[[0] * len(size)] * 2, [1] * len(size))
+        window = window_of(x, kernel, kernel, [0] * len(size), [0] * len(size), [1] * len(size))
         return mean_pool(x, window) if mode == "mean" else max_pool(x, window)
     for axis, out in zip(axes, size, strict=True):
         if (n := x.shape[axis]) != out:
