@@ -139,6 +139,10 @@ class Column:
         return zip(self.stored, self.starts[:-1].tolist(), self.starts[1:].tolist(), strict=True)
 
     @property
+    def outline(self) -> list[int | None]:
+        return [None if axis in self.free else size for axis, size in enumerate(self.shape)]
+
+    @property
     def chunk_rows(self) -> int:
         return 1 if self._copy is not None else max(part.chunk_rows for part in self.parts)
 

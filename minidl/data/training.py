@@ -182,10 +182,7 @@ class TrainingData:
 
     def _outline(self) -> dict[str, Any]:
         dataset = self.dataset
-        shapes = {
-            f"shape of {top}": [None if axis in c.free else n for axis, n in enumerate(c.shape) if c.size > 1]
-            for top, c in dataset.columns.items()
-        }
+        shapes = {f"shape of {top}": c.outline if c.size > 1 else [] for top, c in dataset.columns.items()}
         return {"row count": len(dataset), "rows": selection.describe(dataset.selected)} | shapes
 
     def _format_1_fingerprint(self, stored: Mapping[str, Any]) -> dict[str, Any]:

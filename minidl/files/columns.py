@@ -116,11 +116,14 @@ def _label_columns(
         return []
     if not found and table.usual_label in columns and table.usual_label:
         return [table.usual_label]
-    found = found or [k for k in columns if is_classes(k, whole=False)]
+    found, is_doubtful = found or [k for k in columns if is_classes(k, whole=False)], False
     if not found and (table.usual_label == 0 or (padded and not any(table.names))):
         full = (k for k in columns if not padded or len(table.cells(k)) == len(table.head))
-        found = [0] if [k for k in full if is_classes(k, whole=True)] == [0] else []
-    if len(found) == 1 or (inputs and not inputs.labelled):
+        whole = [k for k in full if is_classes(k, whole=True)]
+        found = [0] if whole == [0] else []
+        # A net for rows of any length would take a label for one more value, so then a doubt must be asked about.
+        is_doubtful = padded and whole[:1] == [0]
+    if len(found) == 1 or (inputs and not inputs.labelled and not is_doubtful):
         return found
     titles = ", ".join(table.title(k) for k in found[:5] or [columns[0], columns[-1]])
     raise UnknownLabel(

@@ -134,7 +134,7 @@ def _measured(column: Column, advance: Advance) -> dict[str, Any]:
     sizes = column.sizes
     figures = [least, most, moments.mean.item(), moments.deviation.item()] if moments else [None] * 4
     return {
-        "shape": [len(column), *(None if axis in column.free else size for axis, size in enumerate(column.shape))],
+        "shape": [len(column), *column.outline],
         **({} if sizes is None else {"sizes": [[int(sizes[:, k].min()), column.shape[k]] for k in column.free]}),
         "type": ", ".join(sorted({"text" if column.dtype == TEXT else part.dtype.name for part in column.parts})),
         **dict(zip(FIGURES, figures, strict=True)),

@@ -63,6 +63,9 @@ class SavedData(DataLayer):
         self.require("shapes", valid, "one shape for each top")
         named = all(isinstance(name, str) for names in (self.columns or {}).values() for name in names)
         self.require("columns", named, "names by top")
+        ranks = dict(zip(self.tops, map(len, self.shapes), strict=True))
+        valid = all(len(names) == ranks.get(top) for top, names in (self.symbols or {}).items())
+        self.require("symbols", valid, "an entry for each axis, by top")
 
 
 def type_name(layer: Layer) -> str:

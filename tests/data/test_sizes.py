@@ -278,3 +278,23 @@ def test_evaluate_takes_one_entry_for_a_single_top_too():
     for given in (ROWS, [ROWS], [listed(ROWS)]):
         assert fed(as_dataset(given, ["data"], scoring=True)) == listed(ROWS)
     assert fed(as_dataset([[[1, 2], [3, 4]]], ["data"], scoring=True)) == [[[1, 2], [3, 4]]]
+
+
+@pytest.mark.parametrize("form", ["map", "tall chunks", "variable-length", "group"])
+def test_files_that_are_read_in_windows(form, tmp_path, monkeypatch):
+    monkeypatch.setattr("minidl.data.sampler.WINDOW_ROWS", 100)
+    monkeypatch.setattr("minidl.data.column.Column.keep", lambda *_: None)
+    rows = [row + 100 * copy for copy in range(12) for row in ROWS]
+    full, n = padded(rows)
+    np.save(tmp_path / "a.npy", full)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("tall chunks", data=full, chunks=(len(full), 1, 10), compression="gzip")
+        file["n"] = n
+        write_variable(file, "variable-length", rows)
+        file.update({f"group/{number}": row for number, row in enumerate(rows)})
+    if form == "map":
+        dataset = from_arrays({"data": np.load(tmp_path / "a.npy", "r")}, sizes={"data": n})
+    else:
+        dataset = from_hdf5(tmp_path / "a.h5", ["data"], {"data": form}, sizes={"data": "n"})
+    np.testing.assert_equal(batches(dataset, 12), batches(from_arrays({"data": rows}), 12))
+    assert differences(dataset, from_arrays({"data": rows})) == []

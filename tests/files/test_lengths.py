@@ -127,3 +127,9 @@ def test_a_net_that_fills_gaps_takes_them_from_a_table():
     net = classifier(md.MemoryData(data=[x, LABELS], batch_size=4), md.FillMissing())
     md.write_predictions(net, "a.tsv", "out.npy")
     assert np.allclose(np.load("out.npy"), net.predict(x), atol=1e-6)
+
+
+def test_a_column_that_may_be_the_label_is_not_taken_for_a_value():
+    np.savetxt("counts.tsv", np.c_[LABELS, padded(SINGLE)[0].round()], "%g", "\t")
+    with pytest.raises(md.DataError, match=r"which of its 101 columns holds the labels.*pack the file first"):
+        md.write_predictions(classifier(md.MemoryData(data=[SINGLE, LABELS], batch_size=4)), "counts.tsv", "out.npy")
