@@ -27,9 +27,9 @@ class ProgramCache(Cache[Hashable, tuple[BoundProgram, int]]):
     def make_room(self, values: int, others: int) -> None:
         """Drop old programs before one of that size is compiled, so that memory follows the largest input.
 
-        A caller that takes turns between a few asks for room for so many `others` of that size.
+        A caller that takes turns between a few asks for room for so many `others` as large.
         """
-        room = SPARE_VALUES + others * values
+        room = SPARE_VALUES + others * max(values, SPARE_VALUES)
         for key, (_, size) in reversed(self.copy().items()):
             if size > room:
                 self.pop(key, None)

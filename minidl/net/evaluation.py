@@ -102,7 +102,7 @@ class _Plan(Plan):
 
 
 class _Evaluation:
-    """One call of `evaluate`. Each of `ranks` processes takes its part of each chunk."""
+    """One call of `evaluate`. Each of `ranks` processes takes its part of the rows."""
 
     def __init__(self, chunks: Pass[_Plan], weights: Weights, rank: int, ranks: int, all_gather: AllGather) -> None:
         self._chunks, self._plan, self._weights = chunks, chunks.plan, weights
@@ -134,10 +134,10 @@ class _Evaluation:
         self.rows, self.skipped = 0, 0
         for plan, chunk in self._chunks:
             self.rows, self.skipped = self.rows + chunk.rows, self.skipped + chunk.skipped
-            mine = np.arange(chunk.rows)[self._rank :: self._ranks]
+            mine = np.flatnonzero(chunk.places % self._ranks == self._rank)
             if not len(mine):
                 continue
-            arrays = {top: np.ascontiguousarray(x[self._rank :: self._ranks]) for top, x in chunk.arrays.items()}
+            arrays = {top: x[mine] for top, x in chunk.arrays.items()} if self._ranks > 1 else chunk.arrays
             for index, outputs in plan.by_size(plan.run(arrays, len(mine), self._weights, alone=False), arrays):
                 yield [[outputs[name] for name in names] for _, names in plan.tallies]
                 # After the tallies, which know when the NaN stands for a label that is out of range.

@@ -1,16 +1,15 @@
 """`export`: the step that predicts, for the row shapes that are asked for, with the weights that it reads."""
 
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minidl.atomic import refuse_input
 from minidl.data import kinds, ragged
-from minidl.errors import SnapshotError, import_extra
+from minidl.errors import import_extra
 from minidl.graph.shapes import Shape, capacities
 from minidl.interop.export import encoder, free_size
 from minidl.interop.export.weights import matlab_name
@@ -21,23 +20,20 @@ from minidl.snapshots import file
 
 def export(core: NetCore, path: Path, top: str | None, shapes: Mapping[str, Any] | None, force: bool) -> None:
     encode, built = encoder(path), core.test.shapes
-    refuse_input(path, core.files, SnapshotError)
-    if not force and os.path.isfile(path) and path.stat().st_size and not _is_export(path, core.parameters):  # noqa: PTH113
-        raise SnapshotError(
-            f"{path} exists, and is no earlier export of such a net: it may hold data. "
-            "Choose another name, or give force=True to replace it."
-        )
+    file.refuse_replacing(path, core.files, force, partial(_is_export, core.parameters), "an export of such a net")
     given = _with_free_axes(shapes, built)
     if path.suffix.lower() == ".onnx":
         given = ragged.resized(built, lambda size: free_size(ragged.name_of(size), size.capacity)) | given
     graph, step = core.predictor.wired(top, given)
     weights, used = core.parameters.snapshot(), step.variables()
     offsets, compiled = weights.offsets_among(used), {name: weights.compiled(name) for name in used}
-    content = encode(step, built, weights, core.classes, offsets, compiled, graph.conditions, graph.tokens, core.columns)
+    content = encode(
+        step, built, weights, core.classes, offsets, compiled, graph.conditions, graph.tokens, core.columns
+    )
     file.write_whole(path, content)
 
 
-def _is_export(path: Path, parameters: Iterable[str]) -> bool:
+def _is_export(parameters: Iterable[str], path: Path) -> bool:
     """Any ONNX model; or arrays whose names all end as those of the parameters do."""
     suffix = path.suffix.lower()
     if suffix == ".onnx":

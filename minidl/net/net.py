@@ -22,8 +22,7 @@ from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.summary import summary
 from minidl.pictures import Diagram, plot_filters
-from minidl.snapshots import model as snapshots
-from minidl.snapshots.file import kind_of
+from minidl.snapshots import file, model as snapshots
 from minidl.snapshots.probes import refuse_changed
 from minidl.system import enough_memory
 from minidl.text import brief
@@ -125,7 +124,8 @@ class Net(Checked):
 
         It replaces only a model, or with `force=True` any file but one that the net reads.
         """
-        snapshots.save(path, self._core.as_model(), force, self._core.files)
+        file.refuse_replacing(as_path(path), self._core.files, force, file.is_model, "a saved model")
+        file.write(as_path(path), self._core.as_model().contents())
 
     @checked
     def export(
@@ -174,7 +174,7 @@ def load(path: PathLike, backend: Backend | str | None = None, check_code: bool 
     when it was saved, unless `check_code=False`.
     """
     backend = choose(backend)
-    if os.path.isfile(as_path(path)) and kind_of(as_path(path)) == kinds.ONNX:  # noqa: PTH113
+    if os.path.isfile(as_path(path)) and file.kind_of(as_path(path)) == kinds.ONNX:  # noqa: PTH113
         from minidl.interop.imported import onnx_reader  # slow to import
 
         layers, classes, files, values = onnx_reader.load(path)

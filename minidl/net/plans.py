@@ -11,7 +11,7 @@ from minidl.data import Chunk, Dataset, Labels, ragged
 from minidl.data.ragged import Shapes
 from minidl.errors import DataError, ShapeError, TooShort
 from minidl.graph import Shape, Step
-from minidl.graph.shapes import capacities
+from minidl.graph.shapes import capacities, row_size
 from minidl.graph.sizes import VariableSizeError, varying
 from minidl.net.cache import Cache, ProgramCache
 from minidl.net.parameters import Parameters, Weights
@@ -45,7 +45,7 @@ class Plans(Generic[P]):
     def __init__(self, phase: Phase, make: Callable[[dict[str, Shape]], P], predicting: bool = False) -> None:
         self.phase, self._make, self.predicting = phase, make, predicting
         self._plans: Cache[frozenset, P] = Cache()
-        self._unfit: Cache[frozenset, bool] = Cache()  # capacities that the net cannot be wired for
+        self._rooms: Cache[frozenset, tuple[Shapes, P | None]] = Cache()  # what serves each set of capacities
         self._families: Cache[frozenset, tuple[Shapes, set[tuple[str, int]]]] = Cache()  # see `for_equal_rows`
         self._work: dict[frozenset, int] = {}  # done on each of the recent sizes, the latest last
 
@@ -55,11 +55,15 @@ class Plans(Generic[P]):
 
     def with_room(self, shapes: Shapes) -> P | None:
         """For shapes with sizes that vary, if the layers honour them."""
-        if (key := frozenset(shapes.items())) not in self._unfit:
+
+        def make() -> tuple[Shapes, P | None]:
+            if kept := [each for each in self._rooms.copy().values() if each[1] and _serves(each[0], shapes)]:
+                return min(kept, key=lambda each: _values(each[0]))
             with suppress(Exception):  # users' code may fail in any way; at the exact size, the error will show
-                return self.of(shapes)
-        self._unfit.get_or_make(key, lambda: True)
-        return None
+                return shapes, self.of(shapes)
+            return shapes, None
+
+        return self._rooms.get_or_make(frozenset(shapes.items()), make)[1]
 
     def for_equal_rows(self, shapes: Shapes, rows: int) -> tuple[P, dict[str, int]]:
         """A plan, and the sizes to feed it.
@@ -85,6 +89,18 @@ class Plans(Generic[P]):
         plan = self.of(shapes)
         self._families.get_or_make(family, lambda: (shapes, set()))
         return plan, {}
+
+
+def _serves(room: Shapes, shapes: Shapes) -> bool:
+    """Whether `room` has the same free axes, and is large enough but on average no more than twice that in each."""
+    if ragged.resized(room, ragged.name_of) != ragged.resized(shapes, ragged.name_of):
+        return False
+    fits = all(np.greater_equal(capacities(room[top]), capacities(shape)).all() for top, shape in shapes.items())
+    return fits and _values(room) <= _values(shapes) << max(len(ragged.free_axes(shape)) for shape in shapes.values())
+
+
+def _values(shapes: Shapes) -> int:
+    return sum(map(row_size, shapes.values()))
 
 
 def _freed(shapes: Shapes, free: set[tuple[str, int]]) -> tuple[Shapes, dict[str, Any]]:

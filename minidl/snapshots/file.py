@@ -3,7 +3,8 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ import h5py
 import numpy as np
 
 from minidl.arguments import PathLike
-from minidl.atomic import replacing
+from minidl.atomic import refuse_input, replacing
 from minidl.data import kinds
 from minidl.errors import SnapshotError
 from minidl.snapshots import format_1
@@ -99,6 +100,16 @@ def write(path: Path, contents: Contents, reads: Iterable[Path] = ()) -> None:
         for name, array in arrays.items():
             file.create_dataset(_escaped(name), data=array)
     write_whole(path, image.getbuffer(), reads)
+
+
+def refuse_replacing(path: Path, reads: Iterable[Path], force: bool, is_own: Callable[[Path], bool], own: str) -> None:
+    """Only an empty file or one that `is_own` may be replaced unless forced, and never one of `reads`."""
+    refuse_input(path, reads, SnapshotError)
+    if not force and os.path.isfile(path) and path.stat().st_size and not is_own(path):  # noqa: PTH113
+        raise SnapshotError(
+            f"{path} exists, and is not {own}: it may hold data, or the state of a run. "
+            "Choose another name, or give force=True to replace it."
+        )
 
 
 def write_whole(path: Path, content: bytes | memoryview, reads: Iterable[Path] = ()) -> None:

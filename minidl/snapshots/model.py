@@ -1,6 +1,5 @@
 """A net as a file holds it. A snapshot is such a file with the solver's state added."""
 
-import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from minidl.arguments import PathLike, as_path
-from minidl.atomic import refuse_input
 from minidl.data import Reading
 from minidl.errors import MinidlError, SnapshotError
 from minidl.layers.base import Layer
@@ -37,18 +35,6 @@ class Model:
         net = {name: describe(getattr(self, name), arguments) for name in ("layers", "seed", "classes")}
         arrays = file.grouped("parameters", self.values) | file.grouped("arguments", arguments)
         return Contents({"net": net | {"probes": self.probes}}, arrays)
-
-
-def save(path: PathLike, model: Model, force: bool = False, reads: Collection[Path] = ()) -> None:
-    """Replaces only a model or an empty file unless forced, and never one of the files in `reads`."""
-    path = as_path(path)
-    refuse_input(path, reads, SnapshotError)
-    if not force and os.path.isfile(path) and path.stat().st_size and not file.is_model(path):  # noqa: PTH113
-        raise SnapshotError(
-            f"{path} exists, and is not a saved model: it may hold data, or the state of a run. "
-            "Choose another name, or give force=True to replace it."
-        )
-    file.write(path, model.contents())
 
 
 def load(path: PathLike) -> Model:

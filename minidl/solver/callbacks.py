@@ -10,6 +10,7 @@ import numpy as np
 
 from minidl.arguments import Checked, whole
 from minidl.errors import ConfigError, SnapshotError
+from minidl.layers.fields import Count, NonNegative, check_fields
 from minidl.net import Net
 from minidl.solver.history import History
 from minidl.solver.schedules import Schedule
@@ -106,14 +107,12 @@ class KeepBest(Callback):
     """
 
     metric: str
-    patience: int | None = None
-    min_delta: float = 0
+    patience: Count | None = None
+    min_delta: NonNegative = 0
 
     def __post_init__(self) -> None:
         self.require("metric", isinstance(self.metric, str), "the name of a loss or metric layer")
-        self.require_number("min_delta", least=0)
-        if self.patience is not None:
-            self.require_whole("patience")
+        check_fields(self)
 
     @property
     def key(self) -> str:

@@ -9,6 +9,7 @@ from minidl.graph import Blob, Step, ordered
 from minidl.graph.padding import symbols
 from minidl.graph.passes import optimized
 from minidl.graph.primitives import Map
+from minidl.layers.scores import Score
 from minidl.snapshots.file import is_finite
 from minidl.snapshots.probes import real_values
 from minidl.solver.experiment import Experiment
@@ -106,17 +107,20 @@ def _is_unscaled(values: np.ndarray) -> bool:
 
 def _cause(experiment: Experiment, step: TrainingStep, culprit: Blob, values: Values) -> str:
     graph = step.graph
-    if not culprit.inputs:
-        return "a parameter or constant of that layer was not finite to begin with."
     for layer in experiment.core.training_layers:
         if layer.name == culprit.origin.layer and (classes := graph.computed_labels.get(layer.name)):
             labels = values.get(graph.blobs[layer.bottoms[-1]], np.zeros(0))
             valid = np.isin(labels, range(classes)) | (labels == getattr(layer, "ignore_label", None))
             for label in labels[~valid & np.isfinite(labels)][:1]:
+                found = f"the blob {layer.bottoms[-1]!r} holds"
+                if not isinstance(layer, Score):
+                    return f"{found} {label:g}, but a token must be a whole number from 0 to {classes - 1}."
                 return (
-                    f"the blob {layer.bottoms[-1]!r} holds the label {label:g}, but labels must be 0 … {classes - 1}. "
+                    f"{found} the label {label:g}, but labels must be 0 … {classes - 1}. "
                     "It is computed by the net, so classes= cannot apply to it."
                 )
+    if not culprit.inputs:
+        return "a parameter or constant of that layer was not finite to begin with."
     slower = "Lower the learning rate, warm it up with md.schedules.WarmUp, or give the Solver clip_norm=1."
     for data in _inputs(step.first_layer, values)[:1]:
         if _is_unscaled(data):

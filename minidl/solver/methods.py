@@ -10,7 +10,8 @@ from minidl.arguments import Checked, number
 from minidl.errors import ConfigError
 from minidl.graph import Blob, ops
 from minidl.graph.primitives import Variable
-from minidl.solver.schedules import Schedule, as_schedule
+from minidl.layers.fields import DropRatio as BelowOne, NonNegative, check_fields
+from minidl.solver.schedules import AboveZero, Schedule, as_schedule
 
 Table = Callable[[np.ndarray], np.ndarray]
 
@@ -54,12 +55,12 @@ class Method(Checked):
 
     lr: Schedule | float
     _: KW_ONLY
-    weight_decay: float = 0
-    l1: float = 0
+    weight_decay: NonNegative = 0
+    l1: NonNegative = 0
 
     def __post_init__(self) -> None:
         as_schedule(self, self.lr)
-        self.require_number("weight_decay", "l1", least=0)
+        check_fields(self)
         self.check()
 
     def check(self) -> None:
@@ -78,14 +79,11 @@ class Method(Checked):
 class SGD(Method):
     """`v = momentum·v − lr·g`, then `w += v`, as in Caffe."""
 
-    momentum: float = 0
+    momentum: BelowOne = 0
 
     def __init__(self, lr: Schedule | float, momentum: float = 0, weight_decay: float = 0, *, l1: float = 0) -> None:
         self.settle("momentum", momentum)
         super().__init__(lr, weight_decay=weight_decay, l1=l1)
-
-    def check(self) -> None:
-        self.require_number("momentum", least=0, below=1)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         return w + self._velocity(scope, g)
@@ -101,7 +99,7 @@ class SGD(Method):
 class Nesterov(SGD):
     """`v = momentum·v − lr·g`, then `w += momentum·v − lr·g`, as in Caffe."""
 
-    momentum: float = 0.9
+    momentum: BelowOne = 0.9
 
     def __init__(self, lr: Schedule | float, momentum: float = 0.9, weight_decay: float = 0, *, l1: float = 0) -> None:
         super().__init__(lr, momentum, weight_decay, l1=l1)
@@ -116,13 +114,12 @@ class Adam(Method):
 
     lr: Schedule | float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
+    eps: AboveZero = 1e-8
 
     def check(self) -> None:
         self.require("betas", isinstance(self.betas, Sized) and len(self.betas) == 2, "two numbers")
         for beta in self.betas:
             number(self, "betas", beta, least=0, below=1)
-        self.require_number("eps", above=0)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         first, second = self.betas
@@ -136,7 +133,7 @@ class Adam(Method):
 class AdamW(Adam):
     """Adam whose decay stays out of the gradient: `w −= lr·weight_decay·w`."""
 
-    weight_decay: float = field(default=0.01, kw_only=True)
+    weight_decay: NonNegative = field(default=0.01, kw_only=True)
 
     def decayed(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         return g
@@ -150,10 +147,7 @@ class Adagrad(Method):
     """`w −= lr·g / (√s + eps)`, where `s` is the sum of all `g²` so far."""
 
     lr: Schedule | float = 0.01
-    eps: float = 1e-10
-
-    def check(self) -> None:
-        self.require_number("eps", above=0)
+    eps: AboveZero = 1e-10
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         total = scope.state("sum")
@@ -165,12 +159,8 @@ class Adadelta(Method):
     """`d = g·√((u + eps) / (v + eps))`, then `w −= lr·d`, where `u` and `v` are moving averages of `d²` and `g²`."""
 
     lr: Schedule | float = 1.0
-    rho: float = 0.9
-    eps: float = 1e-6
-
-    def check(self) -> None:
-        self.require_number("rho", least=0, below=1)
-        self.require_number("eps", above=0)
+    rho: BelowOne = 0.9
+    eps: AboveZero = 1e-6
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         square = scope.average("square", g * g, self.rho)
@@ -184,14 +174,9 @@ class RMSProp(Method):
     """`b = momentum·b + g / (√v + eps)`, then `w −= lr·b`, where `v` is the moving average of `g²`."""
 
     lr: Schedule | float = 0.01
-    alpha: float = 0.99
-    eps: float = 1e-8
-    momentum: float = field(default=0, kw_only=True)
-
-    def check(self) -> None:
-        self.require_number("alpha", least=0, below=1)
-        self.require_number("momentum", least=0, below=1)
-        self.require_number("eps", above=0)
+    alpha: BelowOne = 0.99
+    eps: AboveZero = 1e-8
+    momentum: BelowOne = field(default=0, kw_only=True)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         direction = g / (ops.sqrt(scope.average("square", g * g, self.alpha)) + self.eps)

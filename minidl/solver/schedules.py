@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from minidl.arguments import Checked, is_number, require, whole
 from minidl.errors import ConfigError
+from minidl.layers.fields import Count, NonNegative, Rule, check_fields
 
 __all__ = [
     "Cosine",
@@ -23,12 +24,16 @@ __all__ = [
     "WarmUp",
 ]
 
+AboveZero = Annotated[float, Rule(Checked.require_number, above=0)]
 Stalls = Callable[..., tuple[np.ndarray, np.ndarray]]  # `History.stalls`, with the metric's direction filled in
 
 
 @dataclass(frozen=True)
 class Schedule(Checked):
     """The base of the schedules. One of your own is a frozen dataclass with the method `rates`."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         """The rate at each of the iterations `t`, which are given as floats."""
@@ -60,10 +65,7 @@ def as_schedule(owner: object, lr: "Schedule | float") -> Schedule:
 class Fixed(Schedule):
     """`lr`, always."""
 
-    lr: float
-
-    def __post_init__(self) -> None:
-        self.require_number("lr", least=0)
+    lr: NonNegative
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return np.full(t.shape, self.lr)
@@ -73,13 +75,9 @@ class Fixed(Schedule):
 class Step(Schedule):
     """`lr · gamma ^ floor(t / step_size)`."""
 
-    lr: float
-    gamma: float
-    step_size: int
-
-    def __post_init__(self) -> None:
-        self.require_number("lr", "gamma", above=0)
-        self.require_whole("step_size")
+    lr: AboveZero
+    gamma: AboveZero
+    step_size: Count
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.lr * self.gamma ** (t // self.step_size)
@@ -89,12 +87,12 @@ class Step(Schedule):
 class MultiStep(Schedule):
     """`lr`, multiplied by `gamma` at each of the iterations `steps`."""
 
-    lr: float
-    gamma: float
+    lr: AboveZero
+    gamma: AboveZero
     steps: Sequence[int]
 
     def __post_init__(self) -> None:
-        self.require_number("lr", "gamma", above=0)
+        check_fields(self)
         self.require("steps", np.ndim(self.steps) == 1, "a list of iterations")
         self.settle("steps", tuple(sorted(whole(self, "steps", step, 0) for step in self.steps)))
 
@@ -106,11 +104,8 @@ class MultiStep(Schedule):
 class Exponential(Schedule):
     """`lr · gamma ^ t`."""
 
-    lr: float
-    gamma: float
-
-    def __post_init__(self) -> None:
-        self.require_number("lr", "gamma", above=0)
+    lr: AboveZero
+    gamma: AboveZero
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.lr * self.gamma**t
@@ -120,13 +115,9 @@ class Exponential(Schedule):
 class Inv(Schedule):
     """`lr · (1 + gamma · t) ^ −power`."""
 
-    lr: float
-    gamma: float
-    power: float
-
-    def __post_init__(self) -> None:
-        self.require_number("lr", above=0)
-        self.require_number("gamma", "power", least=0)
+    lr: AboveZero
+    gamma: NonNegative
+    power: NonNegative
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.lr * (1 + self.gamma * t) ** -self.power
@@ -134,14 +125,9 @@ class Inv(Schedule):
 
 @dataclass(frozen=True)
 class _Descent(Schedule):
-    lr: float
-    iterations: int
-    final: float = 0
-
-    def __post_init__(self) -> None:
-        self.require_number("lr", above=0)
-        self.require_number("final", least=0)
-        self.require_whole("iterations")
+    lr: AboveZero
+    iterations: Count
+    final: NonNegative = 0
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.final + (self.lr - self.final) * self._left(np.minimum(t / self.iterations, 1))
@@ -158,11 +144,7 @@ class _Descent(Schedule):
 class Polynomial(_Descent):
     """From `lr` to `final` as `(1 − t / iterations) ^ power`; then `final`."""
 
-    power: float = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_number("power", above=0)
+    power: AboveZero = 1
 
     def _left(self, done: np.ndarray) -> np.ndarray:
         return (1 - done) ** self.power
@@ -181,11 +163,11 @@ class WarmUp(Schedule):
     """`lr`, a number or a schedule, times `(t + 1) / iterations` until that reaches 1."""
 
     lr: Schedule | float
-    iterations: int
+    iterations: Count
 
     def __post_init__(self) -> None:
         as_schedule(self, self.lr)
-        self.require_whole("iterations")
+        check_fields(self)
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return as_schedule(self, self.lr)(t) * np.minimum((t + 1) / self.iterations, 1)
@@ -233,18 +215,12 @@ class Plateau(Schedule):
     A record must beat the best so far by more than `min_delta`. The rate does not fall below `final`.
     """
 
-    lr: float
+    lr: AboveZero
     metric: str
-    gamma: float = 0.1
-    patience: int = 3
-    min_delta: float = 0
-    final: float = 0
-
-    def __post_init__(self) -> None:
-        self.require_number("lr", above=0)
-        self.require_number("gamma", above=0, below=1)
-        self.require_number("min_delta", "final", least=0)
-        self.require_whole("patience")
+    gamma: Annotated[float, Rule(Checked.require_number, above=0, below=1)] = 0.1
+    patience: Count = 3
+    min_delta: NonNegative = 0
+    final: NonNegative = 0
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return np.full(t.shape, self.lr)
