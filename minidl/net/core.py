@@ -1,7 +1,7 @@
 """The inside of a `Net`: what the solver, the importers and the commands build on."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -65,7 +65,7 @@ class NetCore:
         }
         self.parameters = Parameters(known, backend, partial(measure, train=train, test=test), centres(train, test))
         self.adopted: tuple[Sequence[Reading] | None, ...] = ()  # what `read_as` was given, for a copy of the net
-        self.model_files: Sequence[Path] = ()  # of another program, from which the net was loaded
+        self.model_files: Collection[Path] = ()  # of another program, from which the net was loaded
         programs = ProgramCache()
         self.predictor = Predictor(train, test, self.parameters, programs)
         self._evaluator = Evaluator(test, self.parameters, programs)

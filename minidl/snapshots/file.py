@@ -162,7 +162,7 @@ def holds(path: Path, contents: Contents) -> bool:
 @contextmanager
 def understood(path: PathLike, *more: type[Exception]) -> Iterator[None]:
     """For code that takes a file apart: a part that is missing or of the wrong kind is the file's fault."""
-    caught = (*_MALFORMED, *more)
+    caught: tuple[type[Exception], ...] = (*_MALFORMED, *more)
     try:
         yield
     except caught as error:

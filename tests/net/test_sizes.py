@@ -118,6 +118,14 @@ def test_a_few_programs_serve_all_lengths(built_on):
     assert len(built.backend.compiled) <= 7
 
 
+def test_a_few_programs_serve_images_of_all_sizes():
+    built = net(md.Input(shape=(1, 8, 8)), md.Rescale(scale=2), backend=Counting())
+    images = [noise(1, *size) for size in np.random.default_rng(0).integers(17, 129, (60, 2))]
+    for _ in range(2):
+        assert_rows(built.predict(images), [2 * x for x in images])
+    assert len(built.backend.compiled) <= 4
+
+
 def test_the_built_size_and_one_that_keeps_coming_are_exact():
     built = net(rows(noise(7, 2, 50), Y), *classifier(), backend=Counting())
     for length in [20, 21, 50, *[22, 23] * 5, *[22] * 40]:
