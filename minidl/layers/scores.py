@@ -87,7 +87,7 @@ def matched(target: Blob, prediction: Blob, scope: Scope) -> Blob:
 
 def _fitted(scope: Scope, target: Blob, shape: Shape) -> Blob | None:
     """`target` in `shape`, if they differ only in axes of size 1 and in the formulas for sizes that vary."""
-    varying = dict(sizes_in(shape))
+    varying: dict[int, Any] = dict(sizes_in(shape))
     # An axis that varies in `shape` may happen to be as long in every target, as after a stride.
     for fixed in product((False, True), repeat=len(varying)):
         own = (size for size in target.shape if isinstance(size, Size))
