@@ -18,11 +18,11 @@ from statistics import geometric_mean
 
 import numpy as np
 from measure import milliseconds
-from nets import NETS, named
+from nets import NETS, SECOND_SUITE, named
 
 ROOT = Path(__file__).parents[1]
 ENGINES = {"minidl": "minidl", "eager": "PyTorch eager", "graphs": "PyTorch, CUDA graphs", "jax": "JAX"}
-ENDS = {"tests": 190, "minidl": 280, "eager": 350, "graphs": 420, "jax": 580}  # seconds from the start, at the latest
+ENDS = {"tests": 170, "minidl": 290, "eager": 350, "graphs": 415, "jax": 580}  # seconds from the start, at the latest
 WARM_UP_STEPS = 3
 
 
@@ -166,7 +166,7 @@ def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the results go")
-    parser.add_argument("--nets", nargs="+", default=[*NETS, *(f"{name}@512" for name in NETS)])
+    parser.add_argument("--nets", nargs="+", default=[*NETS, *SECOND_SUITE, *(f"{name}@512" for name in NETS)])
     parser.add_argument("--rehearse", action="store_true", help="try this script on the CPU, without the tests")
     parser.add_argument("--engine", choices=ENGINES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -108,8 +108,8 @@ class Graph:
     def _computed(self, size: Size | Atom | int) -> Input:
         match size:
             case Size(terms):
-                products = [[*map(self.size, atoms), *[[n]] * (n != 1 or not atoms)] for atoms, n in terms]
-                return reduce(partial(self.node, "Add"), (reduce(partial(self.node, "Mul"), x) for x in products))
+                products = [[*map(self.size, atoms), *[self.name([n])] * (n != 1 or not atoms)] for atoms, n in terms]
+                return reduce(partial(self.node, "Add"), [reduce(partial(self.node, "Mul"), x) for x in products])
             case Quotient(dividend, divisor):
                 x = self.size(dividend)
                 if dividend.bounds[0] < 0:  # Div rounds toward 0

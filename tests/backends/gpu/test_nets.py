@@ -1,6 +1,7 @@
 """Whole nets, through the public interface."""
 
 import importlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from tests.backends.gpu import nvrtc
 from tests.backends.gpu.stand_in import FakeCuPy, StandIn, gpu_under_test
 
 SEVEN = ["lenet", "signal", "vgg", "volume", "mlp", "fcn", "resnet"]
+SECOND_SUITE = ["lstm", "gru", "transformer", "text", "inception", "eegnet", "mobile", "resnet18", "unet"]
+SHORTENED = [f"{name}:50@3~" for name in SECOND_SUITE[:5]] + ["eegnet:64@2", "mobile:8@2", "unet:8@1"]
 
 
 def solver(backend, folder=None):
@@ -52,6 +55,24 @@ def test_a_snapshot_moves_from_cpu_to_gpu_and_back(tmp_path):
     np.testing.assert_allclose(md.load(tmp_path, backend=gpu_under_test()).predict(x), reference.predict(x), atol=1e-4)
 
 
+MODELS = [
+    md.models.MLP(output_dim=3, hidden_dims=[7]),
+    md.models.TCN(output_dim=3, n_filter=4, depth=2),
+    md.models.ResNet(output_dim=3, rank=1, n_filter=2),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+def test_the_ready_models_that_no_benchmark_has(model):
+    def losses(backend):
+        data = md.MemoryData(data=[np.random.default_rng(0).normal(size=(6, 2, 200)), np.arange(6) % 3], batch_size=3)
+        net = md.Net([data, replace(model, name="model"), md.SoftmaxLoss(bottoms=["model", "label"])], backend)
+        return md.Solver(net, md.SGD(lr=0.01), progress=False).solve(max_iter=3).loss
+
+    np.testing.assert_allclose(losses(gpu_under_test()), losses("reference"), rtol=1e-3)
+
+
 @pytest.fixture
 def benchmark_net(monkeypatch):
     """Gives the net and its method, with just one batch of data."""
@@ -63,17 +84,19 @@ def benchmark_net(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SEVEN)
+@pytest.mark.parametrize("name", [*(f"{name}@2" for name in SEVEN), *SHORTENED])
 def test_the_benchmark_nets_train_as_on_the_reference(name, benchmark_net):
     found, expected = (
-        md.Solver(*benchmark_net(f"{name}@2", backend), progress=False).solve(max_iter=2).loss
+        md.Solver(*benchmark_net(name, backend), progress=False).solve(max_iter=2).loss
         for backend in (gpu_under_test(), "reference")
     )
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SEVEN, *(f"{name}@512" for name in SEVEN), "drawn1", "drawn2", "drawn3"])
+@pytest.mark.parametrize(
+    "name", [*SEVEN, *(f"{name}@512" for name in SEVEN), *SECOND_SUITE, "drawn1", "drawn2", "transformer:4000@2"]
+)
 def test_the_benchmark_nets_spill_nothing_at_full_size(name, benchmark_net):
     class Printed(Exception):
         pass
