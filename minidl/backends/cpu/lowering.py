@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from minidl.backends.cpu import winograd
 from minidl.backends.cpu.formats import Formats, border_for, fastest_axis
+from minidl.backends.cpu.lanes import LaneChooser
 from minidl.backends.cpu.layout import MemoryFormat, c_order
 from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, Partition
 from minidl.backends.cpu.primitives import Product, Total, Transform
@@ -15,10 +16,7 @@ from minidl.graph.index import Index, Nest, Position, variables_in
 from minidl.graph.shapes import ceil_div, row_size, size_of
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
-_WORTH_PACKING = 200  # the least side of such matrices
-_WORTH_TRANSPOSING = 512  # uses of each value of a weight in one step
-# Multiply-adds that take as long as transposing one value, and as its readers take to fetch it with a stride.
-_TRANSPOSING, _STRIDED = 16, 256
+_WORTH_PACKING = 200  # the least side of a matrix that is worth copying into panels
 
 
 class Lowering:
@@ -28,10 +26,10 @@ class Lowering:
         self._processor, self._partition, self._use_winograd = processor, partition, use_winograd
         self._training = bool(step.updates)
         self._made: dict[tuple[object, Blob], Blob] = {}
-        self._weight_lanes: dict[frozenset[tuple[str, int]], str] = {}  # by the loops over a weight
         self.needs: dict[Blob, MemoryFormat] = {}
         self.copies: set[Blob] = set()
         self._formats = Formats(self.needs)
+        self._lanes = LaneChooser(processor, partition.rows, self._formats)
         step = step.rewritten(self._lower)
         # Gathering a result into C order is many times faster than scattering it there.
         outputs = {name: self._in_c_order(y) for name, y in step.outputs.items()}
@@ -78,54 +76,15 @@ class Lowering:
     def _matrix_product(self, blob: Blob) -> Blob:
         product, inputs = blob.primitive, blob.inputs
         assert isinstance(product, p.Contraction)
-        nest = product.nest
-        in_a, in_b, in_result = map(variables_in, [nest.a, nest.b, nest.out])
-        if not (nest.summed and in_result & (in_a - in_b) and in_result & (in_b - in_a)):
-            return _multiplied_and_summed(blob, nest)
-
-        # A weight and its gradient lie as the first product that reads it wants. Transposing it at each step would cost
-        # as much as the product, so the input's gradient reads it as it lies, if that makes long enough vectors.
-        weights = [at for at, x in [(nest.b, inputs[1]), (nest.a, inputs[0]), (nest.out, blob)] if not x.has_rows]
-        weight = frozenset(loop for loop in nest.loops if weights and loop[0] in variables_in(weights[0]))
-        usual = self._weight_lanes.get(weight)
-        dot = list(nest.summed) == [usual] and nest.summed[usual or ""] >= 4 * self._processor.lanes
-        dot = dot and self._uses(nest, weights[0]) * blob.repeats < _WORTH_TRANSPOSING
-        choices = [
-            (self._cost(nest, name, at, x), side, name)
-            for side, (at, x) in enumerate(zip([nest.a, nest.b], inputs, strict=True))
-            for name in sorted(variables_in(at) & in_result - (in_a & in_b) - {"r"})
-            if name == usual or usual not in in_result - (in_a & in_b)
-            if not dot or at is weights[0]
-        ]
-        _, side, lanes = min(choices, key=lambda choice: (choice[0], -choice[1]))
-        if weights:
-            self._weight_lanes.setdefault(weight, lanes)
-        if side == 0:
+        if (lanes := self._lanes.choose(blob, product.nest)) is None:
+            return _multiplied_and_summed(blob, product.nest)
+        if lanes.side == 0:
             product, inputs = _swapped(product), inputs[::-1]
         if blob.has_rows and inputs[1].has_rows:
-            inputs = self._packed(product.nest, inputs, lanes)
-        if not blob.scan and not dot and (split := self._split_sum(product, lanes)):
-            return ops.sum(self._product(split, inputs, lanes), -1)
-        return self._product(product, inputs, lanes, usual if dot else None, blob.scan is not None)
-
-    def _cost(self, nest: Nest, lanes: str, position: Position, x: Blob) -> float:
-        """Of one multiply-add, with the lanes on that loop, which runs over `x` at `position`."""
-        size = nest.sizes[lanes]
-        cost = self._processor.vectors(size) * self._processor.lanes / size
-        found = self._formats.inferred(x)
-        if found and not position[fastest_axis(x, found)].factor(lanes):
-            cost += _TRANSPOSING / self._uses(nest, position)
-        # Readers expect the lanes on a weight's outputs if there is a weight, and else on the last axis.
-        if x.has_rows and "r" not in variables_in(nest.a) & variables_in(nest.b):
-            cost += _STRIDED / 4 / abs(math.prod(nest.summed.values()))
-        if not nest.out[-1 if x.has_rows else min(1, len(nest.out) - 1)].factor(lanes):
-            cost += _STRIDED / abs(math.prod(nest.summed.values()))
-        return cost
-
-    def _uses(self, nest: Nest, position: Position) -> int:
-        """Of each value of the input at `position`."""
-        others = [size for name, size in nest.loops if name not in variables_in(position)]
-        return size_of(tuple(others), self._partition.rows)
+            inputs = self._packed(product.nest, inputs, lanes.loop)
+        if not blob.scan and not lanes.dot and (split := self._split_sum(product, lanes.loop)):
+            return ops.sum(self._product(split, inputs, lanes.loop), -1)
+        return self._product(product, inputs, lanes.loop, lanes.dot, blob.scan is not None)
 
     def _packed(self, nest: Nest, inputs: tuple[Blob, ...], lanes: str) -> tuple[Blob, ...]:
         """Large matrices are copied into the order in which tiles read them, as BLIS does."""
@@ -133,10 +92,9 @@ class Lowering:
         others = [sizes[name] for name in variables_in(nest.a) - variables_in(nest.b) - {"r"}]
         if min(sizes[lanes], math.prod(others), *nest.summed.values()) < _WORTH_PACKING:
             return inputs
+        along_sum = self._format(nest, nest.a, list(nest.summed)[-1])._replace(panel=0)
         in_panels = self._format(nest, nest.b, lanes)._replace(panel=self._processor.panel(sizes[lanes]))
-        return self._as(a, self._format(nest, nest.a, list(nest.summed)[-1])._replace(panel=0)), self._copy(
-            b, in_panels
-        )
+        return self._as(a, along_sum), self._copy(b, in_panels)
 
     def _split_sum(self, product: p.Contraction, lanes: str) -> p.Contraction | None:
         """Few rows and outputs make too few tasks. Then slices of the sum go along one more axis of the result."""
@@ -232,11 +190,6 @@ def _multiplied_and_summed(blob: Blob, nest: Nest) -> Blob:
         return ops.rearrange(x, [axes.get(name) for name in names])
 
     terms = in_loop_space(blob.inputs[0], nest.a) * in_loop_space(blob.inputs[1], nest.b)
-    total = ops.sum(
-        ops.broadcast(terms, tuple(nest.sizes[name] for name in names)),
-        [names.index(name) for name in nest.summed],
-        keepdims=True,
-    )
-    return ops.rearrange(
-        _by_blocks(total), [names.index(index.terms[0][0]) if index.terms else None for index in nest.out]
-    )
+    terms = ops.broadcast(terms, tuple(nest.sizes[name] for name in names))
+    total = _by_blocks(ops.sum(terms, [names.index(name) for name in nest.summed], keepdims=True))
+    return ops.rearrange(total, [names.index(index.terms[0][0]) if index.terms else None for index in nest.out])
