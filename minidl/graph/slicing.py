@@ -30,6 +30,7 @@ def views(entries: list[Any], shape: Shape) -> list[View]:
         raise ShapeError(f"rows stay whole and first, so index {describe(shape)} as x[:, …] or x[..., …].")
     picks: list[tuple[int, int, int]] = []  # count, start, step
     axes: list[int | None] = []
+    cut = [axis for axis, entry in enumerate(each for each in entries if each is not None) if entry != slice(None)]
     for entry in entries:
         if entry is None or isinstance(entry, slice):
             axes.append(None if entry is None else len(picks))
@@ -38,7 +39,7 @@ def views(entries: list[Any], shape: Shape) -> list[View]:
     sizes, start, step = (tuple(pick[each] for pick in picks) for each in range(3))
     found: list[View] = [Slice(sizes, start, step)] if sizes != shape or set(start) - {0} else []
     # One position of an axis that varies was taken with all those beyond it, so that a row too short for it has none.
-    single = [axis not in axes or (size != shape[axis] and capacity(size) == 1) for axis, size in enumerate(sizes)]
+    single = [axis not in axes or (capacity(size) == 1 and axis in cut) for axis, size in enumerate(sizes)]
     if any(is_single and isinstance(size, Size) for is_single, size in zip(single, sizes, strict=True)):
         sizes = tuple(1 if is_single else size for is_single, size in zip(single, sizes, strict=True))
         found.append(Slice(sizes, (0,) * len(sizes), (1,) * len(sizes)))
