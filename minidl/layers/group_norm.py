@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops
 from minidl.layers.fields import Count
-from minidl.layers.normalization import Normalization, centred
+from minidl.layers.normalization import Normalization, centred, first_along
 from minidl.layers.scope import Scope
 from minidl.layers.spatial import need_axes
 
@@ -24,7 +24,7 @@ def group_norm(x: Blob, groups: int, eps: float, scale: Blob | None = None, bias
         return ops.reshape(ops.broadcast(ops.mean(grouped(values), 2, True), grouped(values).shape), per_channel)
 
     # As in `centred`, the first value keeps a large offset out of the sums.
-    first = x[(..., *[slice(1)] * len(spatial))]
+    first = first_along(x, spatial)
     shift = ops.mean(x - first, spatial, keepdims=True)
     apart = ops.reshape(centred(grouped(first), [2]), per_channel) + shift
     deviations = x - first + (apart - group_mean(apart) - shift)

@@ -154,6 +154,7 @@ def test_a_wrong_argument_is_named(kind, wrong):
         *((SMALL[name][0], [(2,), (40,), (13,)]) for name in ["FCN", "InceptionTime", "TCN", "ResNet 1"]),
         (md.models.ResNet(output_dim=2, n_filter=2), [(5, 40), (37, 9)]),
         (md.Block(layers=[md.GroupNorm(n_group=1), md.Transformer(n_head=2, hidden_dim=3)]), [(2, 5), (4, 3)]),
+        (md.Block(layers=[md.Pooling(kernel=12, pad="same"), md.GroupNorm(n_group=1)]), [(9,), (4,), (11,)]),
     ],
 )
 def test_rows_of_different_sizes_get_what_they_would_alone(model, sizes):
