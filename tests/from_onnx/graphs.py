@@ -69,6 +69,6 @@ def check_learning(path, x, backend="reference"):
     net = learner(path, x, target := y + rows(*y.shape, seed=1), backend)
     gradients = net.gradients({"data": x, "label": target}, training=True)
     slope = sum((gradients[name] ** 2).sum() for name in net.parameters if name in gradients)
-    losses = md.Solver(net, md.SGD(1e-3 / slope, momentum=0)).solve(max_iter=2).loss
-    assert losses[0] - losses[1] == pytest.approx(1e-3, rel=0.3)
+    losses = md.Solver(net, md.SGD(1e-4 / slope, momentum=0)).solve(max_iter=2).loss
+    assert losses[0] - losses[1] == pytest.approx(1e-4, rel=0.3)
     return net

@@ -58,7 +58,7 @@ def test_weights_from_outside_the_folder_are_refused(location, tmp_path):
     path.with_name("link").symlink_to(tmp_path / "weights.bin")
     path.with_name("up").symlink_to(tmp_path)
     path.with_name("hard").hardlink_to(tmp_path / "weights.bin")
-    with pytest.raises(md.ConfigError, match="out of (its|the) folder"):
+    with pytest.raises(md.ConfigError, match=r"out of (its|the) folder"):
         md.from_onnx(path)
 
 
@@ -144,13 +144,13 @@ BOMBS = {
 
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_small_file_cannot_ask_for_endless_work(name, tmp_path):
-    with pytest.raises(md.ConfigError, match="too l(arge|ong)|more arithmetic|cannot be resized"):
+    with pytest.raises(md.ConfigError, match=r"too l(arge|ong)|more arithmetic|cannot be resized"):
         md.from_onnx(saved(BOMBS[name], tmp_path))
 
 
 WINDOWS = model(
     """a = Conv<pads = [1, 1, 1, 1], strides = [1, 1], group = 2>(x, w, b) c = BatchNormalization(a, b, b, b, v)
-    d = MaxPool<kernel_shape = [2, 2], dilations = [1, 2]>(c) e = ConvTranspose<output_padding = [0, 0], group = 2>(d, w)
+    d = MaxPool<kernel_shape = [2, 2], dilations = [1, 2]>(c) e = ConvTranspose<strides = [1, 1], group = 2>(d, w)
     f = AveragePool<kernel_shape = [2, 2], pads = [1, 0, 1, 0]>(e) g = LRN<size = 3>(f) h = Pad<mode = "reflect">(g, p)
     i = Flatten(h) j = Slice(i, s, t, s) y = Gemm<transB = 1>(j, m, b)""",
     w=(4, 2, 3, 3),

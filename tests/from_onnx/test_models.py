@@ -163,14 +163,12 @@ def test_batch_norm_trains_as_in_pytorch_whichever_mode_was_exported(mode, batch
 @slow
 @pytest.mark.parametrize(
     ("name", "dynamo"),
-    [(name, False) for name in zoo.MODELS]
+    [(name, False) for name in zoo.MODELS if name != "eegnet"]  # the older exporter cannot write that
     + [(name, True) for name in ("resnet18", "convnext", "vit", "unet", "eegnet")],
 )
 def test_library_models(name, dynamo, tmp_path):
     entry = zoo.MODELS[name]
-    x = rows(
-        2, *(size // 2 if name != "vit" and len(entry.row) > 2 and at else size for at, size in enumerate(entry.row))
-    )
+    x = rows(2, *((1, 16, 16, 16) if name == "unet" else entry.row))
     check(path := exported(made(entry.make), x, tmp_path, dynamo, None if dynamo else 1), x)
     target = rows(*expected(path, x).shape)
     losses = md.Solver(learner(path, x, target), md.Adam(1e-6)).solve(max_iter=2).loss

@@ -36,9 +36,9 @@ def cases():
             for each in (inputs, outputs)
         )
         nodes = case.model.graph.node
-        if len(nodes) == 1 and nodes[0].op_type in OPERATIONS and inputs and all(map(is_numeric, [*inputs, *outputs])):
-            if inputs[0].ndim and all(x.size for x in (inputs[0], *outputs)):
-                found.append((case, inputs, outputs))
+        fits = len(nodes) == 1 and nodes[0].op_type in OPERATIONS and all(map(is_numeric, [*inputs, *outputs]))
+        if fits and inputs and inputs[0].ndim and all(x.size for x in (inputs[0], *outputs)):
+            found.append((case, inputs, outputs))
     return found
 
 

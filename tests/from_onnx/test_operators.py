@@ -42,7 +42,8 @@ CASES = {
         **INTEGERS,
     ),
     "rows in the middle": model(
-        "a = Transpose<perm = [2, 0, 1, 3]>(x) b = Reshape(a, s) c = MatMul(b, w) d = Reshape(c, t) y = Transpose<perm = [1, 0, 2]>(d)",
+        "a = Transpose<perm = [2, 0, 1, 3]>(x) b = Reshape(a, s) c = MatMul(b, w) "
+        "d = Reshape(c, t) y = Transpose<perm = [1, 0, 2]>(d)",
         s=[-1, 6],
         t=[7, -1, 12],
         w=(6, 3),
@@ -58,18 +59,21 @@ CASES = {
         "3, 4, 6",
         s=[3, 8, 3],
         t=[3, -1],
-        z=np.ones((3, 1, 3), bool).astype(np.float32)[:1],
+        z=(3,),
         token=np.tile([[[1.0, 2, 3]]], (3, 1, 1)),
     ),
     "a branch by shape": model(
-        "s = Shape<start = 1, end = 2>(x) c = Equal(s, four) y = If<then_branch = a () => (float[] p) { p = Mul(x, w) }, else_branch = b () => (float[] q) { q = Neg(x) }>(c)",
+        "s = Shape<start = 1, end = 2>(x) c = Equal(s, four) "
+        "y = If<then_branch = a () => (float[] p) { p = Mul(x, w) }, "
+        "else_branch = b () => (float[] q) { q = Neg(x) }>(c)",
         four=[4],
         w=(6,),
     ),
     "functions": model(
         "a = own.Leaky<slope = 0.3>(x, w) y = own.Leaky<slope = 2.0>(a, w)",
         w=(6,),
-        more='<domain: "own", opset_import: ["" : 20]> Leaky<slope>(x, w) => (y) { a = Mul(x, w) y = LeakyRelu<alpha: float = @slope>(a) }',
+        more='<domain: "own", opset_import: ["" : 20]> Leaky<slope>(x, w) => (y) '
+        "{ a = Mul(x, w) y = LeakyRelu<alpha: float = @slope>(a) }",
     ),
     "scan both ways": model(
         "h = ReduceMean<keepdims = 0>(x, one) last, y = Scan<num_scan_inputs = 2, scan_input_axes = [1, 1], "
@@ -223,7 +227,8 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         (model("y = Relu(x)", opset=99), "opset 99"),
         (
             model(
-                'y = Loop<body = b (int64 i, bool c, float[] s) => (bool d, float[] t) { d = Identity(c) t = Neg(s) }>("", yes, x)',
+                "y = Loop<body = b (int64 i, bool c, float[] s) => (bool d, float[] t) "
+                '{ d = Identity(c) t = Neg(s) }>("", yes, x)',
                 yes=True,
             ),
             "goes round more than",

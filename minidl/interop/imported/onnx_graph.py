@@ -80,7 +80,8 @@ def mark_types(file: File) -> None:
         allowed = TYPES - set(NARROW if summing else ["float64"] if node.operator == "Log1p" else [])
         if refused := [each for each in given if each not in allowed]:
             node.problem = node.problem or f"it is not supported on {refused[0].replace('object', 'text')}."
-        given = [node.attributes.get("to")] if node.operator == "Cast" else [] if node.operator in _WIDENING else given
+        if node.operator == "Cast" or node.operator in _WIDENING:
+            given = [str(node.attributes.get("to"))]
         types |= {name: each for name in node.outputs for each in given if name and each in (*NARROW, "float64")}
 
 

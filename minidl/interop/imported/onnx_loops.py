@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -163,23 +164,16 @@ def scan(
 ) -> list[Tensor]:
     *given, captured = operands
     carries, sequences = given[:-num_scan_inputs], given[-num_scan_inputs:]
-    reverse, zeros = (
-        bool(scan_input_directions and scan_input_directions[0]),
-        [0] * len(body["outputs"] + body["inputs"]),
-    )
+    reverse = bool(scan_input_directions and scan_input_directions[0])
 
     def turned(x: Tensor, backward: int) -> Tensor:
         return x if bool(backward) == reverse else structure.flip(x, [-1])
 
-    sequences = [
-        structure.move_axis(tensor(x), axis, -1) for x, axis in zip(sequences, scan_input_axes or zeros, strict=False)
-    ]
-    sequences = list(map(turned, sequences, scan_input_directions or zeros))
+    sequences = list(map(structure.move_axis, map(tensor, sequences), scan_input_axes or repeat(0), repeat(-1)))
+    sequences = list(map(turned, sequences, scan_input_directions or repeat(0)))
     results = _scan(lambda state, now: _run(body, *state, *now, *captured), carries, sequences, reverse)
-    stacks = map(turned, results[len(carries) :], scan_output_directions or zeros)
-    return results[: len(carries)] + [
-        structure.move_axis(y, -1, at) for y, at in zip(stacks, scan_output_axes or zeros, strict=False)
-    ]
+    stacks = map(turned, results[len(carries) :], scan_output_directions or repeat(0))
+    return [*results[: len(carries)], *map(structure.move_axis, stacks, repeat(-1), scan_output_axes or repeat(0))]
 
 
 def loop(most: Any, condition: Any, *operands: Any, body: Body) -> list[Any]:
@@ -187,65 +181,57 @@ def loop(most: Any, condition: Any, *operands: Any, body: Body) -> list[Any]:
     *firsts, captured = operands
     number, going, *names = body["inputs"]
     following = dict(zip([going, *names], body["outputs"], strict=False))
-    values = dict(zip([*body["captured"], *names], [*captured, *firsts], strict=True)) | {going: np.array(True)}
+    values = dict(zip([*body["captured"], *names], [*captured, *firsts], strict=True))
     operations = list(map(Operation._make, body["operations"]))
     data = _from_data(operations, following, {name for name in values if isinstance(values[name], Tensor)})
     if condition is not None and following[going] in data:
         raise Unsupported("when it ends must not depend on the data or the weights.")
+    values[going] = np.array(True) if condition is None else known(condition, "condition")
     counting = [each for each in operations if data.isdisjoint(each.outputs)]
-    counters = {name: new for name, new in following.items() if name not in data}
     limit = np.inf if most is None else int(scalar(most, "count"))
     steps: list[dict[str, Any]] = []
-    if condition is not None:
-        values[going] = known(condition, "condition")
     while len(steps) < limit and (condition is None or values[going]):
         if len(steps) * (len(counting) + 1) > _MOST_COUNTING:
             raise Unsupported(f"it goes round more than {len(steps) - 1:,} times.")
         steps.append(values | {number: np.array(len(steps))})
         replay(counting, steps[-1])
-        values |= {name: steps[-1][new] for name, new in counters.items()}
+        values |= {name: steps[-1][new] for name, new in following.items() if name not in data}
     if not steps:
         raise Unsupported("it never goes round.")
 
-    def over_time(name: str) -> Any:
-        return np.stack([known(step[name], "counter") for step in steps], -1)
-
-    still = {name: x for name, x in steps[0].items() if all(_same(step[name], x) for step in steps)}
     carried = [name for name in names if name in data and following[name] != name]
-    sequences, rest = {"": structure.arange(len(steps))}, []
-    for each_ in operations:
-        source, index = [*each_.inputs, "", ""][:2]
-        if (
-            each_.name == "onnx.Gather"
-            and source in still
-            and source not in carried
-            and index in steps[0].keys() - still.keys()
-            and each_ not in counting
-        ):
-            # Taken out of the loop, or each step's gradient would be as large as the whole sequence.
-            x, axis, places = tensor(still[source]), each_.attributes["axis"], over_time(index)
-            whole = places.shape == (x.shape[axis],) and (places == np.arange(len(steps))).all()
-            picked = x if whole else structure.take(x, places, axis)
-            sequences[each_.outputs[0]] = structure.move_axis(picked, x.axis(axis) + places.ndim - 1, -1)
-        elif not data.isdisjoint(each_.outputs):
-            rest.append(each_)
-    results = [following[name] for name in carried] + list(body["outputs"][len(following) :])
-    read = {name for each_ in rest for name in _names(each_.inputs)} | set(results)
-    sequences |= {name: tensor(over_time(name)) for name in steps[0] if name in read and name not in still}
-    inner = {
-        "inputs": [*carried, *sequences],
-        "captured": [n for n in still if n not in carried],
-        "operations": rest,
-        "outputs": results,
-    }
-    others = [still[name] for name in inner["captured"]]
-    found = _scan(
-        lambda state, now: _run(inner, *state, *now, *others),
-        [values[name] for name in carried],
-        list(sequences.values()),
-    )
+    results = [*map(following.get, carried), *body["outputs"][len(following) :]]
+    found = _scan_steps(steps, [each for each in operations if not data.isdisjoint(each.outputs)], carried, results)
     values |= dict(zip(carried, found, strict=False))
     return [values[name] for name in names] + [structure.move_axis(y, -1, 0) for y in found[len(carried) :]]
+
+
+def _scan_steps(
+    steps: list[dict[str, Any]], operations: list[Operation], carried: list[str], results: list[str]
+) -> list[Tensor]:
+    """The rest of a loop's body. `steps` has all that is known in each step; what changes becomes a sequence."""
+    given = {name: x for name, x in steps[0].items() if name not in carried}
+    still = {name: x for name, x in given.items() if all(_same(step[name], x) for step in steps)}
+    sequences, inside = {"": structure.arange(len(steps))}, []
+
+    def over_time(name: str) -> np.ndarray:
+        return np.stack([known(step[name], "counter") for step in steps], -1)
+
+    for operation in operations:
+        source, index = [*operation.inputs, "", ""][:2]
+        if operation.name == "onnx.Gather" and source in still and index in given and index not in still:
+            # Taken out of the loop, or each step's gradient would be as large as the whole sequence.
+            x, axis, places = tensor(still[source]), operation.attributes["axis"], over_time(index)
+            whole = places.shape == (x.shape[axis],) and (places == np.arange(len(steps))).all()
+            picked = x if whole else structure.take(x, places, axis)
+            sequences[operation.outputs[0]] = structure.move_axis(picked, x.axis(axis) + places.ndim - 1, -1)
+        else:
+            inside.append(operation)
+    read = {name for operation in inside for name in _names(operation.inputs)} | set(results)
+    sequences |= {name: tensor(over_time(name)) for name in given if name in read and name not in still}
+    body = {"inputs": [*carried, *sequences], "captured": list(still), "operations": inside, "outputs": results}
+    firsts = [steps[0][name] for name in carried]
+    return _scan(lambda state, now: _run(body, *state, *now, *still.values()), firsts, list(sequences.values()))
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -16,7 +16,7 @@ from minidl.graph import ROWS, Blob, primitives
 from minidl.interop.imported import onnx_graph, onnx_roles
 from minidl.interop.imported.layer import Array, ImportedModel, Input, Operation
 from minidl.interop.imported.onnx_arithmetic import kind_of
-from minidl.interop.imported.onnx_file import MOST_BYTES, Declared, File, Graph, read
+from minidl.interop.imported.onnx_file import MOST_BYTES, Declared, File, Graph, Node, read
 from minidl.interop.imported.onnx_operators import check_choices
 from minidl.interop.imported.replay import forward, function_of, refusal
 from minidl.interop.imported.tensor import Unsupported
@@ -170,7 +170,7 @@ def _batch(path: Path, inputs: list[Declared]) -> int | None:
     return next(iter(firsts), None)  # type: ignore[return-value]
 
 
-def _operations(graph: Graph, problems: list[Problem], in_body: bool = False) -> list[Operation]:
+def _operations(graph: Graph, problems: list[Problem], in_loop: bool = False) -> list[Operation]:
     operations = []
     for node in graph.nodes:
         operator, inputs, attributes = node.operator, list[Any](node.inputs), dict(node.attributes)
@@ -187,21 +187,24 @@ def _operations(graph: Graph, problems: list[Problem], in_body: bool = False) ->
             inputs.append(captured)
             for key, body in bodies.items():
                 ends = {"inputs": body.inputs, "captured": captured, "outputs": body.outputs}
-                attributes[key] = ends | {"operations": _operations(body, problems, in_body or operator != "If")}
+                attributes[key] = ends | {"operations": _operations(body, problems, in_loop or operator != "If")}
         operations.append(Operation(f"onnx.{_text(operator)}", inputs, node.outputs, attributes, _text(node.where)))
         try:
-            check_choices(function_of(operations[-1]) if not node.problem else _refuse(node.problem), attributes)
-            if any(node.outputs[1:]) and operator not in _SEVERAL_OUTPUTS:
-                _refuse("only its first output is supported.")
-            if in_body and operator in ("BatchNormalization", "Dropout"):
-                _refuse("it could not be trained inside a loop.")
+            _check(node, operations[-1], in_loop)
         except Unsupported as error:
             problems.append((operations[-1], error))
     return operations
 
 
-def _refuse(why: str) -> Any:
-    raise Unsupported(why)
+def _check(node: Node, operation: Operation, in_loop: bool) -> None:
+    """What needs no shapes, and so is found even after another operation has failed."""
+    if node.problem:
+        raise Unsupported(node.problem)
+    check_choices(function_of(operation), operation.attributes)
+    if any(node.outputs[1:]) and node.operator not in _SEVERAL_OUTPUTS:
+        raise Unsupported("only its first output is supported.")
+    if in_loop and node.operator in ("BatchNormalization", "Dropout"):
+        raise Unsupported("it could not be trained inside a loop.")
 
 
 def _text(name: str) -> str:

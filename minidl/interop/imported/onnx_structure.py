@@ -132,7 +132,8 @@ def gather(x: Any, indices: Any, *, axis: int) -> Any:
 
 
 def gather_elements(x: Any, indices: Any, *, axis: int) -> Tensor:
-    return structure.gather(*beside_rows([x, indices]), axis)
+    x, indices = beside_rows([x, indices])
+    return structure.gather(x, indices, axis)
 
 
 def gather_nd(x: Any, indices: Any, *, batch_dims: Literal[0] = 0) -> Tensor:
