@@ -4,7 +4,7 @@
 |---|---|
 | train | a step of each model in `zoo.py` with PyTorch's, eager and channels-last; with `--compiled`, compiled too |
 | declared | a step of an imported net with that of the same net declared in minidl (`--nets`) |
-| start | the time from `from_torch` to the end of ResNet-18's first step with `torch.compile`'s, both with cold caches |
+| start | the time from `from_torch` to the end of ResNet-18's first step with `torch.compile`'s, with cold caches |
 | frozen | the time and memory of a step with ResNet-18 frozen, with those of its prediction and of a full step |
 
 `profile` prints `net.profile()` for each model. Each measurement has a process of its own.

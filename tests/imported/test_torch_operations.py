@@ -108,7 +108,7 @@ for kind, arguments, options, row in [
 FUNCTIONS = {
     "arithmetic": lambda x: torch.add(2 - x, x**3, alpha=0.1) / (1 + x * x) + torch.addcmul(x, x, -x, value=2),
     "roots and logarithms": lambda x: (x.abs() + 1).rsqrt() + x.abs().log1p() + x.expm1() + (x.exp() + 1).log10(),
-    "powers": lambda x: 2**x + (x.abs() + 1) ** x + (x * x + 1) ** -1.5 + x.sin() * x.cos() + x.erf(),
+    "powers": lambda x: 2**x + (x.abs() + 1) ** x.tanh() + (x * x + 1) ** -1.5 + x.sin() * x.cos() + x.erf(),
     "rounding": lambda x: x * ((3 * x).round() + x.floor() + x.ceil() + x.trunc() + x.sign() + x.detach() // 0.3),
     "remainders": lambda x: x % 0.7 + x.fmod(0.7) + torch.div(x, -0.3, rounding_mode="trunc"),
     "limits": lambda x: x.clamp(-0.5, 1) + x.clamp(min=0) + torch.maximum(x, x.flip(1)) + torch.min(x, x * x),
@@ -138,6 +138,10 @@ FUNCTIONS = {
     "one of each row": lambda x: x[torch.arange(x.shape[0]), x.sum(2).argmax(1)] + F.one_hot(x[:, 0].argmax(1), 9),
     "sizes as numbers": lambda x: x / x.shape[2] ** 0.5 + torch.arange(x.shape[2]) + x.new_ones(len(x), 1, 1),
     "causal attention": lambda x: F.scaled_dot_product_attention(x, x.flip(1), x * 2, is_causal=True, scale=0.2),
+    "antialiased": lambda x: (
+        F.interpolate(x[:, None], (7, 4), mode="bicubic", antialias=True)[..., :2, :]
+        + F.interpolate(x[:, None], scale_factor=0.55, mode="bilinear", antialias=True)
+    ),
     "in place": written_in_place,
     "no gradient": without_gradient,
 }

@@ -417,6 +417,20 @@ def interpolate(x: Tensor, size: Any, corners: bool, factors: Any, mode: str) ->
     return x
 
 
+def antialiased(x: Tensor, size: Any, corners: bool, factors: Any, mode: str) -> Tensor:
+    """The kernel widens as the image shrinks, and is cut off at the edges."""
+    if corners:
+        raise Unsupported("antialias with align_corners is not supported.")
+    for axis, n in enumerate(map(int, x.shape[2:]), start=2):
+        out = int(n * factors[axis - 2] if size is None else size[axis - 2])
+        step = 1 / factors[axis - 2] if size is None else n / out
+        d = abs(np.arange(n) + 0.5 - step * (np.arange(out)[:, None] + 0.5)) / max(step, 1)
+        cubic = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (((d - 5) * d + 8) * d - 4) * -0.5 * (d < 2))
+        weights = cubic if mode == "cubic" else np.maximum(1 - d, 0)
+        x = move_axis(matmul(move_axis(x, axis, -1), (weights / weights.sum(1, keepdims=True)).T), -1, axis)
+    return x
+
+
 # Layers
 
 
@@ -722,6 +736,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     },
     **{f"upsample_{name}d.vec": partial(interpolate, mode="linear") for name in ("linear1", "bilinear2", "trilinear3")},
     "upsample_bicubic2d.vec": partial(interpolate, mode="cubic"),
+    **{f"_upsample_bi{mode}2d_aa.vec": partial(antialiased, mode=mode) for mode in ("linear", "cubic")},
     "batch_norm": batch_norm,
     "instance_norm": instance_norm,
     "layer_norm": lambda x, shape, w, b, eps, cudnn: networks.layer_norm(x, range(-len(shape), 0), w, b, eps),

@@ -39,6 +39,16 @@ def function_of(operation: Operation) -> Callable[..., Any]:
     return function
 
 
+def _called(function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+    """Arguments come from a file or a trace, and may be of a kind that the function never expected."""
+    try:
+        return function(*inputs, **attributes)
+    except MinidlError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Unsupported(f"its arguments are not supported: {brief(list(inputs))}.") from error
+
+
 def replay(operations: Iterable[Sequence[Any]], values: dict[str, Any], on_error: OnError | None = None) -> None:
     """Adds the outputs of each operation to `values`: tensors, arrays, numbers and `Size`s."""
 
@@ -58,7 +68,7 @@ def replay(operations: Iterable[Sequence[Any]], values: dict[str, Any], on_error
         try:
             function, inputs = function_of(operation), resolved(operation.inputs)
             if not any(each is _FAILED for each in read):
-                results = function(*inputs, **operation.attributes)
+                results = _called(function, inputs, operation.attributes)
                 results = results if isinstance(results, list | tuple) else [results]
                 if any(operation.outputs[len(results) :]):
                     raise Unsupported(f"only its first {len(results)} outputs are supported.")

@@ -184,7 +184,7 @@ class Translation:
         """`node` now holds `value`, and so does that part of its base."""
         if (base := self.bases.get(node)) is not None:
             name, whole = _name(node), self.read(base)
-            rest = self.read(_arguments(node)[0][1:]) if name != "getitem" else ()
+            rest: Any = self.read(_arguments(node)[0][1:]) if name != "getitem" else ()
             if name in ("slice", "select"):
                 part = self.add(f"{name}_scatter", whole, value, *rest)
             elif name in _RESHAPES and not _written(node):
@@ -314,6 +314,6 @@ def _shares(node: fx.Node, source: Any) -> bool:
 
 
 def _place(node: fx.Node) -> str:
-    *_, (path, kind) = [("", ""), *node.meta.get("nn_module_stack", {}).values()]
+    path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
     path, kind = path.removeprefix("model").removeprefix("."), str(kind).rpartition(".")[2]
     return f"{path} ({kind})" if path else f"{kind or 'the model'}.forward"
