@@ -36,6 +36,15 @@ CASES = {
         "a = Mul(x, k) b = Cast<to = 7>(a) c = Div(b, d) e = Mod(b, d) f = Add(c, e) y = Cast<to = 1>(f)", k=9.0, d=-4
     ),
     "bytes wrap around": model("a = Mul(x, k) b = Cast<to = 6>(a) c = Cast<to = 2>(b) y = Cast<to = 1>(c)", k=300.0),
+    "tables of any rank": model(
+        "i = ArgMax<axis = 2, keepdims = 0>(x) j = Gather(order, i) a = Gather(w, j) b = Gather(v, i) "
+        "c = Unsqueeze(b, last) y = Add(a, c)",
+        "1, 3, 3",
+        order=[2, 0, 1],
+        w=(3, 3, 2),
+        v=(3,),
+        last=[2, 3],
+    ),
     "a product": model("y = ReduceProd(x, two)", two=[2]),
     "shape arithmetic": model(
         SIZES + "m = Mul(n, two) t = Concat<axis = 0>(m, rest) a = Reshape(x, t) b = Softmax(a) y = Reshape(b, s)",

@@ -92,8 +92,9 @@ def embedding(table: Any, tokens: Any, unlearnt: int | None = None) -> Tensor:
         scope, source = CONTEXT.get().scope, tokens.blob
         while source not in scope.sources and _keeps_values(source):
             source = source.inputs[0]
-        if not scope.expect_tokens(source, count := table.shape[0]):  # as in Embedding, NaN marks what is out of range
-            y = where(each(lambda at: (at >= -count) * (at < count), along(tokens, -2, y)), y, np.nan)
+        # As in Embedding, NaN marks what is out of range.
+        if not scope.expect_tokens(source, count := table.shape[0]) and y.kind == "float":
+            y = where(each(lambda at: (at >= -count) * (at < count), along(tokens, tokens.ndim - 1, y)), y, np.nan)
     if unlearnt is None:
         return y
     return where(each(ops.equal, along(tokens, -2, y), unlearnt), each(ops.stop_gradient, y), y)

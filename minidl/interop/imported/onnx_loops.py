@@ -200,7 +200,7 @@ def loop(most: Any, condition: Any, *operands: Any, body: Body) -> list[Any]:
         raise Unsupported("it never goes round.")
 
     carried = [name for name in names if name in data and following[name] != name]
-    results = [*map(following.get, carried), *body["outputs"][len(following) :]]
+    results = [*(following[name] for name in carried), *body["outputs"][len(following) :]]
     found = _scan_steps(steps, [each for each in operations if not data.isdisjoint(each.outputs)], carried, results)
     values |= dict(zip(carried, found, strict=False))
     return [values[name] for name in names] + [structure.move_axis(y, -1, 0) for y in found[len(carried) :]]
