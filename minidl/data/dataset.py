@@ -40,9 +40,11 @@ class Dataset(Pipeline):
         rows: Any = None,
         transform: Transform | None = None,
         skip_bad_rows: bool = False,
+        lists: Sequence[Path] = (),
     ) -> None:
         super().__init__(columns, name, batch_size, rows, skip_bad_rows)
         self._reading, self.shuffle, self.rows_given = reading, shuffle, rows is not None
+        self._lists = lists
         self.class_counts: dict[str, np.ndarray] = {}
         for column in columns.values():
             checks.refuse_unwritten(column, self.selected)
@@ -64,8 +66,9 @@ class Dataset(Pipeline):
 
     @property
     def files(self) -> list[Path]:
-        """All that rows are read from, the sources of virtual datasets and external storage included."""
-        return list({file: None for each in self.columns.values() for part in each.stored for file in part.files})
+        """All that rows are read from, with list files, the sources of virtual datasets and external storage."""
+        stored = (file for each in self.columns.values() for part in each.stored for file in part.files)
+        return list(dict.fromkeys([*stored, *self._lists]))
 
     def shared_rows(self, other: "Dataset") -> int:
         """How many rows of `other` are also rows of this dataset, read from the same file or array."""

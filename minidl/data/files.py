@@ -42,6 +42,13 @@ def find_files(source: Any) -> list[Path]:
     return [path.absolute() for path in files]
 
 
+def list_files(source: Any) -> list[Path]:
+    """The text files among those that a valid source names."""
+    entries = source if isinstance(source, list | tuple) else [source]
+    paths = (path for entry in entries for path in _matches(os.path.expanduser(entry)))  # noqa: PTH111
+    return [path.absolute() for path in paths if not h5py.is_hdf5(path)]
+
+
 def source_name(source: Any) -> str:
     if not isinstance(source, list | tuple):
         return shown(source)

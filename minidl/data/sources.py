@@ -9,7 +9,7 @@ import numpy as np
 from minidl.data.arrays import as_part, refuse_generator
 from minidl.data.column import Column, Conversion
 from minidl.data.dataset import Dataset
-from minidl.data.files import find_files, source_name
+from minidl.data.files import find_files, list_files, source_name
 from minidl.data.hdf5 import open_parts
 from minidl.data.parts import Part
 from minidl.data.reading import Reading, column_names, is_format_1, size_names
@@ -64,7 +64,8 @@ def from_hdf5(
         _line_up(list(parts.values()), "Leave out matlab=True." if matlab else "Give the data layer matlab=True.")
     columns = {top: Column([parts[top] for parts in shards], Conversion(names.get(top), decode)) for top in tops}
     split = () if options.get("rows") is None else tuple(file.resolve() for file in files)
-    return Dataset(columns, source_name(source), Reading(paths, matlab, decode, sizes=sizes, split=split), **options)
+    reading = Reading(paths, matlab, decode, sizes=sizes, split=split)
+    return Dataset(columns, source_name(source), reading, lists=list_files(source), **options)
 
 
 def as_dataset(

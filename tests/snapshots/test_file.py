@@ -176,9 +176,10 @@ def test_no_writer_replaces_a_file_that_the_net_reads(tmp_path, name):
     with h5py.File(source := tmp_path / name, "w") as opened:
         opened["data"], opened["label"] = signals()
     before = source.read_bytes()
-    net = md.Net([md.HDF5Data(source=source, batch_size=6), *classifier().layers[1:]], "reference")
+    (listing := tmp_path / "list.txt").write_text(name)
+    net = md.Net([md.HDF5Data(source=listing, batch_size=6), *classifier().layers[1:]], "reference")
     (tmp_path / "link").symlink_to(source)
-    for path in (source, tmp_path / "link"):
+    for path in (source, tmp_path / "link", listing):
         with pytest.raises(md.SnapshotError, match="data is read from that file"):
             net.save(path, force=True)
     with suppress(md.SnapshotError):
