@@ -1,42 +1,14 @@
 """The layer that holds an imported model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minidl.graph import Blob, Shape
+from minidl.graph import Blob
+from minidl.interop.imported.records import Array, Input, Operation
 from minidl.layers.base import Layer
 from minidl.layers.scope import Scope
-
-
-class Operation(NamedTuple):
-    """One step of a model. Its `name` is a table's and an entry's, as in `"aten.conv2d"`.
-
-    In `inputs` a string names a value, `""` is None, a list holds more inputs, `{"text": …}` is that string, and
-    anything else is itself. `attributes` are keyword arguments.
-    """
-
-    name: str
-    inputs: Sequence[Any]
-    outputs: Sequence[str]
-    attributes: Mapping[str, Any]
-    where: str
-
-
-class Input(NamedTuple):
-    name: str
-    kind: Literal["float", "int", "bool"]
-    shape: Sequence[int | None]  # of one row; None where any size will do
-
-
-class Array(NamedTuple):
-    """A parameter, `"learnt"` or `"fixed"`; or `"state"`, such as a running statistic."""
-
-    name: str
-    kind: Literal["learnt", "fixed", "state"]
-    shape: Shape
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -11,7 +11,7 @@ from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.interop.imported.arithmetic import cast
 from minidl.interop.imported.context import CONTEXT, Context
-from minidl.interop.imported.layer import Array, ImportedModel, Input, Operation
+from minidl.interop.imported.records import Array, Input, Operation
 from minidl.interop.imported.tensor import BATCH, Stored, Tensor, Unsupported, spelled, tensor
 from minidl.layers.scope import Scope
 from minidl.text import brief
@@ -81,7 +81,8 @@ def replay(operations: Iterable[Sequence[Any]], values: dict[str, Any], on_error
         values.update((name, value) for name, value in zip(operation.outputs, results, strict=False) if name)
 
 
-def forward(model: ImportedModel, scope: Scope, bottoms: Sequence[Blob], on_error: OnError | None = None) -> list[Blob]:
+def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError | None = None) -> list[Blob]:
+    """The tops of an `ImportedModel`."""
     if len(bottoms) != len(model.inputs):
         names = ", ".join(each.name for each in model.inputs)
         raise WiringError(f"it takes bottoms=[{names}], and was given {len(bottoms)}.")
@@ -98,7 +99,7 @@ def forward(model: ImportedModel, scope: Scope, bottoms: Sequence[Blob], on_erro
     return [_leaving(name, values.get(name)) for name in model.outputs if values.get(name) is not _FAILED]
 
 
-def _stored(model: ImportedModel, scope: Scope, array: Array, shape: Shape) -> Blob:
+def _stored(model: Any, scope: Scope, array: Array, shape: Shape) -> Blob:
     start = model.start.get(array.name, 0.0)
     if array.kind == "state":
         return ops.reshape(scope.state(array.name, shape, start), shape)

@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from minidl.interop.imported.aten import OPERATIONS
-from minidl.interop.imported.layer import Operation
+from minidl.interop.imported.records import Operation
 
 KINDS = {torch.float32: "float", torch.float64: "float", torch.int32: "int", torch.int64: "int", torch.bool: "bool"}
 

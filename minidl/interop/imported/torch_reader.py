@@ -24,7 +24,8 @@ from minidl.graph import ROWS, Blob
 from minidl.graph.blob import ordered
 from minidl.graph.primitives import Feed
 from minidl.interop.imported.aten import filled
-from minidl.interop.imported.layer import Array, ImportedModel, Input, Operation
+from minidl.interop.imported.layer import ImportedModel
+from minidl.interop.imported.records import Array, Input, Operation
 from minidl.interop.imported.replay import forward, refusal
 from minidl.interop.imported.tensor import BATCH
 from minidl.interop.imported.torch_graph import Translation, kind_of, mark_rows, names_in
