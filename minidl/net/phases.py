@@ -14,7 +14,7 @@ from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Blob, Shape, Step
 from minidl.graph.primitives import Feed
-from minidl.graph.shapes import capacities, describe
+from minidl.graph.shapes import capacities, describe, row_size
 from minidl.graph.sizes import VariableSizeError
 from minidl.layers import Crop, InnerProduct, Layer
 from minidl.layers.data import BatchedData, DataLayer, Input
@@ -220,7 +220,8 @@ def _refuse_inner_products(layers: Sequence[Layer], resized: set[str], built: Gr
         if isinstance(layer, InnerProduct):
             raise VariableSizeError(f"{layer} fits that size alone. For any size, put md.GlobalPooling() before it.")
         x, y = (built.blobs[names[0]].shape for names in (layer.bottoms, layer.tops))
-        if isinstance(layer, Sliding) or layer.keeps_values or (x == y and len(x) > 2):
+        may_flatten = not type(layer).__module__.startswith("minidl.") and row_size(x) == row_size(y)
+        if isinstance(layer, Sliding) or layer.keeps_values or may_flatten or (x == y and len(x) > 2):
             resized.update(layer.tops)
 
 

@@ -268,3 +268,13 @@ def test_nan_from_an_overflow_names_the_layer_that_overflowed():
     built = net(rows(X, Y), md.Activation(name="grown", neuron="exp"), *head())
     with pytest.raises(md.DataError, match=r"row 1\b.*'grown' gives infinity"):
         built.classify(np.stack([X[0], X[1] + 1000]))
+
+
+def test_a_transposed_image_is_refused_behind_a_layer_of_ones_own_that_flattens():
+    class Unroll(md.Layer):
+        def forward(self, scope, x):
+            return md.ops.reshape(x, (md.ROWS, 24))
+
+    net = md.Net([md.Input(shape=(1, 4, 6)), Unroll(), md.InnerProduct(output_dim=2)], "reference")
+    with pytest.raises(md.ShapeError, match="fits that size alone"):
+        net.predict(np.zeros((3, 1, 6, 4)))
