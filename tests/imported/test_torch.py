@@ -208,6 +208,15 @@ def test_what_cannot_be_right_is_refused(function, message):
         md.from_torch(Calls(lambda self, x: function(x)), torch.randn(2, 3))
 
 
+def test_a_count_of_steps_in_python_is_refused():
+    def warming(self, x):
+        self.steps += 1
+        return x * min(1, self.steps / 100)
+
+    with pytest.raises(md.ConfigError, match="changes the number 'steps'"):
+        md.from_torch(Calls(warming, steps=0), torch.randn(2, 3))
+
+
 def test_bad_arguments():
     x = torch.randn(2, 3)
     for module, example, message in [

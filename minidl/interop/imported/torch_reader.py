@@ -73,7 +73,7 @@ class _Cut(nn.Module):
 
         hooks = [self.model.get_submodule(cut).register_forward_hook(keep(calls[cut])) for cut in calls]
         entered = get_proxy_mode().tracer.module_stack  # type: ignore[union-attr]
-        depth, before = len(entered), _held(self)
+        depth, before, numbers = len(entered), _held(self), _numbers(self.model)
         try:
             with _WholeRecurrence():
                 result = self.model(*map(torch.clone, inputs))
@@ -85,6 +85,11 @@ class _Cut(nn.Module):
         finally:
             for hook in hooks:
                 hook.remove()
+        if counters := [name for name, value in _numbers(self.model).items() if numbers.get(name, value) != value]:
+            raise ConfigError(
+                f"from_torch: `forward` changes the number {counters[0]!r}, and a trace would keep one value for ever. "
+                "Hold it in a tensor, with register_buffer."
+            )
         for name, x in _held(self).items():
             if (old := before.get(name, x)) is not x:  # as in `self.average = …`, which a trace would miss
                 self.note_replaced(name)
@@ -103,6 +108,12 @@ def _held(model: nn.Module) -> dict[str, torch.Tensor]:
     """Buffers and other tensors, by full name."""
     parts = ((path, vars(part) | part._buffers) for path, part in model.named_modules())
     return {f"{path}.{name}": x for path, held in parts for name, x in held.items() if torch.is_tensor(x)}
+
+
+def _numbers(model: nn.Module) -> dict[str, str]:
+    """Attributes that are plain numbers, by full name. As text, so that NaN equals itself."""
+    found = ((f"{path}.{name}", x) for path, part in model.named_modules() for name, x in vars(part).items())
+    return {name.removeprefix("."): repr(x) for name, x in found if type(x) in (int, float)}
 
 
 def _refuse_own_gradients(results: Iterable[torch.Tensor]) -> None:
