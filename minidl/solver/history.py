@@ -47,8 +47,9 @@ class History:
         self._validation = {
             name: Series(scores + _NOT_FINITE[gaps.get(name, 0)]) for name, scores in saved.under("validation").items()
         }
-        if len({len(each.values) for each in (self._iterations, self._on_interval, *self._validation.values())}) > 1:
-            raise ValueError("the validations of its history differ in length")
+        shapes = {each.values.shape for each in (self._iterations, self._on_interval, *self._validation.values())}
+        if len(shapes) > 1 or self._iterations.values.ndim != 1:
+            raise ValueError("the validations of its history are not lists of one length")
 
     @property
     def loss(self) -> np.ndarray:

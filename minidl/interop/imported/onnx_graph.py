@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,6 +55,44 @@ def _requirement(node: Node, makers: dict[str, Node]) -> Node:
             inputs = [node.inputs[0], *short.inputs, long.inputs[0]]
             return Node("Require", 1, inputs, node.outputs, {"why": escaped(check[2])}, check[1])
     return node
+
+
+def unstride(file: File) -> None:
+    """PyTorch writes `as_strided` as picks from the whole batch, flattened. This makes them picks within each row."""
+    makers = {name: node for node in file.graph.nodes for name in node.outputs if not node.problem}
+
+    def made(name: str, operator: str) -> list[str]:
+        return makers[name].inputs if name in makers and makers[name].operator == operator else []
+
+    def rewritten(node: Node) -> list[Node]:
+        (x, flat), index, offsets = made(node.inputs[0], "Reshape"), node.inputs[1], np.zeros((), np.int64)
+        while terms := made(index, "Add"):
+            index, offsets = terms[0], offsets + file.arrays[terms[1]]
+        starts, axes = made(index, "Unsqueeze")
+        numbers, size = made(starts, "Mul")
+        first, rows, step = made(numbers, "Range")
+        found = [file.arrays[name].tolist() for name in (flat, axes, first, step)]
+        is_plain = found == [[-1], list(range(1, offsets.ndim)), 0, 1] and offsets.shape[:1] == (1,)
+        if not (is_plain and 0 <= offsets.min() <= offsets.max() < file.arrays[size].item()):
+            return [node]
+        names = [f"{node.outputs[0]} {part}" for part in ("one", "size", "offsets", "rows", "shape", "by row")]
+        one, width, picks, count, shape, by_row = names
+        file.arrays |= {one: np.array([1]), width: file.arrays[size].reshape(1), picks: offsets[0]}
+        reshape = makers[node.inputs[0]]
+        return [
+            replace(reshape, inputs=[rows, one], outputs=[count]),
+            Node("Concat", 13, [count, width], [shape], {"axis": 0}, node.where),
+            replace(reshape, inputs=[x, shape], outputs=[by_row]),
+            replace(node, inputs=[by_row, picks], attributes={"axis": 1}),
+        ]
+
+    nodes = []
+    for node in file.graph.nodes:
+        parts = [node]
+        with suppress(LookupError, ValueError, TypeError):  # not that pattern
+            parts = rewritten(node) if node.operator == "Gather" and not node.problem else parts
+        nodes += parts
+    file.graph.nodes = nodes
 
 
 def prune(graph: Graph) -> set[str]:

@@ -103,6 +103,7 @@ def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedM
         _cut(file, listed(output))
     tops = [f"{name}/{each}" for each in file.graph.outputs] if len(file.graph.outputs) > 1 else []
     onnx_graph.simplify(file.graph, file, {})
+    onnx_graph.unstride(file)
     used = onnx_graph.prune(file.graph)
     file.arrays = {name: array for name, array in file.arrays.items() if name in used}
     declared = [each for each in file.inputs if output is None or each.name in used]
