@@ -100,7 +100,7 @@ def _from_inputs(blob: Blob, formats: Mapping[Blob, MemoryFormat | None]) -> Mem
         case p.Rearrange(_, axes) if first:
             return _ordered(blob, [axes.index(axis) for axis in first.order if axis in axes], first.padded)
         case p.Reshape() if first:
-            return _reshaped(blob, first)
+            return _reshaped(blob, blob.inputs[0].shape, first)
         case p.Reduce() | p.Pool() | p.Unpool() | p.Slice() | p.Gather() | p.ScatterAdd() if first:
             return _ordered(blob, first.order, first.padded)
     return None
@@ -114,6 +114,8 @@ def _from_reader(x: Blob, reader: Blob, theirs: MemoryFormat | None) -> MemoryFo
     if theirs and isinstance(reader.primitive, p.Rearrange):
         axes = (reader.primitive.axes[axis] for axis in theirs.order)
         return _ordered(x, [axis for axis in axes if axis is not None], theirs.padded)
+    if theirs and isinstance(reader.primitive, p.Reshape) and x.has_rows:
+        return _reshaped(x, reader.shape, theirs)
     if theirs and isinstance(reader.primitive, _KEEP_AXES) and x.ndim == reader.ndim:
         return theirs if x.shape == reader.shape else _ordered(x, theirs.order, theirs.padded)
     return None
@@ -130,9 +132,9 @@ def _ordered(blob: Blob, fastest: Sequence[int], padded: bool) -> MemoryFormat:
     return MemoryFormat(tuple(sorted(order, key=lambda axis: blob.shape[axis] != ROWS)), padded and bool(order))
 
 
-def _reshaped(blob: Blob, before: MemoryFormat) -> MemoryFormat | None:
-    """The same order in memory, if the axes that merge lie next to each other."""
-    groups = sorted(reshaped_axes(blob.inputs[0].shape, blob.shape), key=lambda group: before.order.index(group[0][0]))
+def _reshaped(blob: Blob, shape: Shape, before: MemoryFormat) -> MemoryFormat | None:
+    """The order in memory that its values have in `shape`, if the axes that merge lie next to each other."""
+    groups = sorted(reshaped_axes(shape, blob.shape), key=lambda group: before.order.index(group[0][0]))
     merging = [axis for old, _ in groups for axis in old]
     if merging != [axis for axis in before.order if axis in merging]:
         return None
