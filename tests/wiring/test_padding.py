@@ -73,8 +73,8 @@ def check_drawn_net(rank, seed, backend):
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("first", [0, pytest.param(100, marks=pytest.mark.slow)])
 def test_drawn_nets_predict_as_each_row_alone_and_train_as_pytorch(rank, first, backend):
-    if first and rank == 3 and isinstance(backend, md.GPU):
-        pytest.skip("the stand-in takes minutes for these volumes")
+    if first and rank == 3 and isinstance(backend, md.Reference):
+        pytest.skip("attention over a padded volume takes the reference minutes")
     count = (8 if isinstance(backend, md.Reference) else 1) * (3 if first else 1)
     assert sum(check_drawn_net(rank, seed, backend) for seed in range(first, first + count)) > count / 2
 
