@@ -32,21 +32,23 @@ _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc")
 
 def find_files(source: Any) -> list[Path]:
     """The files in order, as absolute paths, so that the working folder may change."""
-    files = []
+    return files_and_lists(source)[0]
+
+
+def files_and_lists(source: Any) -> tuple[list[Path], list[Path]]:
+    """As `find_files`, and the list files that named some of them."""
+    files, lists = [], []
     for entry in source if isinstance(source, list | tuple) else [source]:
         for path in _matches(os.path.expanduser(entry)):  # noqa: PTH111 (Path.expanduser raises for an unknown user)
             try:
-                files += [path] if h5py.is_hdf5(path) else _listed_in(path)
+                if h5py.is_hdf5(path):
+                    files.append(path)
+                else:
+                    files += _listed_in(path)
+                    lists.append(path.absolute())
             except OSError as error:
                 raise DataError(f"{shown(path)} cannot be read: {error}") from error
-    return [path.absolute() for path in files]
-
-
-def list_files(source: Any) -> list[Path]:
-    """The text files among those that a valid source names."""
-    entries = source if isinstance(source, list | tuple) else [source]
-    paths = (path for entry in entries for path in _matches(os.path.expanduser(entry)))  # noqa: PTH111
-    return [path.absolute() for path in paths if not h5py.is_hdf5(path)]
+    return [path.absolute() for path in files], lists
 
 
 def source_name(source: Any) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from minidl.data.arrays import as_part, refuse_generator
 from minidl.data.column import Column, Conversion
 from minidl.data.dataset import Dataset
-from minidl.data.files import find_files, list_files, source_name
+from minidl.data.files import files_and_lists, find_files, source_name
 from minidl.data.hdf5 import open_parts
 from minidl.data.parts import Part
 from minidl.data.reading import Reading, column_names, is_format_1, size_names
@@ -56,7 +56,7 @@ def from_hdf5(
 ) -> Dataset:
     """A dataset over an HDF5 file, a list file, a glob or a list of paths. Each file's header is checked now."""
     paths = {top: (datasets or {}).get(top, top) for top in tops}
-    files, names = find_files(source), column_names(like, options.get("transform"))
+    (files, lists), names = files_and_lists(source), column_names(like, options.get("transform"))
     decode = decode and not is_format_1(like)
     sizes = {top: (datasets or {}).get(inner, inner) for top, inner in (sizes or {}).items() if top in tops}
     shards = [open_parts(file, paths, matlab, sizes) for file in files]
@@ -65,7 +65,7 @@ def from_hdf5(
     columns = {top: Column([parts[top] for parts in shards], Conversion(names.get(top), decode)) for top in tops}
     split = () if options.get("rows") is None else tuple(file.resolve() for file in files)
     reading = Reading(paths, matlab, decode, sizes=sizes, split=split)
-    return Dataset(columns, source_name(source), reading, lists=list_files(source), **options)
+    return Dataset(columns, source_name(source), reading, lists=lists, **options)
 
 
 def as_dataset(
