@@ -1,18 +1,24 @@
-"""What the operating system allows this process: cores, memory, and forking while other threads work."""
+"""All that differs between Linux, macOS and Windows, and what the system allows this process: cores and memory."""
 
+import ctypes
 import logging  # noqa: F401  Its fork hook must run after the one below, since numba logs while it holds those locks.
 import math
 import os
+import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 from minidl.errors import BackendError
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_position_lock = threading.Lock()
+
+ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGBREAK if sys.platform == "win32" else signal.SIGHUP
+"""Those that ask a process to end. SIGBREAK is Ctrl-Break."""
 
 compile_lock = threading.RLock()
 """Held while a compiler is imported or runs. A child that was forked meanwhile could never use that compiler."""
@@ -31,10 +37,37 @@ def _release_fork_locks() -> None:
         lock.__exit__(None, None, None)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_acquire_fork_locks, after_in_parent=_release_fork_locks, after_in_child=_release_fork_locks
-    )
+def at_fork(**hooks: Callable[[], None]) -> None:
+    """`os.register_at_fork`, where processes fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(**hooks)
+
+
+at_fork(before=_acquire_fork_locks, after_in_parent=_release_fork_locks, after_in_child=_release_fork_locks)
+
+
+def yield_function() -> int:
+    """The address of an `int f(void)` that lets another thread have this core."""
+    return _address("SwitchToThread" if sys.platform == "win32" else "sched_yield")
+
+
+def sleep_function() -> tuple[int, int]:
+    """The address of an `f(unsigned)` that sleeps, and its argument for a brief sleep. On Windows that can be 16 ms."""
+    return (_address("Sleep"), 1) if sys.platform == "win32" else (_address("usleep"), 50)
+
+
+def _address(name: str) -> int:
+    library = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def read_at(file: IO[bytes], room: memoryview, offset: int) -> int:
+    """Reads into `room`, and gives the count of bytes. Other threads and forked processes may be reading `file` too."""
+    if sys.platform == "win32":
+        with _position_lock:
+            file.seek(offset)
+            return file.readinto(room)
+    return os.preadv(file.fileno(), [room[: 2**30]], offset)  # macOS refuses 2 GiB or more
 
 
 def default_threads() -> int:
