@@ -1,6 +1,5 @@
 """Ctrl-C, SIGTERM and SIGHUP, held back until a snapshot of a whole iteration is on disk."""
 
-import os
 import signal
 import threading
 import time
@@ -9,7 +8,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from minidl.system import ENDING_SIGNALS, at_fork
+
 _INSISTING_AFTER = 2.0  # seconds; launchers pass one signal on several times within less
 _INSISTING = "a second Ctrl-C does not wait for a snapshot"
 
@@ -38,7 +38,9 @@ def held_back() -> Iterator[list[int]]:
         yield caught
         return
     # None stands for a handler from outside Python, which could not be put back.
-    usual = {each: handler for each in _SIGNALS if (handler := signal.getsignal(each)) not in (None, signal.SIG_IGN)}
+    usual = {
+        each: handler for each in ENDING_SIGNALS if (handler := signal.getsignal(each)) not in (None, signal.SIG_IGN)
+    }
     _replaced.append(usual)
     try:
         for number in usual:
@@ -64,7 +66,7 @@ def _put_back() -> None:
 def _before_fork() -> None:
     """A signal that reached the child before it has its usual handlers would be lost."""
     if _replaced:
-        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
 
 
 def _after_fork() -> None:
@@ -78,4 +80,4 @@ def _after_fork_in_child() -> None:
     _after_fork()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
