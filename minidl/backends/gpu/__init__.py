@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from minidl.arguments import Checked
 from minidl.backends.base import Backend, Exchange, Program
 from minidl.backends.gpu.device import Device, import_cupy
-from minidl.backends.gpu.plan import Plan
-from minidl.backends.gpu.program import GPUProgram
 from minidl.graph import Step
 
 
@@ -30,4 +28,7 @@ class GPU(Backend, Checked):
         return Device(import_cupy(), self.device, self.wait)
 
     def compile(self, step: Step, rows: int, exchange: Exchange | None = None) -> Program:
+        from minidl.backends.gpu.plan import Plan  # so that a program with no GPU starts sooner
+        from minidl.backends.gpu.program import GPUProgram
+
         return GPUProgram(self.open(), Plan(step, rows, is_parallel=exchange is not None), exchange)

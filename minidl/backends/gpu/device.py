@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from minidl.backends.gpu.kernels import OPTIONS
 from minidl.errors import BackendError
 
 Result = TypeVar("Result")
 
+# Only the matrix product fuses multiply and add. A value that two kernels compute then has the same bits in both,
+# which the gradient of a maximum relies on.
+OPTIONS = ("--std=c++17", "--fmad=false")
 _NO_MEMORY, _NOT_INITIALIZED, _BUSY, _NO_DEVICE = 2, 3, 46, 100  # values of cudaError_t
 _INSTALL = (
     "pip install 'minidl[gpu]' "

@@ -20,9 +20,6 @@ from minidl.graph.fusion import Kernel
 from minidl.graph.index import Index, Nest, Position, offset, replaced
 from minidl.graph.shapes import ROWS, Shape, ceil_div, size_of, with_rows
 
-# Only the matrix product fuses multiply and add. A value that two kernels compute then has the same bits in both,
-# which the gradient of a maximum relies on.
-OPTIONS = ("--std=c++17", "--fmad=false")
 WIDE_FROM = 2**30  # values in a buffer from which indices have 64 bits, with room for a tile's overhang
 _SMALL_PRODUCT = 2**20  # multiplications
 _ALONE_UP_TO = 32  # terms that one thread adds in a straight line

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from minidl.backends.gpu.kernels import OPTIONS
+from minidl.backends.gpu.device import OPTIONS
 
 
 class Usage(NamedTuple):
