@@ -182,13 +182,17 @@ class NetCore:
         found = of_layers(train_only, train.wire(training=False)) if train_only else {}
         return found | of_layers(test.layers, test.graph)
 
-    def as_model(self) -> Model:
+    @property
+    def saved_layers(self) -> list[Layer]:
+        """Without rows or paths."""
         layers = [
             (self.test if layer.phase == "test" else self.train).saved(layer) if isinstance(layer, DataLayer) else layer
             for layer in self.layers
         ]
-        layers = [layer.saved() if isinstance(layer, Block) else layer for layer in layers]
-        return Model(layers, self.seed, self.classes, dict(self.parameters.snapshot()), self.probes)
+        return [layer.saved() if isinstance(layer, Block) else layer for layer in layers]
+
+    def as_model(self) -> Model:
+        return Model(self.saved_layers, self.seed, self.classes, dict(self.parameters.snapshot()), self.probes)
 
 
 def _with_auc_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[Layer]:

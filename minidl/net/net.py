@@ -166,6 +166,14 @@ def core_of(net: Net) -> NetCore:
     return net._core
 
 
+def without_data(net: Net) -> Net:
+    """A net with the same weights, as `save` and `load` would give it. Its pickle holds no rows and no paths."""
+    core = core_of(net)
+    bare = Net(core.saved_layers, net.backend, net.seed, net.classes)
+    bare.parameters.update(net.parameters)
+    return bare
+
+
 @checked
 def load(path: PathLike, backend: Backend | str | None = None, check_code: bool = True) -> Net:
     """The net in a model file or a snapshot; from a run's folder, its `best.h5` or else its newest snapshot.

@@ -5,7 +5,6 @@ thread can use one while training goes on. What training makes stays in the prog
 """
 
 import itertools
-import os
 import threading
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from math import prod
@@ -20,7 +19,7 @@ from minidl.graph import Shape, Step
 from minidl.graph.memory import too_large
 from minidl.layers.scope import Parameter
 from minidl.snapshots.file import is_finite
-from minidl.system import available_memory
+from minidl.system import at_fork, available_memory
 
 STARTING_BYTES = 32  # for each value of a parameter, while its random start is drawn
 FAR_MEAN = 2**13  # in deviations: float32 is coarse for values around a mean that is further from 0
@@ -35,7 +34,7 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+at_fork(after_in_child=_renew_lock)
 
 
 class _Value:

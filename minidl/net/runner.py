@@ -1,6 +1,5 @@
 """Runs a step that treats each row by itself over any number of rows, with at most two programs."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from minidl.graph.shapes import capacities, row_size
 from minidl.graph.sizes import Condition, sizes_in
 from minidl.net.cache import ProgramCache
 from minidl.net.parameters import BoundProgram, Weights
+from minidl.system import at_fork
 
 BLOCK_ROWS = 64
 BLOCK_VALUES = 2**25  # in all the blobs of a block
@@ -141,4 +141,4 @@ def _after_fork() -> None:
             runner._lock, runner._key = threading.Lock(), object()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

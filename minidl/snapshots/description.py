@@ -1,5 +1,6 @@
 """Layers, methods and their arguments as JSON, and back. Files are written from it and runs are compared by it."""
 
+import importlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, fields, is_dataclass
@@ -12,6 +13,8 @@ from minidl.errors import SnapshotError
 from minidl.snapshots.file import digest
 
 Json = Any
+
+_LOADED_LATE = "minidl.models", "minidl.interop.imported.layer", "minidl.interop.caffe"  # not by `import minidl`
 
 
 def describe(value: Any, arrays: dict[str, np.ndarray]) -> Json:
@@ -82,7 +85,7 @@ def has_own_code(description: Json) -> bool:
 
 
 def rebuild(description: Json, arrays: Mapping[str, np.ndarray], bases: Sequence[type]) -> Any:
-    """The value described. Classes are found among the subclasses of `bases` that exist; nothing is imported."""
+    """The value described. Classes are found among the subclasses of `bases` that exist, or are minidl's own."""
 
     def built(node: Json) -> Any:
         match node:
@@ -111,13 +114,14 @@ def rebuild(description: Json, arrays: Mapping[str, np.ndarray], bases: Sequence
 
 
 def _find(name: str, module: str, bases: Sequence[type]) -> type:
-    named = [
-        kind
-        for base in bases
-        for kind in _family(base)
-        if kind.__name__ == name and (_module(kind) == "minidl") == (module == "minidl")
-    ]
-    if named:  # a class may have moved out of its script; a notebook may have defined it several times
+    def matches() -> list[type]:
+        named = (kind for base in bases for kind in _family(base) if kind.__name__ == name)
+        return [kind for kind in named if (_module(kind) == "minidl") == (module == "minidl")]
+
+    for package in _LOADED_LATE:
+        if module == "minidl" and not matches():
+            importlib.import_module(package)
+    if named := matches():  # a class may have moved out of its script; a notebook may have defined it several times
         return ([kind for kind in named if _module(kind) == module] or named)[-1]
     if module == "minidl":
         raise SnapshotError(f"it uses {name!r}, which this version of minidl lacks. To read it, upgrade minidl.")
