@@ -4,13 +4,16 @@ import itertools
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from minidl import system
 from minidl.errors import MinidlError
 
 PARTIAL = ".minidl-partial"
+_PATIENCE = 5.0  # seconds to wait for a file that is open elsewhere
 
 
 def refuse_input(path: Path, reads: Iterable[os.PathLike[str] | str], error_type: type[MinidlError]) -> None:
@@ -39,10 +42,10 @@ def replacing(
         partial.touch(exist_ok=False)
         try:
             yield partial
-            _sync(partial)
+            system.sync(partial)
             with suppress(OSError):  # the file is new, or its disk has no permissions
                 shutil.copymode(target, partial)
-            partial.replace(target)
+            _replace(partial, target, error_type)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -51,7 +54,7 @@ def replacing(
             "Make room, or choose a folder that can be written."
         ) from error
     with suppress(OSError):  # not every system can sync a folder
-        _sync(target.parent)
+        system.sync(target.parent)
 
 
 def free_name(path: Path, pattern: str) -> Path:
@@ -61,9 +64,20 @@ def free_name(path: Path, pattern: str) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _replace(partial: Path, target: Path, error_type: type[MinidlError]) -> None:
+    """On Windows, a virus scanner or a reader may hold either file for a moment, and a spreadsheet for good."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            partial.replace(target)
+            return
+        except OSError as error:
+            if not system.is_in_use(error):
+                raise
+            if time.monotonic() > deadline:
+                kept = partial.rename(free_name(target, "{stem} ({number}){suffix}"))
+                raise error_type(
+                    f"cannot replace {target}: a program has it open, or it is read-only. It is unchanged, and the new "
+                    f"file is beside it as {kept.name}. Close it there, or choose another name."
+                ) from error
+        time.sleep(0.02)

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -57,8 +57,11 @@ def sleep_function() -> tuple[int, int]:
 
 
 def _address(name: str) -> int:
-    library = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    return ctypes.cast(_library()[name], ctypes.c_void_p).value or 0
+
+
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
 
 
 def read_at(file: IO[bytes], room: memoryview, offset: int) -> int:
@@ -70,11 +73,30 @@ def read_at(file: IO[bytes], room: memoryview, offset: int) -> int:
     return os.preadv(file.fileno(), [room[: 2**30]], offset)  # macOS refuses 2 GiB or more
 
 
+def sync(path: Path) -> None:
+    """Waits until a file, or the list of a folder's files, would outlast a power cut."""
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+            import fcntl
+
+            with suppress(OSError):  # network drives lack this
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
+
+
+def is_in_use(error: OSError) -> bool:
+    """Whether Windows refused to replace or remove a file, as it does while any program has it open."""
+    return getattr(error, "winerror", None) in (5, 32)  # ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION
+
+
 def default_threads() -> int:
     """One for each physical core that affinity, the cgroup's quota and OMP_NUM_THREADS allow."""
     import psutil
 
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    allowed = _performance_cores() if sys.platform == "darwin" else len(psutil.Process().cpu_affinity())
     limits = [allowed, psutil.cpu_count(logical=False)]
     for group in _cgroups("cpu"):
         quota = _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -122,6 +144,19 @@ def enough_memory() -> Iterator[None]:
         raise BackendError(
             f"This process ran out of memory. {error}\nUse fewer rows at a time or a smaller net{limit}."
         ) from error
+
+
+def _performance_cores() -> int:
+    """A Mac's cores but for its efficiency cores, which would hold the others up. Before macOS 12 this gives 0."""
+
+    def sysctl(name: str) -> bytes:
+        value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+        failed = _library().sysctlbyname(name.encode(), value, ctypes.pointer(size), None, ctypes.c_size_t(0))
+        return b"" if failed else value.raw[: size.value]
+
+    levels = (f"hw.perflevel{number}" for number in range(int.from_bytes(sysctl("hw.nperflevels"), "little")))
+    fast = (level for level in levels if not sysctl(f"{level}.name").startswith(b"Efficiency"))
+    return sum(int.from_bytes(sysctl(f"{level}.physicalcpu"), "little") for level in fast)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
