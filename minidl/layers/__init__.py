@@ -17,7 +17,7 @@ from minidl.layers.convolution import Convolution, Deconvolution
 from minidl.layers.data import HDF5Data, Input, MemoryData
 from minidl.layers.group_norm import GroupNorm, InstanceNorm
 from minidl.layers.losses import AbsoluteLoss, ContrastiveLoss, GaussianKLLoss, HuberLoss, SquareLoss
-from minidl.layers.metrics import AUC, R2, RMSE, Accuracy, BinaryAccuracy, Confusion
+from minidl.layers.metrics import AUC, R2, RMSE, Accuracy, BinaryAccuracy, Confusion, Dice, IoU
 from minidl.layers.neurons import Activation, Neuron
 from minidl.layers.noise import Dropout, RandomMask, RandomNormal
 from minidl.layers.normalization import LRN, BatchNorm, LayerNorm
@@ -68,6 +68,7 @@ __all__ = [
     "Convolution",
     "Crop",
     "Deconvolution",
+    "Dice",
     "DiceLoss",
     "Dropout",
     "ElementWise",
@@ -84,6 +85,7 @@ __all__ = [
     "InnerProduct",
     "Input",
     "InstanceNorm",
+    "IoU",
     "Layer",
     "LayerNorm",
     "Loss",

@@ -1,7 +1,10 @@
-"""The counting behind `Confusion`, `AUC` and `R2`, in memory that follows the rows however many classes there are."""
+"""The counting behind the metrics, in memory that follows the rows however many classes there are."""
 
+import operator
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,22 @@ import numpy as np
 from minidl.data.moments import Moments
 
 MOST_DENSE_CLASSES = 4096
+SLAB_VALUES = 2**21
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+def in_slabs(count: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """For a method that counts over positions. On a whole scan, its temporary arrays would dwarf the scores."""
+
+    def total(self: Any, scores: np.ndarray, label: np.ndarray) -> Sequence[Any]:
+        if scores.ndim < 3 or scores.size <= SLAB_VALUES:
+            return count(self, scores, label)
+        axis = 2 + int(np.argmax(scores.shape[2:]))
+        pieces = min(scores.shape[axis], scores.size // SLAB_VALUES + 1)
+        counts = map(count, [self] * pieces, np.array_split(scores, pieces, axis), np.array_split(label, pieces, axis))
+        return reduce(lambda a, b: list(map(operator.iadd, a, b)), counts)
+
+    return total
 
 
 class ClassPairs:

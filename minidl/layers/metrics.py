@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from minidl.errors import DataError
+from minidl.errors import DataError, ShapeError
 from minidl.graph import Blob, Shape
-from minidl.layers.counting import ClassPairs, Errors, column_starts, log_odds, rank_keys
+from minidl.graph.shapes import describe
+from minidl.layers.counting import ClassPairs, Errors, column_starts, in_slabs, log_odds, rank_keys
 from minidl.layers.fields import Count, Integer, Number
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Metric, binary_labels, class_labels, matched
@@ -55,16 +56,20 @@ class ClassMetric(Metric):
         read = binary_labels if self.one_score_each(scores.shape) else class_labels
         return scores, read(scope, scores, label, self.ignore_label)
 
-    def cases(self, scores: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`(cases, K)` scores, and the class of each case; or with one score each, its 1, 0 or -1 if ignored."""
+    def all_cases(self, scores: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`(cases, K)` scores, and the class of each case; or with one score each, its 1 or 0. Ignored ones are -1."""
         binary, scores, label = self.one_score_each(scores.shape), _by_channel(scores), _by_channel(label)
         if np.isnan(label).any():
             last = 1 if binary else scores.shape[1] - 1
             raise DataError(f"{self}: the blob {self.bottoms[1]!r} holds labels outside 0 … {last}.")
-        if binary:
-            return scores, label.astype(np.intp)
-        label = label[:, 0] if label.shape[1] == 1 else np.where(label.any(1), label.argmax(1), -1)
-        return scores[label >= 0], label[label >= 0].astype(np.intp)
+        if not binary:
+            label = label[:, 0] if label.shape[1] == 1 else np.where(label.any(1), label.argmax(1), -1)
+        return scores, label.astype(np.intp)
+
+    def cases(self, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `all_cases`, without those whose class is ignored."""
+        scores, label = self.all_cases(*values)
+        return (scores, label) if label.ndim == 2 else (scores[label >= 0], label[label >= 0])
 
     def binary_counts(self, values: Sequence[np.ndarray], threshold: float) -> np.ndarray:
         """Counts by `[label, true, predicted]`."""
@@ -83,6 +88,7 @@ class Accuracy(ClassMetric):
     top_k: Count = 1
     balanced: bool = False
 
+    @in_slabs
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
         scores, label = self.cases(*values)
         own, count = np.take_along_axis(scores, label[:, None], 1), scores.shape[1]
@@ -122,6 +128,7 @@ class BinaryAccuracy(Accuracy):
     def one_score_each(self, scores: Shape) -> bool:
         return True
 
+    @in_slabs
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
         counts = self.binary_counts(values, self.threshold)
         return counts.diagonal(axis1=1, axis2=2).copy(), counts.sum(2)
@@ -139,6 +146,7 @@ class Confusion(ClassMetric):
     def one_score_each(self, scores: Shape) -> bool:
         return self.threshold is not None or scores[1:2] in ((), (1,))
 
+    @in_slabs
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
         if self.one_score_each(values[0].shape):
             return [self.binary_counts(values, self.threshold or 0)]
@@ -156,7 +164,73 @@ class Confusion(ClassMetric):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AUC(ClassMetric):
+class PerLabel(ClassMetric):
+    """A metric that takes classes, or several labels in a row. The net tells it which, where its other layers show."""
+
+    multilabel: bool = False
+
+    def one_score_each(self, scores: Shape) -> bool:
+        return self.multilabel or scores[1:2] in ((), (1,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dice(PerLabel):
+    """Twice the overlap of the predicted and the true mask, over the sum of their sizes. The report has each class.
+
+    As in MONAI, each row is scored by itself, and a class gets the mean of the rows whose true mask has it. The result
+    is the mean of those classes, without the first unless `background=True`. With one channel, or `multilabel=True` for
+    masks that overlap, each channel is a mask, predicted where its score is above `threshold`, and all count.
+    As in `AUC`, a binary loss on the same labels implies that, and probabilities are traced back to their scores.
+    """
+
+    background: bool = False
+    threshold: Number = 0.0
+
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
+        if scores.ndim < 3:
+            raise ShapeError(f"it needs scores of shape (rows, classes, *spatial), not {describe(scores.shape)}.")
+        return super().forward(scope, scores, label)
+
+    def overlap(self, shared: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        return ratio(2 * shared, sizes)
+
+    def tally(self, *values: np.ndarray) -> Sequence[Any]:
+        shared, true, predicted = self._sizes(*values)
+        if not (self.background or self.one_score_each(values[0].shape)):
+            true[:, 0] = 0
+        return np.where(true > 0, self.overlap(shared, true + predicted), 0).sum(0), np.count_nonzero(true, 0)
+
+    @in_slabs
+    def _sizes(self, *values: np.ndarray) -> Sequence[np.ndarray]:
+        """By row and class: the sizes of the overlap, the true mask and the predicted one."""
+        (rows, count), (scores, label) = values[0].shape[:2], self.all_cases(*values)
+        if label.ndim == 2:
+            true, predicted = label == 1, (scores > np.float64(self.threshold)) & (label >= 0)
+            return [each.reshape(rows, -1, count).sum(1) for each in (true & predicted, true, predicted)]
+        first = count * np.arange(rows).repeat(len(label) // rows)
+        true, predicted = (first + label)[label >= 0], (first + scores.argmax(1))[label >= 0]
+        cells = true[true == predicted], true, predicted
+        return [np.bincount(each, minlength=rows * count).reshape(rows, count) for each in cells]
+
+    def result(self, *totals: Any) -> float:
+        each = ratio(*totals)
+        return Detailed.mean(each if len(each) > 1 else np.r_[np.nan, each])  # one channel stands for two classes
+
+    def detail(self, scores: Shape) -> Metric:
+        threshold = self.threshold if self.one_score_each(scores) else None
+        return Confusion(name=self.name, bottoms=self.bottoms, ignore_label=self.ignore_label, threshold=threshold)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IoU(Dice):
+    """The overlap of the predicted and the true mask, over their union. All else is as in `Dice`."""
+
+    def overlap(self, shared: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        return ratio(shared, sizes - shared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AUC(PerLabel):
     """The area under the ROC curve, with ties counted as half.
 
     It takes one score for two classes, or one for each class. Then it ranks by the softmax's log-odds, and with more
@@ -164,11 +238,6 @@ class AUC(ClassMetric):
     loss or `BinaryAccuracy` on the same labels implies, it is the mean of the labels that have both ones and zeros.
     Given the top of a `Softmax` or of a loss, it reads the scores that those probabilities come from.
     """
-
-    multilabel: bool = False
-
-    def one_score_each(self, scores: Shape) -> bool:
-        return self.multilabel or scores[1:2] in ((), (1,))
 
     def ranked(self, *values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What to rank by, with a column for each ROC curve, and whether each is positive (1) or negative (0)."""
@@ -179,6 +248,7 @@ class AUC(ClassMetric):
             return log_odds(scores)[:, 1:], label[:, None]
         return log_odds(scores), label[:, None] == np.arange(scores.shape[1])
 
+    @in_slabs
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
         ranked, truth = self.ranked(*values)
         return [rank_keys(ranked, truth == 1)], (truth == 0).sum(0)
@@ -195,6 +265,7 @@ class SecondPass:
         self._starts = column_starts(positives, len(negative_counts))
         self._pairs = np.diff(self._starts) * negative_counts.astype(float)
 
+    @in_slabs
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
         ranked, truth = self._layer.ranked(*values)
         negatives, columns = rank_keys(ranked, (truth == 0) & (self._pairs > 0)), len(self._pairs)

@@ -14,17 +14,18 @@ from minidl.data.ragged import Shapes
 from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers import (
-    AUC,
     Activation,
     BinaryAccuracy,
     BinaryCrossEntropyLoss,
     Confusion,
+    DiceLoss,
     Layer,
     Softmax,
     SoftmaxLoss,
 )
 from minidl.layers.block import Block, changed
 from minidl.layers.data import DataLayer
+from minidl.layers.metrics import PerLabel
 from minidl.layers.neurons import Sigmoid
 from minidl.layers.scores import Loss, Metric
 from minidl.net.cache import ProgramCache
@@ -49,7 +50,7 @@ class NetCore:
     def __init__(self, layers: Sequence[Layer], backend: Backend, seed: int, classes: Any) -> None:
         self.layers, self.seed, self.classes = layers, seed, as_classes(classes)
         arranged = [arrange(layers, "train"), arrange(layers, "test")]
-        arranged = [_with_auc_settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
+        arranged = [_with_metrics_settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
         self.train = train = Phase("train", arranged[0], seed, self.classes)
         self.test = test = Phase("test", arranged[1], seed, self.classes, train)
         refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
@@ -195,8 +196,8 @@ class NetCore:
         return Model(self.saved_layers, self.seed, self.classes, dict(self.parameters.snapshot()), self.probes)
 
 
-def _with_auc_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[Layer]:
-    """What an `AUC` cannot tell by itself: whether a row has several labels, and where its log-odds are."""
+def _with_metrics_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[Layer]:
+    """What `AUC` and `Dice` cannot tell by themselves: whether a row has several labels, and where the log-odds are."""
 
     def labels(*kinds: type[Layer]) -> set[str]:
         return {label for layer in layers if isinstance(layer, kinds) for label in layer.bottoms[-1:]}
@@ -204,11 +205,13 @@ def _with_auc_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[La
     binary = labels(BinaryCrossEntropyLoss, BinaryAccuracy) - labels(SoftmaxLoss)
     scores = {layer.tops[0]: layer.bottoms[0] for layer in arranged if _gives_probabilities(layer)}
 
-    def settled(auc: AUC) -> Layer:
-        given, label = auc.bottoms
-        return changed(auc, bottoms=(scores.get(given, given), label), multilabel=auc.multilabel or label in binary)
+    def settled(metric: PerLabel) -> Layer:
+        given, label = metric.bottoms
+        if not getattr(metric, "threshold", 0):  # a threshold of the user's is meant for the blob as it is
+            given = scores.get(given, given)
+        return changed(metric, bottoms=(given, label), multilabel=metric.multilabel or label in binary)
 
-    return [settled(layer) if isinstance(layer, AUC) else layer for layer in arranged]
+    return [settled(layer) if isinstance(layer, PerLabel) else layer for layer in arranged]
 
 
 def _gives_probabilities(layer: Layer) -> bool:
@@ -216,4 +219,4 @@ def _gives_probabilities(layer: Layer) -> bool:
         return layer.axis == 1
     if type(layer) is Activation:
         return isinstance(layer.neuron, Sigmoid)
-    return type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss)
+    return type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss, DiceLoss)

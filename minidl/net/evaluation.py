@@ -11,14 +11,14 @@ from minidl.data import as_dataset
 from minidl.data.reading import column_names
 from minidl.errors import ConfigError, MinidlError, ShapeError
 from minidl.graph import Shape, Step
-from minidl.layers.metrics import AUC, Accuracy, Confusion, Detailed, Fit, SecondPass
+from minidl.layers.metrics import AUC, SecondPass
 from minidl.layers.scores import Loss
 from minidl.net.cache import ProgramCache
-from minidl.net.classes import classes_of, expected_labels
+from minidl.net.classes import expected_labels
 from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase
 from minidl.net.plans import Pass, Plan, Plans
-from minidl.net.report import Baseline, Breakdown, Report
+from minidl.net.report import Report, filled, tallied
 
 KEPT_VALUES = 2**24  # for a second pass. Beyond that, the net runs again.
 
@@ -46,37 +46,13 @@ class Evaluator:
         weights = self._parameters.snapshot()
         chunks = Pass(self._plans, dataset.only(inputs), weights, is_checked=data is None)
         run = _Evaluation(chunks, weights, rank, ranks, all_gather)
-        report = self._report(chunks.plan, run.values(nan_scores), Report({}, dataset.name, run.rows, run.skipped))
+        values, columns = run.values(nan_scores), column_names(test.all_readings)
+        report = filled(
+            Report({}, dataset.name, run.rows, run.skipped), chunks.plan.graph, values, test.classes, columns
+        )
         if run.met_nan:
             report.scores.update({name: np.nan for name, score in report.items() if np.ndim(score) == 0})
         return report
-
-    def _report(self, plan: "_Plan", values: Sequence[Any], report: Report) -> Report:
-        for index, ((layer, _), value) in enumerate(zip(plan.tallies, values, strict=True)):
-            is_score, label = index < len(plan.graph.scores), layer.bottoms[-1]
-            label = plan.graph.label_sources.get(label, label)
-            part = report.breakdowns.get(label, Breakdown())
-            if is_score:
-                report.scores[layer.name] = float(value) if isinstance(value, Detailed) else value
-            elif isinstance(layer, Confusion):
-                part.confusion = value
-                classes = value.ndim == 2 and label in plan.graph.labels and classes_of(label, self._test.classes)
-                part.names = classes or self._columns(label, value.shape[0])
-            if isinstance(value, Detailed):
-                if value.rmse is not None:
-                    report.fits[layer.name] = value.rmse, float(value)
-                if value.baseline is not None and isinstance(layer, Accuracy):
-                    part.baselines.append(Baseline(layer.name, value.baseline, layer.top_k))
-                if value.each is not None and (is_score or not part.scores):
-                    part.scores[layer.name if is_score else "R²"] = value.each
-                    part.names = part.names or self._columns(label, len(value.each))
-            if part.names or part.baselines:
-                report.breakdowns[label] = part
-        return report
-
-    def _columns(self, top: str, count: int) -> Sequence[Any]:
-        names = column_names(self._test.all_readings).get(top, ())
-        return names if len(names) == count else range(count)
 
 
 class _Plan(Plan):
@@ -86,10 +62,7 @@ class _Plan(Plan):
         self, test: Phase, changes: Mapping[str, Shape], parameters: Parameters, programs: ProgramCache
     ) -> None:
         graph = test.rewired(test.layers, changes) if changes else test.graph
-        # Each label blob gets one confusion matrix: that of its last scorer, so a metric's before a loss's.
-        confusions = {each.layer.bottoms[-1]: each for each in graph.details if isinstance(each.layer, Confusion)}
-        fits = [each for each in graph.details if isinstance(each.layer, Fit)]
-        scorings = [*graph.scores.values(), *confusions.values(), *fits]
+        scorings = tallied(graph)
         # A metric's own terms may hold NaN on purpose, for its `tally` to leave out.
         checked = [graph.blobs[layer.bottoms[0]] for layer, _ in scorings]
         checked += [term for layer, terms in scorings if isinstance(layer, Loss) for term in terms]

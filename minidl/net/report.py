@@ -1,4 +1,4 @@
-"""What `evaluate` returns."""
+"""What `evaluate` returns: which figures it needs beside the scores, and how it shows them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.errors import UnknownKey, did_you_mean
-from minidl.layers.metrics import ratio
+from minidl.layers.metrics import Accuracy, Confusion, Detailed, Dice, Fit, ratio
+from minidl.net.classes import Classes, classes_of
 from minidl.pictures import plot_confusion
 from minidl.text import brief, printable, table
+from minidl.wiring.graph import Graph, Scoring
 
 MOST_LINES = 30  # of a table by class, label or target
 
@@ -30,6 +32,7 @@ class Breakdown:
     confusion: Any = None
     scores: dict[str, np.ndarray] = field(default_factory=dict)
     baselines: list[Baseline] = field(default_factory=list)
+    overlaps: dict[str, np.ndarray] = field(default_factory=dict)  # the Dice and IoU of a segmentation
 
     @property
     def counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -48,29 +51,42 @@ class Breakdown:
             "F1": ratio(2 * right, true + predicted),
         }
 
+    @property
+    def kind(self) -> str:
+        return "target" if self.confusion is None else "label" if self.confusion.ndim == 3 else "class"
+
     def lines(self, suffix: str) -> list[str]:
-        kind = "target" if self.confusion is None else "label" if self.confusion.ndim == 3 else "class"
-        rates = {} if kind == "target" else self.rates if kind == "label" else {"recall": self.rates["recall"]}
-        columns = [("count", self.counts[1], ",")] if rates else []
+        kind = self.kind
+        rates = {} if kind == "target" else self.rates
+        if kind == "class":
+            rates = {name: rates[name] for name in ["precision"] * bool(self.overlaps) + ["recall"]}
+        columns = [(name, each, ".4f") for name, each in self.overlaps.items()]
+        columns += [("count", self.counts[1], ",")] if rates else []
         columns += [(name, each, ".1%") for name, each in rates.items()]
         columns += [(name, each, ".4f") for name, each in self.scores.items()]
-        by, values = [*rates.items()][-1] if rates else next(iter(self.scores.items()))
+        by, values = [*self.overlaps.items(), *reversed(rates.items()), *self.scores.items()][0]
         shown = np.sort(np.argsort(values, kind="stable")[:MOST_LINES])
-        rows = [
-            [str(self.names[k]), *("-" if np.isnan(each[k]) else format(each[k], form) for _, each, form in columns)]
-            for k in shown
-        ]
-        lines = [table([[kind + suffix, *(name for name, _, _ in columns)], *rows], "<" + ">" * len(columns), indent=2)]
+        rows = [[str(self.names[k]), *(_cell(each[k], form) for _, each, form in columns)] for k in shown]
+        if kind == "label" or self.overlaps:  # a mean of the classes' rates would count the background
+            averaged = (".4f", ".1%") if kind == "label" else (".4f",)
+            rows.append(
+                ["mean", *(_cell(Detailed.mean(each), form) if form in averaged else "" for _, each, form in columns)]
+            )
+        heading = [kind + suffix, *(name for name, _, _ in columns)]
+        lines = [table([heading, *rows], "<" + ">" * len(columns), indent=2)]
         if len(shown) < len(values):
             lines.append(f"  Those are the {len(shown)} lowest in {printable(by)}, of {len(values):,}.")
-        return lines + self._guesses(kind) if rates else lines
+        return lines
 
-    def _guesses(self, kind: str) -> list[str]:
+    def guesses(self) -> list[str]:
+        """The baseline of each accuracy. Without one, that of the plain accuracy, but not for a segmentation."""
+        if self.confusion is None or (self.overlaps and not self.baselines):
+            return []
         counts = self.confusion.sum(-1)
         plain = Baseline("accuracy", counts.max(-1).sum() / counts.sum())
         lines = []
         for metric, score, guesses in self.baselines or [plain]:
-            if kind == "label":
+            if self.kind == "label":
                 guess = "each label's commoner answer"
             elif guesses > 1:
                 guess = f"the {guesses} commonest classes"
@@ -109,8 +125,8 @@ class Report(Mapping[str, Any]):
 
     @property
     def each(self) -> dict[str, np.ndarray]:
-        """For each `AUC` or `R2` that is a mean, by layer name: the score of each class, label or target."""
-        parts = (part.scores.items() for part in self.breakdowns.values())
+        """For each metric that is a mean over classes, labels or targets: their scores, NaN where left out."""
+        parts = ((part.overlaps | part.scores).items() for part in self.breakdowns.values())
         return {name: each for scores in parts for name, each in scores if name in self.scores}
 
     @property
@@ -140,11 +156,12 @@ class Report(Mapping[str, Any]):
     def __repr__(self) -> str:
         skipped = f" ({self.skipped:,} bad rows skipped)" if self.skipped else ""
         scores = [[name, self._shown(name, value)] for name, value in self.scores.items() if np.ndim(value) == 0]
-        lines = [f"{self.rows:,} rows of {printable(self.data)}{skipped}", table(scores, "<<", indent=2)]
+        before, after = [f"{self.rows:,} rows of {printable(self.data)}{skipped}"], [table(scores, "<<", indent=2)]
         for label, part in self.breakdowns.items():
             if part.scores if part.confusion is None else part.confusion.sum():
-                lines += part.lines(f" of {label}" if len(self.breakdowns) > 1 else "")
-        return "\n".join(filter(None, lines))
+                (before if part.overlaps else after).extend(part.lines(f" of {label}" * (len(self.breakdowns) > 1)))
+                after += part.guesses()
+        return "\n".join(filter(None, before + after))
 
     @property
     def _classified(self) -> dict[str, Breakdown]:
@@ -160,3 +177,59 @@ class Report(Mapping[str, Any]):
 
 def _one_or_all(by_label: dict[str, Any]) -> Any:
     return by_label if len(by_label) > 1 else next(iter(by_label.values()), None)
+
+
+def _cell(value: float, form: str) -> str:
+    return "-" if np.isnan(value) else format(value, form)
+
+
+def tallied(graph: Graph) -> list[Scoring]:
+    """The graph's scores, and then what the report shows beside them."""
+    # Each label blob gets one confusion matrix: that of its last scorer, so a metric's before a loss's.
+    confusions = {_label(graph, each): each for each in graph.details if isinstance(each.layer, Confusion)}
+    found = [*graph.scores.values(), *confusions.values()]
+    has_dice = {_label(graph, each) for each in found if type(each.layer) is Dice}
+    for label, (layer, terms) in confusions.items():
+        is_segmentation = any(size != 1 for size in terms[0].shape[2:]) and not graph.tokens
+        if is_segmentation and label not in has_dice and isinstance(layer, Confusion):
+            binary: Any = {} if layer.threshold is None else {"multilabel": True, "threshold": layer.threshold}
+            found.append(Scoring(Dice(name="Dice", bottoms=layer.bottoms, **binary), terms))
+    return found + [each for each in graph.details if isinstance(each.layer, Fit)]
+
+
+def filled(
+    report: Report, graph: Graph, values: Sequence[Any], classes: Classes, columns: Mapping[str, Sequence[str]]
+) -> Report:
+    """`values` has the result of each of `tallied(graph)`."""
+
+    def names(top: str, count: int) -> Sequence[Any]:
+        return columns[top] if len(columns.get(top, ())) == count else range(count)
+
+    for index, (scoring, value) in enumerate(zip(tallied(graph), values, strict=True)):
+        layer, label, is_score = scoring.layer, _label(graph, scoring), index < len(graph.scores)
+        part = report.breakdowns.get(label, Breakdown())
+        if is_score:
+            report.scores[layer.name] = float(value) if isinstance(value, Detailed) else value
+        elif isinstance(layer, Confusion):
+            named = value.ndim == 2 and label in graph.labels and classes_of(label, classes)
+            part.confusion, part.names = value, named or names(label, value.shape[0])
+        if isinstance(value, Detailed):
+            if value.rmse is not None:
+                report.fits[layer.name] = value.rmse, float(value)
+            if value.baseline is not None and isinstance(layer, Accuracy):
+                part.baselines.append(Baseline(layer.name, value.baseline, layer.top_k))
+            if value.each is not None:
+                part.names = part.names or names(label, len(value.each))
+                if isinstance(layer, Dice):
+                    own = {layer.name: value.each}
+                    part.overlaps = own | part.overlaps if type(layer) is Dice else part.overlaps | own
+                elif is_score or not part.scores:
+                    part.scores[layer.name if is_score else "R²"] = value.each
+        if part.names or part.baselines:
+            report.breakdowns[label] = part
+    return report
+
+
+def _label(graph: Graph, scoring: Scoring) -> str:
+    """The top of the data that it scores against, or else the blob."""
+    return graph.label_sources.get(scoring.layer.bottoms[-1], scoring.layer.bottoms[-1])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.layers import counting
 from minidl.net import runner
 from tests.net.small import net, noise, rows, score
 
@@ -18,6 +19,7 @@ BOTH = {"bottoms": ["data", "label"]}
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
     monkeypatch.setattr(runner, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(counting, "SLAB_VALUES", 200)
 
 
 def report_of(scores, labels, *layers, **options):
@@ -44,7 +46,10 @@ def test_several_labels_in_a_row_are_scored_one_by_one(positions, loss_phase):
     truth, scores = (np.moveaxis(each, 1, -1).reshape(-1, 3) for each in (truth, scores))
     precision, recall, f1, counts = sklearn.precision_recall_fscore_support(truth, scores > 0, zero_division=np.nan)
     areas = sklearn.roc_auc_score(truth, scores, average=None)
-    assert ["2", str(counts[2]), "-", "0.0%", "0.0%", f"{areas[2]:.4f}"] in lines(report)
+    last, mean = (next(line for line in lines(report) if line[0] == first) for first in ("2", "mean"))
+    assert last[-5:] == [str(counts[2]), "-", "0.0%", "0.0%", f"{areas[2]:.4f}"]
+    macro = sklearn.precision_recall_fscore_support(truth, scores > 0, zero_division=np.nan, average="macro")[:3]
+    assert mean[-4:] == [*(f"{each:.1%}" for each in macro), f"{areas.mean():.4f}"]
     np.testing.assert_allclose([report.precision, report.recall, report.f1], [precision, recall, f1])
     np.testing.assert_array_equal(report.confusion, sklearn.multilabel_confusion_matrix(truth, scores > 0))
     np.testing.assert_allclose([report["auc"], *report.each["auc"]], [areas.mean(), *areas])
