@@ -10,6 +10,7 @@ from minidl.layers.losses import RegressionLoss
 from minidl.layers.metrics import ClassMetric
 from minidl.layers.normalization import Normalization
 from minidl.layers.recurrent import Recurrent
+from minidl.layers.scores import SummedLoss
 from minidl.layers.weighted import Weighted
 from minidl.other_names import CAFFE, MOCHA
 
@@ -114,7 +115,8 @@ FAMILIES = {
     "Preprocessing": ["preprocessing"],
     "Weights": ["weighted", "convolution"],
     "Sequences": ["recurrent", "attention", "transformer"],
-    "Pooling and resizing": ["pooling", "borders"],
+    "Pooling and resizing": ["pooling", "resizing", "borders"],
+    "Augmentation": ["augmentation"],
     "Normalisation and noise": ["normalization", "group_norm", "noise"],
     "Structure": ["block", "structure", "neurons"],
     "Losses": ["class_losses", "losses"],
@@ -125,6 +127,7 @@ SHARED = {
     Normalization: "Normalisation options",
     Recurrent: "Recurrent options",
     md.Loss: "Loss options",
+    SummedLoss: "Reduction options",
     ClassLoss: "Class loss options",
     RegressionLoss: "Regression options",
     ClassMetric: "Class metric options",

@@ -2,6 +2,7 @@
 
 from minidl.layers import initializers, neurons
 from minidl.layers.attention import Attention, Embedding, Positions
+from minidl.layers.augmentation import RandomAffine, RandomErase, RandomFlip, RandomIntensity
 from minidl.layers.base import Layer
 from minidl.layers.block import Block
 from minidl.layers.borders import Crop, Pad
@@ -24,6 +25,7 @@ from minidl.layers.normalization import LRN, BatchNorm, LayerNorm
 from minidl.layers.pooling import ChannelPooling, GlobalPooling, Pooling, Upsample
 from minidl.layers.preprocessing import Channels, FillMissing, Rescale, Standardize
 from minidl.layers.recurrent import GRU, LSTM, RNN
+from minidl.layers.resizing import Resize
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Loss, Metric
 from minidl.layers.structure import (
@@ -99,11 +101,16 @@ __all__ = [
     "Pooling",
     "Positions",
     "Power",
+    "RandomAffine",
+    "RandomErase",
+    "RandomFlip",
+    "RandomIntensity",
     "RandomMask",
     "RandomNormal",
     "Reduction",
     "Rescale",
     "Reshape",
+    "Resize",
     "Scale",
     "Scope",
     "Slice",

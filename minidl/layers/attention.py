@@ -45,7 +45,7 @@ class Attention(Layer):
             return ops.rearrange(ops.reshape(y, (ROWS, self.n_head, width // self.n_head, y.shape[2])), [0, 1, 3, 2])
 
         parts = heads(asking, 0), heads(memory, width), heads(memory, 2 * width)
-        y = attend(*parts, causal=self.causal, dropout=self.dropout * scope.training, uniform=scope.uniform)
+        y = attend(*parts, causal=self.causal, dropout=self.dropout * scope.noisy, uniform=scope.uniform)
         y = _projected(
             ops.reshape(ops.rearrange(y, [0, 1, 3, 2]), asking.shape),
             scope.parameter("out_weight", (width, width), Xavier(), decay_mult=1),

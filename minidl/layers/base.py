@@ -71,9 +71,13 @@ class Layer(Checked):
             """The tops, given a `Scope` and one blob for each bottom."""
             raise ConfigError("it has no method `forward(self, scope, x)`.")
 
+    def passes_on(self, bottom: int) -> bool:
+        """As `keeps_values`, for the bottom at this index alone."""
+        return self.keeps_values
+
     @property
     def consults(self) -> tuple[str, ...]:
-        """Blobs besides the bottoms whose shapes the layer needs."""
+        """Blobs that the layer needs besides the bottoms, such as for their shapes."""
         return ()
 
     def __str__(self) -> str:

@@ -5,14 +5,14 @@ from typing import Literal
 
 import numpy as np
 
-from minidl.errors import ShapeError, TooShort, WiringError
+from minidl.errors import ShapeError, TooShort
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.graph.sizes import capacity
 from minidl.layers.base import Layer
 from minidl.layers.fields import Margins, Number, Sizes
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import framed, last_axes, padded, per_axis, with_sizes
+from minidl.layers.spatial import alike, framed, last_axes, padded, per_axis, per_row, require_top_each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +39,8 @@ class Crop(Layer):
     def consults(self) -> tuple[str, ...]:
         return () if self.like is None else (self.like,)
 
-    def forward(self, scope: Scope, x: Blob, *alike: Blob) -> list[Blob]:
-        if len(self.tops) != 1 + len(alike):
-            raise WiringError(f"it has {1 + len(alike)} bottoms, and needs a name in `tops` for each.")
+    def forward(self, scope: Scope, x: Blob, *masks: Blob) -> list[Blob]:
+        require_top_each(self, x, *masks)
         first = -len(self.offset) if isinstance(self.offset, tuple) else 2
         size = scope.consulted[0][first:] if self.size is None else last_axes(x, "size", self.size)
         whole = x.shape[x.ndim - len(size) :]
@@ -56,23 +55,17 @@ class Crop(Layer):
         for each in spare:
             scope.require_size(each, "it is too short", least=0)
         if scope.training:  # otherwise a mask may be absent, and then its shape is stale
-            alike = tuple(with_sizes(scope, y, y.shape[: -len(size)] + whole) for y in alike)
-            if unlike := [y for y in alike if y.shape[-len(size) :] != whole]:
-                raise ShapeError(f"{describe(x.shape)} and {describe(unlike[0].shape)} cannot be cut alike.")
+            masks = tuple(alike(scope, mask, x, len(size)) for mask in masks)
 
         if scope.training and self.like is None and self.offset is None:
             starts = [ops.floor(scope.uniform((ROWS,)) * (n - k + 1)) for n, k in zip(whole, size, strict=True)]
-            tops = [_cut_each_row(y, starts, size) for y in (x, *alike)]
+            tops = [_cut_each_row(y, starts, size) for y in (x, *masks)]
         else:
-            tops = [_cut(y, None if self.offset is None else offset, size) for y in (x, *alike)]
+            tops = [_cut(y, None if self.offset is None else offset, size) for y in (x, *masks)]
         if scope.training and self.mirror:
             flipped = scope.uniform((ROWS,)) < 0.5
-            tops = [ops.where(_per_row(flipped, y), ops.flip(y, -1), y) for y in tops]
+            tops = [ops.where(per_row(flipped, y), ops.flip(y, -1), y) for y in tops]
         return tops
-
-
-def _per_row(values: Blob, like: Blob) -> Blob:
-    return ops.reshape(values, (ROWS, *[1] * (like.ndim - 1)))
 
 
 def _cut(x: Blob, offset: Shape | None, size: Shape) -> Blob:
@@ -83,7 +76,7 @@ def _cut(x: Blob, offset: Shape | None, size: Shape) -> Blob:
 def _cut_each_row(x: Blob, starts: list[Blob], size: Shape) -> Blob:
     for axis, (start, length) in enumerate(zip(starts, size, strict=True), start=x.ndim - len(size)):
         if length != x.shape[axis]:
-            x = ops.gather(x, _per_row(start, x) + np.arange(length).reshape(-1, *[1] * (x.ndim - axis - 1)), axis)
+            x = ops.gather(x, per_row(start, x) + np.arange(length).reshape(-1, *[1] * (x.ndim - axis - 1)), axis)
     return x
 
 

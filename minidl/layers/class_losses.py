@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from numbers import Real
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from minidl.graph.shapes import describe
 from minidl.layers.fields import Count, Fraction, Integer, NonNegative, Positive
 from minidl.layers.metrics import Confusion
 from minidl.layers.neurons import softplus
-from minidl.layers.scope import Scope
-from minidl.layers.scores import Loss, Metric, binary_labels, class_labels, matched, row_sum
+from minidl.layers.scope import Scope, channels_first
+from minidl.layers.scores import Loss, Metric, SummedLoss, binary_labels, class_labels, matched, row_sum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,27 +54,36 @@ class ClassLoss(Loss):
         return Confusion(name=self.name, bottoms=self.bottoms, ignore_label=self.ignore_label, threshold=threshold)
 
 
+def _require_weights(loss: Loss, argument: str, expected: str) -> None:
+    """A list of weights, or "balanced"."""
+    if isinstance(given := getattr(loss, argument), str | dict):
+        loss.require(argument, given == "balanced", expected)
+    else:
+        loss.require_numbers(argument)
+        weights = np.asarray(getattr(loss, argument))
+        loss.require(argument, weights.ndim == 1 and weights.min() >= 0 and weights.any(), expected)
+        loss.settle(argument, tuple(weights.tolist()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxLoss(ClassLoss):
     """The cross-entropy of the softmax of the scores: a weighted mean over rows and positions.
 
     `class_weights` is a list, or `"balanced"` for the inverse of each class's frequency in the training labels.
-    `smoothing` spreads that fraction of each label evenly over all the classes. It predicts probabilities.
+    `smoothing` spreads that fraction of each label evenly over all the classes. `focal` is the exponent γ of the focal
+    loss, which multiplies each class's term by `(1 - p) ** γ`, so that what is easy counts less. It predicts
+    probabilities.
     """
 
     class_weights: Sequence[float] | Literal["balanced"] | None = None
     smoothing: Fraction = 0.0
+    focal: NonNegative = 0.0
 
     def check(self) -> None:
         super().check()
-        expected = 'None, "balanced", or a list of numbers that are at least 0, one for each class'
-        if isinstance(self.class_weights, str | dict):
-            self.require("class_weights", self.class_weights == "balanced", expected)
-        elif self.class_weights is not None:
-            self.require_numbers("class_weights")
-            weights = np.asarray(self.class_weights)
-            self.require("class_weights", weights.ndim == 1 and weights.min() >= 0 and weights.any(), expected)
-            self.settle("class_weights", tuple(weights.tolist()))
+        if self.class_weights is not None:
+            expected = 'None, "balanced", or a list of numbers that are at least 0, one for each class'
+            _require_weights(self, "class_weights", expected)
 
     def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
         target, counts = self.targets(scope, scores, label)
@@ -82,6 +92,8 @@ class SoftmaxLoss(ClassLoss):
         if self.smoothing:
             even = counts * (self.smoothing / scores.shape[1])
             wanted = weights * (1 - self.smoothing) + (even if class_weights is None else even * class_weights)
+        if self.focal:  # a fractional power has no slope at 0
+            wanted = wanted * ops.maximum(1 - self.predict(scope, scores), 1e-12) ** self.focal
         return self.cross_entropy(scores, wanted), ops.sum(weights, 1, keepdims=True)
 
     def cross_entropy(self, scores: Blob, wanted: Blob) -> Blob:
@@ -117,20 +129,27 @@ class MultinomialLogisticLoss(SoftmaxLoss):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BinaryCrossEntropyLoss(ClassLoss):
+class BinaryCrossEntropyLoss(ClassLoss, SummedLoss):
     """The cross-entropy of the sigmoid of each score against its label, summed within a row and averaged over rows.
 
     Labels have the shape of the scores and are 0 or 1, or with `soft_labels=True` anything between.
-    `positive_weight` multiplies the loss of the ones. It predicts probabilities, and takes scores that have been
-    through no sigmoid, unlike Mocha's.
+    `positive_weight` multiplies the loss of the ones. It is a number, a list with one for each label along axis 1, or
+    `"balanced"` for each label's ratio of zeros to ones in the training data. It predicts probabilities, and takes
+    scores that have been through no sigmoid, unlike Mocha's.
     """
 
-    positive_weight: NonNegative = 1.0
+    positive_weight: float | Sequence[float] | Literal["balanced"] = 1.0
     soft_labels: bool = False
 
     def check(self) -> None:
         super().check()
         self.require("ignore_label", self.ignore_label is None or not self.soft_labels, "None with soft labels")
+        if isinstance(self.positive_weight, Real):
+            self.require_number("positive_weight", least=0)
+        else:
+            _require_weights(
+                self, "positive_weight", 'a number of at least 0, a list of one for each label, or "balanced"'
+            )
 
     def detail(self, scores: Shape) -> Metric | None:
         return None if self.soft_labels else super().detail(scores)
@@ -138,14 +157,26 @@ class BinaryCrossEntropyLoss(ClassLoss):
     def one_score_each(self, scores: Shape) -> bool:
         return True
 
-    def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob:
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob | tuple[Blob, Blob]:
         target, counts = (matched(label, scores, scope), 1) if self.soft_labels else self.targets(scope, scores, label)
-        yes = target * self.positive_weight
-        return row_sum(((1 - target + yes) * softplus(scores) - yes * scores) * counts)
+        yes = target * self._positive_weight(scope, target, counts)
+        return self.reduced((1 - target + yes) * softplus(scores) - yes * scores, counts)
+
+    def _positive_weight(self, scope: Scope, target: Blob, counts: Any) -> Any:
+        keep = (1,) if channels_first(target) else ()
+        if self.positive_weight == "balanced":
+            ones = scope.measure("share", "mean", target, keep)
+            zeros = scope.measure("other_share", "mean", counts - target, keep)
+            return ops.where(ones * zeros > 0, zeros, 1) / ops.where(ones * zeros > 0, ones, 1)
+        if not isinstance(self.positive_weight, tuple):
+            return self.positive_weight
+        if len(self.positive_weight) != (count := target.shape[1] if keep else 1):
+            raise ShapeError(f"positive_weight has {len(self.positive_weight)} numbers, for scores of {count} labels.")
+        return np.reshape(self.positive_weight, (-1, *[1] * (target.ndim - 2)))
 
 
 @dataclass(frozen=True, kw_only=True)
-class HingeLoss(ClassLoss):
+class HingeLoss(ClassLoss, SummedLoss):
     """`max(0, 1 - sign * score) ** norm`, summed within a row and averaged over rows, as in Caffe.
 
     The sign is +1 for the right class and -1 for the others. One score stands for two classes. It predicts scores.
@@ -158,9 +189,9 @@ class HingeLoss(ClassLoss):
     def one_score_each(self, scores: Shape) -> bool:
         return scores[1:2] in ((), (1,))
 
-    def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob:
+    def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob | tuple[Blob, Blob]:
         target, counts = self.targets(scope, scores, label)
-        return row_sum(ops.relu(1 - (2 * target - 1) * scores) ** self.norm * counts)
+        return self.reduced(ops.relu(1 - (2 * target - 1) * scores) ** self.norm, counts)
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         return inputs[0]
@@ -171,19 +202,25 @@ class DiceLoss(ClassLoss):
     """`1 - (2 Σpt + smooth) / (Σp + Σt + smooth)` over each row's positions, averaged over classes and rows.
 
     `p` is the softmax of the scores, or the sigmoid where there is one channel, and is what it predicts.
+    `background=False` leaves the first of several channels out of the mean. Masks that may overlap, one for each
+    channel, get a sigmoid each: that is `multilabel=True`, which the net sets itself if its masks are not one-hot, or
+    a binary loss reads them too.
     """
 
     smooth: Positive = 1.0
+    background: bool = True
+    multilabel: bool = False
 
     def one_score_each(self, scores: Shape) -> bool:
-        return scores[1:2] == (1,)
+        return self.multilabel or scores[1:2] == (1,)
 
     def forward(self, scope: Scope, scores: Blob, label: Blob) -> Blob:
         if scores.ndim < 3:
             raise ShapeError(f"it needs scores of shape (rows, classes, *spatial), not {describe(scores.shape)}.")
         target, counts = self.targets(scope, scores, label)
         p, space = self.predict(scope, scores) * counts, range(2, scores.ndim)
-        return 1 - (2 * ops.sum(p * target, space) + self.smooth) / (ops.sum(p + target, space) + self.smooth)
+        losses = 1 - (2 * ops.sum(p * target, space) + self.smooth) / (ops.sum(p + target, space) + self.smooth)
+        return losses if self.background or scores.shape[1] == 1 else losses[:, 1:]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Losses for values. Each is summed within a row and averaged over rows."""
+"""Losses for values."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from minidl.layers.fields import NonNegative, Positive
 from minidl.layers.metrics import Fit
 from minidl.layers.neurons import safe_sqrt
 from minidl.layers.scope import Scope, channels_first
-from minidl.layers.scores import Loss, Metric, binary_labels, matched, row_sum
+from minidl.layers.scores import Loss, Metric, SummedLoss, binary_labels, matched, row_sum
 
 
 @dataclass(frozen=True, kw_only=True)
-class RegressionLoss(Loss):
+class RegressionLoss(SummedLoss):
     """A loss of `bottoms=[prediction, target]`.
 
     With `standardize=True` the net learns the target's standardized channels, and predicts in the target's own units.
@@ -30,9 +30,10 @@ class RegressionLoss(Loss):
             mean, deviation = _units(scope, target)
             target = (target - mean) / deviation
         if not self.skip_missing:
-            return row_sum(self.penalty(prediction - target))
+            return self.reduced(self.penalty(prediction - target))
         present = ops.equal(target, target)
-        return row_sum(self.penalty(ops.where(present, prediction - target, 0))), row_sum(present) > 0
+        total, count = row_sum(self.penalty(ops.where(present, prediction - target, 0))), row_sum(present)
+        return total, count > 0 if self.reduction == "sum" else count
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         if not self.standardize:
@@ -77,15 +78,15 @@ class HuberLoss(RegressionLoss):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GaussianKLLoss(Loss):
+class GaussianKLLoss(SummedLoss):
     """The divergence of `bottoms=[mean, log_variance]` from the standard normal, averaged over rows.
 
     That is `Σ (mean² + variance - 1 - log_variance) / 2`. It predicts the mean.
     """
 
-    def forward(self, scope: Scope, mean: Blob, log_variance: Blob) -> Blob:
+    def forward(self, scope: Scope, mean: Blob, log_variance: Blob) -> Blob | tuple[Blob, Blob]:
         log_variance = matched(log_variance, mean, scope)
-        return 0.5 * row_sum(mean * mean + ops.exp(log_variance) - 1 - log_variance)
+        return self.reduced(0.5 * (mean * mean + ops.exp(log_variance) - 1 - log_variance))
 
 
 @dataclass(frozen=True, kw_only=True)

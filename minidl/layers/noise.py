@@ -20,7 +20,7 @@ class RandomMask(Layer):
         return x.shape
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        if not (scope.training and self.ratio):
+        if not (scope.noisy and self.ratio):
             return x
         threshold = round(self.ratio * 2**24) / 2**24  # exact in float32, so that every backend drops the same values
         return x * (scope.uniform(self.mask_shape(x)) >= threshold)
@@ -39,7 +39,7 @@ class Dropout(RandomMask):
         return x.shape if self.over == "values" else x.shape[:2] + (1,) * (x.ndim - 2)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        return super().forward(scope, x) * (1 / (1 - self.ratio)) if scope.training else x
+        return super().forward(scope, x) * (1 / (1 - self.ratio)) if scope.noisy else x
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,4 +52,4 @@ class RandomNormal(Layer):
 
     def forward(self, scope: Scope) -> Blob:
         shape = (ROWS, *per_axis(self.shape, 1))
-        return scope.normal(shape) * self.std + self.mean if scope.training else ops.full(shape, self.mean)
+        return scope.normal(shape) * self.std + self.mean if scope.noisy else ops.full(shape, self.mean)

@@ -70,6 +70,7 @@ class Scope:
     layer: Layer
     registry: Registry
     training: bool = False
+    sampling: bool = False  # `predict` was asked for random draws
     frozen: bool = False  # the solver holds this layer still
     channel_axis: Callable[[Blob], int | None] = channels_first  # in raw data, where the next convolution reads them
     labels_checked: bool = False  # the last bottom comes from a data layer, which refuses labels out of range
@@ -78,6 +79,11 @@ class Scope:
     consulted: Sequence[Shape] = ()  # of the blobs in `layer.consults`
     _draws: int = 0
     _states: dict[Blob, str] = field(default_factory=dict)
+
+    @property
+    def noisy(self) -> bool:
+        """Whether dropout and noise are on."""
+        return self.training or self.sampling
 
     def parameter(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from minidl.graph.sizes import Size, sizes_in
 from minidl.layers.base import Layer
 from minidl.layers.fields import Number
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import with_sizes
+from minidl.layers.spatial import per_row, with_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +46,18 @@ class Loss(Score):
 
     `evaluate` reports each loss before its `weight`. A loss's top is what it predicts. `forward` gives the loss of
     each row or position, of which the mean is taken; for a weighted mean, it gives weighted losses and their weights.
+
+    One more bottom, as in `bottoms=["scores", "label", "importance"]`, holds a weight of at least 0 for each row. The
+    score, and the loss of each batch, is then the weighted mean. A loss with a value for each position also takes a
+    weight for each. `row_weights` names that blob too, for a loss of your own whose number of bottoms is open.
     """
 
     weight: Number = 1.0
+    row_weights: str | None = None
+
+    @property
+    def consults(self) -> tuple[str, ...]:
+        return () if self.row_weights is None else (self.row_weights,)
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         """What `net.predict` returns, from all the bottoms but the last, which is the target."""
@@ -57,6 +66,21 @@ class Loss(Score):
     def classify(self, predictions: np.ndarray) -> np.ndarray | None:
         """The index of the class for each row or position; None if this loss has no classes."""
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummedLoss(Loss):
+    """A loss with several values in a row. `reduction="sum"` adds them up within each row, and averages over rows.
+
+    `"mean"` averages over all the values that count, as PyTorch does, so that the loss does not grow with the row.
+    """
+
+    reduction: Literal["sum", "mean"] = "sum"
+
+    def reduced(self, losses: Blob, counts: Blob | float = 1) -> Any:
+        """`counts` is 0 for each value that is left out, and else 1."""
+        total = row_sum(losses * counts)
+        return total if self.reduction == "sum" else (total, row_sum(ops.broadcast(counts, losses.shape)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +130,16 @@ def _pooling_hint(scores: Blob) -> str:
 
 def row_sum(x: Blob) -> Blob:
     return ops.sum(x, range(1, x.ndim))
+
+
+def weighted(scope: Scope, terms: Sequence[Blob], weights: Blob) -> tuple[Blob, Blob]:
+    """What a loss's `forward` gave, with a weight for each row or for each of its values."""
+    losses, counts = terms if len(terms) > 1 else (terms[0], ops.full(terms[0].shape, 1))
+    if same_rows(weights.shape, (ROWS,)):
+        return losses * per_row(weights, losses), counts * per_row(weights, counts)
+    if counts.shape != losses.shape or (fitted := _fitted(scope, weights, losses.shape)) is None:
+        raise ShapeError(f"its last bottom must hold one weight for each row, and is {describe(weights.shape)}.")
+    return losses * fitted, counts * fitted
 
 
 def class_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = None) -> Blob:

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minidl.errors import ShapeError, TooShort
-from minidl.graph import Blob, Shape, Window, ops
+from minidl.errors import ShapeError, TooShort, WiringError
+from minidl.graph import ROWS, Blob, Shape, Window, ops
+from minidl.graph.blob import length
 from minidl.graph.primitives import Slice
 from minidl.graph.shapes import capacities, ceil_div, describe
 from minidl.graph.sizes import Size, capacity, greater, sizes_in
@@ -18,7 +19,7 @@ Rounding = Literal["ceil", "floor", "caffe"]
 MAX_RANK = 3
 
 
-def per_axis(sizes: Sizes, rank: int) -> tuple[int, ...]:
+def per_axis(sizes: Any, rank: int) -> tuple[Any, ...]:
     return sizes if isinstance(sizes, tuple) else (sizes,) * rank
 
 
@@ -69,6 +70,31 @@ def places(x: Blob, axis: int) -> Any:
     if isinstance(x.shape[axis], Size):
         return ops.positions(x, axis)
     return np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
+
+
+def cells(x: Blob, axis: int) -> Any:
+    """The size of an axis, for any arithmetic: a number, or if it varies a blob with each row's own."""
+    return length(size, x.ndim) if isinstance(size := x.shape[axis], Size) else size
+
+
+def per_row(values: Blob, like: Blob) -> Blob:
+    return ops.reshape(values, (ROWS, *[1] * (like.ndim - 1)))
+
+
+def require_top_each(layer: Layer, *bottoms: Blob) -> None:
+    if len(layer.tops) != len(bottoms):
+        raise WiringError(f"it has {len(bottoms)} bottoms, and needs a name in `tops` for each.")
+
+
+def alike(scope: Scope, mask: Blob, x: Blob, rank: int) -> Blob:
+    """`mask`, whose last `rank` axes must be those of `x`."""
+    mask = with_sizes(scope, mask, mask.shape[:-rank] + x.shape[-rank:])
+    if mask.shape[-rank:] != x.shape[-rank:]:
+        raise ShapeError(
+            f"{describe(x.shape)} and {describe(mask.shape)} cannot be moved alike, since their last axes differ. "
+            "A label for the whole row needs no moving: leave it out of the bottoms."
+        )
+    return mask
 
 
 def with_sizes(scope: Scope, x: Blob, shape: Shape, apart: int | None = None, fix: str = "") -> Blob:

@@ -5,5 +5,6 @@ from minidl.models.eegnet import EEGNet
 from minidl.models.inception import InceptionTime
 from minidl.models.resnet import ResNet
 from minidl.models.tcn import TCN
+from minidl.models.unet import UNet
 
-__all__ = ["FCN", "MLP", "TCN", "EEGNet", "InceptionTime", "ResNet"]
+__all__ = ["FCN", "MLP", "TCN", "EEGNet", "InceptionTime", "ResNet", "UNet"]

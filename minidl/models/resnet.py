@@ -15,20 +15,25 @@ class ResNet(Architecture):
     """For signals, images or volumes (`rank` 1, 2 or 3) of any size: four stages of residual blocks, and the mean.
 
     The stages have 1, 2, 4 and 8 times `n_filter` filters. From `depth=50` on the blocks are bottlenecks, with the
-    stride in their middle, as in torchvision.
+    stride in their middle, as in torchvision. The stem quarters each axis. For images of up to about 64 pixels a side,
+    `small=True` takes the paper's stem for CIFAR instead, which keeps their size.
     """
 
     rank: Literal[1, 2, 3] = 2
     depth: Literal[18, 34, 50, 101, 152] = 18
     n_filter: Count = 64
+    small: bool = False
 
     def check(self) -> None:
         super().check()
         self.require_whole("rank", "depth")
 
     def parts(self) -> list[Layer]:
-        layers = self._normed("stem", self.n_filter, 7, stride=2)
-        layers.append(Pooling(name="pool", kernel=(3,) * self.rank, stride=2, pad=1, rounding="floor"))
+        if self.small:
+            layers = self._normed("stem", self.n_filter, 3)
+        else:
+            layers = self._normed("stem", self.n_filter, 7, stride=2)
+            layers.append(Pooling(name="pool", kernel=(3,) * self.rank, stride=2, pad=1, rounding="floor"))
         for stage, count in enumerate(_BLOCKS[self.depth]):
             width = self.n_filter * 2**stage
             first = self._residual(width, stride=2 if stage else 1, projected=stage > 0 or self.depth >= 50)

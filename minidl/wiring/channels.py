@@ -21,6 +21,7 @@ from minidl.layers.data import DataLayer
 from minidl.layers.pooling import ChannelPooling, Pooling, Upsample
 from minidl.layers.preprocessing import Channels
 from minidl.layers.recurrent import Recurrent
+from minidl.layers.resizing import Resize
 from minidl.layers.scope import channels_first
 from minidl.layers.scores import Score
 from minidl.layers.spatial import MAX_RANK, Sliding, per_axis
@@ -28,7 +29,7 @@ from minidl.layers.structure import Permute, Reduction, Reshape
 
 Axis = int | Literal["unknown"] | None  # None: all of a row is one channel
 
-_SPATIAL_ARGUMENTS = {Sliding: "kernel", Crop: "size", Pad: "pad", Upsample: "factor"}
+_SPATIAL_ARGUMENTS = {Sliding: "kernel", Crop: "size", Resize: "size", Pad: "pad", Upsample: "factor"}
 _ON_SEQUENCES = Recurrent | Attention | Positions
 
 

@@ -16,10 +16,10 @@ from minidl.graph.sizes import VariableSizeError
 from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.scope import Parameter, Registry, Scope
-from minidl.layers.scores import Loss, Metric, Score
+from minidl.layers.scores import Loss, Metric, Score, weighted
 from minidl.text import shortened
 from minidl.wiring.channels import ChannelPass
-from minidl.wiring.labels import Classes, forward_encoded, layers_on_labels, merged, passed_on
+from minidl.wiring.labels import Classes, forward_encoded, layers_on_labels, merged, needs_encoding, passed_on
 
 MOST_ROW_VALUES = 2**31
 _ONE_SIZE = "To give all rows one size, put md.GlobalPooling() or md.Crop(size=…) before that layer."
@@ -57,6 +57,7 @@ def wire(
     seed: int = 0,
     *,
     training: bool = False,
+    sampling: bool = False,
     frozen: Collection[str] = (),
     batch_size: int | None = None,
     classes: Classes = None,
@@ -67,6 +68,7 @@ def wire(
 ) -> Graph:
     """The graph of arranged `layers`, given the shape of one row of each of the data's tops.
 
+    With `sampling`, dropout and noise are on outside training.
     With `only`, it has just those layers and is for predicting: losses do not read their targets.
     `at_top(name, blob)` may replace a top. `parameters` has those of the layers left out, which others may be tied to.
     Shapes may hold sizes that vary. Then a layer that cannot honour them raises `VariableSizeError`.
@@ -76,7 +78,7 @@ def wire(
 
     def wired(on_labels: Mapping[str, Labels], tokens: dict[str, int]) -> "_Wiring":
         graph = Graph(seed, batch_size, frozen=frozen, tokens=tokens, outside=parameters or {})
-        wiring = _Wiring(graph, channels, on_labels, training, only is not None, at_top)
+        wiring = _Wiring(graph, channels, on_labels, training, sampling, only is not None, at_top)
         for layer in layers if only is None else only:
             with made_by(Origin(layer.name)), _blaming(layer, graph.blobs):
                 if isinstance(layer, DataLayer):
@@ -122,6 +124,7 @@ class _Wiring:
     channels: ChannelPass
     on_labels: Mapping[str, Labels]  # from `layers_on_labels`
     training: bool
+    sampling: bool
     predicting: bool
     at_top: Callable[[str, Blob], Blob] | None
     read_as_labels: list[tuple[str, Labels]] = field(default_factory=list)
@@ -145,7 +148,7 @@ class _Wiring:
             raise WiringError(f"it gives {len(tops)} blobs, but has tops={list(layer.tops)}. Name one top for each.")
         for name, top in zip(layer.tops, tops, strict=True):
             self._bind(name, self.at_top(name, top) if self.at_top else top)
-        if layer.keeps_values or layer.name in self.on_labels:
+        if layer.name in self.on_labels or not needs_encoding(layer):
             sources |= {top: sources[bottom] for bottom, top in passed_on(layer, sources)}
 
     def _bind(self, name: str, blob: Blob) -> None:
@@ -159,6 +162,7 @@ class _Wiring:
             layer,
             self.graph,
             training=self.training,
+            sampling=self.sampling,
             frozen=layer.name in self.graph.frozen,
             channel_axis=partial(self.channels.axis, layer),
             labels_checked=bool(layer.bottoms) and layer.bottoms[-1] in sources,
@@ -192,7 +196,10 @@ class _Wiring:
         bottoms = [self.graph.blobs[name] for name in layer.bottoms]
         if isinstance(layer, Metric) and layer.reads_prediction:
             bottoms[0] = self._predictions.get(tuple(layer.bottoms), bottoms[0])
-        return Scoring(layer, _blobs(layer.forward(scope, *bottoms)))
+        terms = _blobs(layer.forward(scope, *bottoms))
+        if isinstance(layer, Loss) and layer.row_weights:
+            terms = weighted(scope, terms, self.graph.blobs[layer.row_weights])
+        return Scoring(layer, terms)
 
     def _note_labels(self, layer: Layer, wanted: Labels) -> None:
         graph, blob = self.graph, layer.bottoms[-1]

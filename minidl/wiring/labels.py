@@ -41,12 +41,16 @@ def merged(first: Labels, later: Labels, top: str) -> Labels:
 
 def passed_on(layer: Layer, sources: Mapping[str, str]) -> list[tuple[str, str]]:
     """Each bottom whose values reach a top unchanged, with that top. `sources` has the data's top for each blob."""
-    if layer.keeps_values:
-        return [pair for pair in zip(layer.bottoms, layer.tops, strict=False) if pair[0] in sources]
+    if not needs_encoding(layer):
+        pairs = enumerate(zip(layer.bottoms, layer.tops, strict=False))
+        return [pair for index, pair in pairs if layer.passes_on(index) and pair[0] in sources]
     tops = {sources.get(bottom) for bottom in layer.bottoms}
-    if len(tops) == 1 and None not in tops and (_takes_maximum(layer) or _copies(layer)):
-        return list(product(layer.bottoms, layer.tops))
-    return []
+    return list(product(layer.bottoms, layer.tops)) if len(tops) == 1 and None not in tops else []
+
+
+def needs_encoding(layer: Layer) -> bool:
+    """Whether it passes labels on only through `forward_encoded`."""
+    return not layer.keeps_values and (_takes_maximum(layer) or _copies(layer))
 
 
 def layers_on_labels(
@@ -68,7 +72,7 @@ def layers_on_labels(
     for layer in reversed(layers):
         if bottoms := [bottom for bottom, top in passed_on(layer, sources) if top in carrying]:
             carrying.update(bottoms)
-            on_path[sources[bottoms[0]]] += [] if layer.keeps_values else [layer]
+            on_path[sources[bottoms[0]]] += [layer] * needs_encoding(layer)
 
     found: dict[str, Labels] = {}
     for top, path in on_path.items():

@@ -7,7 +7,7 @@ from minidl.errors import WiringError, did_you_mean
 from minidl.layers.base import Layer, Phase
 from minidl.layers.block import Block, BlockEnd, changed, named, with_blobs
 from minidl.layers.data import DataLayer
-from minidl.layers.scores import Metric, Score
+from minidl.layers.scores import Loss, Metric, Score
 from minidl.text import brief
 
 
@@ -121,6 +121,10 @@ def _with_bottoms(layer: Layer, before: Layer | None) -> Layer:
             reason = f"{before} before it gives a score" if before else "no layer comes before it"
             raise WiringError(f"{layer} has no `bottoms`, and {reason}. Name its input: bottoms=[…].")
         layer = changed(layer, bottoms=tuple(before.tops[:1]))
+    if isinstance(layer, Loss) and layer.row_weights is None and not any_more:
+        fix = " One more may follow, with a weight for each row."
+        if len(layer.bottoms) == most + 1:  # from here on, a loss's last bottom is its target
+            layer = changed(layer, bottoms=layer.bottoms[:-1], row_weights=layer.bottoms[-1])
     count = len(layer.bottoms)
     if count < max(len(names), any_more) or (count > most and not any_more):
         wanted = ", ".join(names + ["…"] * any_more)
