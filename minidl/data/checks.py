@@ -47,7 +47,9 @@ def missing(values: np.ndarray, nan_is_fine: bool = False) -> np.ndarray:
         return np.zeros(values.shape, bool)
     if values.dtype == np.float64:
         largest = np.finfo(np.float32).max
-        return abs(values) > largest if nan_is_fine else ~(abs(values) <= largest)
+        return (
+            (values > largest) | (values < -largest) if nan_is_fine else ~((values <= largest) & (values >= -largest))
+        )
     if nan_is_fine:
         return np.isinf(values)
     return np.logical_not(finite := np.isfinite(values), out=finite)

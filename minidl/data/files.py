@@ -66,7 +66,10 @@ def _matches(name: str) -> list[Path]:
         return [Path(name)]
     if os.path.isdir(name):  # noqa: PTH112
         pattern = str(Path(name, "*.h5"))
-        raise DataError(f"{shown(name)} is a folder. To read the HDF5 files in it, give a glob such as {pattern!r}.")
+        raise DataError(
+            f"{shown(name)} is a folder. To read the HDF5 files in it, give a glob such as {pattern!r}. If it holds "
+            'images or sound, pack it first: md.pack(folder, "data.h5").'
+        )
     if not glob.has_magic(name) or "\0" in name:
         raise DataError(f"{shown(name)} does not exist, or is not a file.{_hint(Path(name))}")
     if found := sorted(filter(_is_file, glob.glob(name, recursive=True))):  # noqa: PTH207

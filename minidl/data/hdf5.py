@@ -47,6 +47,8 @@ class DatasetPart(Part):
         if has_attributes and (objection := foreign.objection(dataset)):
             raise DataError(f"{name} {objection}.")
         self.dataset, self.origin = dataset, dataset.id
+        if has_attributes and isinstance(packed := dataset.attrs.get("packed"), str):
+            self.packed = packed
         if holds_rows(dataset):
             is_group = isinstance(dataset, h5py.Group)
             self._rows = rows = GroupOfRows(name, dataset, reverse) if is_group else VariableLength(name, dataset)

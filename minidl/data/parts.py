@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -11,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from minidl import system
 from minidl.data import ragged
 from minidl.data.netcdf import Coding
 from minidl.data.ragged import RAGGED
@@ -35,6 +35,7 @@ class Part(ABC):
     unwritten: Sequence[range] = ()  # rows that have room in the storage, but no values
     fill: Any = 0  # what storage that was set aside holds until it is written
     names: Names | None = None
+    packed: str | None = None  # how `pack` read the files that these rows come from
     codings: Sequence[Coding | None] = ()  # one for all rows, or one for each if they are stored at their own sizes
     sizes: np.ndarray | None = None
     padded, cut_axis = False, 0
@@ -290,7 +291,7 @@ def read_raw(part: Part, file: IO[bytes], offset: int, start: int, out: np.ndarr
     room = stored.reshape(-1).view(np.uint8).data
     offset += start * math.prod(part.shape[1:]) * part.dtype.itemsize
     while room:
-        if not (count := os.preadv(file.fileno(), [room], offset)):  # by offset: forked processes share a position
+        if not (count := system.read_at(file, room, offset)):
             raise DataError(f"{part.name} ends before row {start + len(out) - 1}: the file has been cut short.")
         room, offset = room[count:], offset + count
     if stored is not out:

@@ -40,6 +40,7 @@ class Pipeline:
         self.missing: Collection[str] = ()  # the tops that may hold NaN
         self.tokens: Mapping[str, int] = {}  # by top, how many there are
         self.conditions: Sequence[Condition] = ()
+        self.borrows = False  # whether a single row in memory is read as a view, in its stored type
         self.format_1 = False  # for a run that began then: rows are checked before the transform, and little else is
         sizes = self.stored_sizes()
         self.prepared_shapes = {top: column.shape for top, column in columns.items()}
@@ -63,7 +64,13 @@ class Pipeline:
         return sum(column.size for column in self.columns.values())
 
     def read(self, numbers: np.ndarray) -> Arrays:
-        return {top: column.take(numbers) for top, column in self.columns.items()}
+        def rows(column: Column) -> np.ndarray:
+            array = column.in_memory() if self.borrows and len(numbers) == 1 and not self.transform else None
+            if array is None or array.dtype.kind not in "biuf" or array.shape[1:] != column.shape or column.size == 1:
+                return column.take(numbers)
+            return array[numbers[0] : numbers[0] + 1]
+
+        return {top: rows(column) for top, column in self.columns.items()}
 
     def prepare(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> tuple[Arrays, Bad | None]:
         """The rows after any transform, and those that are bad then.

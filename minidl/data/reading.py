@@ -16,6 +16,7 @@ class Reading:
     decode: bool | None = True  # None for a model of format 1, which reads stored values whatever a layer says
     columns: Mapping[str, Names] = field(default_factory=dict)  # by top
     sizes: Mapping[str, str] = field(default_factory=dict)  # by top, the dataset or key with the sizes of padded rows
+    packed: Mapping[str, str] = field(default_factory=dict)  # by top, how `pack` read its raw files
     reshaped: Mapping[str, Names] = field(default_factory=dict)  # the columns of tops that a transform reshapes
     split: tuple[Path, ...] = ()  # the files of which the layer uses only some rows
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.data import packed
 from minidl.data.arrays import as_part, refuse_generator
 from minidl.data.column import Column, Conversion
 from minidl.data.dataset import Dataset
@@ -64,7 +65,8 @@ def from_hdf5(
         _line_up(list(parts.values()), "Leave out matlab=True." if matlab else "Give the data layer matlab=True.")
     columns = {top: Column([parts[top] for parts in shards], Conversion(names.get(top), decode)) for top in tops}
     split = () if options.get("rows") is None else tuple(file.resolve() for file in files)
-    reading = Reading(paths, matlab, decode, sizes=sizes, split=split)
+    packing = packed.agreed(shards, [each.packed for each in like])
+    reading = Reading(paths, matlab, decode, sizes=sizes, packed=packing, split=split)
     return Dataset(columns, source_name(source), reading, lists=lists, **options)
 
 

@@ -1,7 +1,7 @@
 """The layers where rows enter a net."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from minidl.data.arrays import refuse_generator
 from minidl.data.sources import is_source
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers.base import Layer, Phase
-from minidl.layers.fields import Count
+from minidl.layers.fields import Count, Fraction
 from minidl.text import brief
 
 
@@ -56,12 +56,21 @@ class BatchedData(DataLayer):
     transform: Transform | None = None
     on_bad_row: Literal["raise", "skip"] = "raise"
     sizes: Mapping[str, Any] | None = field(default=None, repr=False)
+    patch: Sequence[int] | None = None
+    foreground: Fraction = 0
 
     def check(self) -> None:
         super().check()
         self.require("transform", self.transform is None or callable(self.transform), "a function f(batch, rng)")
         self.require("sizes", isinstance(self.sizes, Mapping | None), 'a dict by top, such as {"data": "n_samples"}')
         self._require_tops("sizes")
+        if (patch := self.patch) is not None:
+            valid = (
+                (isinstance(patch, list | tuple) or np.ndim(patch) == 1) and len(patch) and all(map(is_whole, patch))
+            )
+            self.require("patch", valid, "a size for each spatial axis, such as (64, 64, 64), or (1000,) for signals")
+            self.settle("patch", tuple(map(int, patch)))
+        self.require("foreground", self.patch or not self.foreground, "left out unless there is a patch")
         self.settle("shuffle", bool(self.shuffle))
         if isinstance(self.rows, list | np.ndarray):
             self.settle("rows", self.rows.copy())  # a loop over folds may go on to change its own
@@ -84,6 +93,10 @@ class BatchedData(DataLayer):
             transform=self.transform,
             skip_bad_rows=self.on_bad_row == "skip",
         )
+
+    def training_dataset(self, channels_last: Collection[str] = ()) -> Dataset:
+        """The rows as training takes them: with `patch`, a box of each."""
+        return self.dataset()
 
     def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
         raise NotImplementedError

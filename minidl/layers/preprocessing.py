@@ -115,3 +115,12 @@ class Channels(Layer):
         if x.ndim < 2:
             raise ShapeError(f"{describe(x.shape)} has no axis for channels. Write axis=None to add one.")
         return x if self.axis == 1 else ops.rearrange(x, [0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+def tops_with_channels_last(layers: Sequence[Layer]) -> set[str]:
+    """The blobs that reach a `Channels(axis=-1)`, and so have their spatial axes before their last."""
+    found: set[str] = set()
+    for layer in reversed(layers):
+        if (isinstance(layer, Channels) and layer.axis == -1) or found.intersection(layer.tops[:1]):
+            found.update(layer.bottoms[:1])
+    return found

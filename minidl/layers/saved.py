@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from minidl.arguments import is_whole
 from minidl.data import Reading, ragged
 from minidl.graph.shapes import Shape, capacities
 from minidl.graph.sizes import Size, varying
@@ -20,6 +21,8 @@ class SavedData(DataLayer):
     decode: bool | None = None  # None in format 1, which read stored values as they were
     columns: Mapping[str, tuple[str, ...]] | None = None  # their names, by top
     sizes: Mapping[str, str] | None = None
+    packed: Mapping[str, str] | None = None
+    patch: tuple[int, ...] | None = None
     symbols: Mapping[str, tuple[str | None, ...]] | None = None  # by top, the feed of each axis that varies
 
     @classmethod
@@ -35,6 +38,8 @@ class SavedData(DataLayer):
             decode=reading.decode,
             columns={top: names for top, names in reading.columns.items() if top in layer.tops} or None,
             sizes=dict(reading.sizes) or None,
+            packed=dict(reading.packed) or None,
+            patch=getattr(layer, "patch", None),
             symbols={
                 top: tuple(ragged.name_of(size) if isinstance(size, Size) else None for size in shapes[top])
                 for top in layer.tops
@@ -45,7 +50,7 @@ class SavedData(DataLayer):
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.datasets, self.matlab, self.decode, self.columns or {}, self.sizes or {})
+        return Reading(self.datasets, self.matlab, self.decode, self.columns or {}, self.sizes or {}, self.packed or {})
 
     @property
     def row_shapes(self) -> dict[str, Shape]:
@@ -63,6 +68,8 @@ class SavedData(DataLayer):
         self.require("shapes", valid, "one shape for each top")
         named = all(isinstance(name, str) for names in (self.columns or {}).values() for name in names)
         self.require("columns", named, "names by top")
+        self.require("packed", all(isinstance(text, str) for text in (self.packed or {}).values()), "text by top")
+        self.require("patch", all(map(is_whole, self.patch or ())), "a size for each spatial axis")
         ranks = dict(zip(self.tops, map(len, self.shapes), strict=True))
         valid = all(len(names) == ranks.get(top) for top, names in (self.symbols or {}).items())
         self.require("symbols", valid, "an entry for each axis, by top")

@@ -18,7 +18,7 @@ from minidl.graph.shapes import capacities, describe, row_size
 from minidl.graph.sizes import VariableSizeError
 from minidl.layers import Crop, InnerProduct, Layer
 from minidl.layers.data import BatchedData, DataLayer, Input
-from minidl.layers.preprocessing import tops_with_missing
+from minidl.layers.preprocessing import tops_with_channels_last, tops_with_missing
 from minidl.layers.saved import SavedData
 from minidl.layers.scores import Score, same_rows
 from minidl.layers.spatial import Sliding
@@ -41,10 +41,12 @@ class Phase:
         self._datasets: dict[str, Dataset] = {}  # by data layer
         for source in self._sources:
             if isinstance(source, BatchedData):
-                if first and any(source is each for each in first._sources):
+                if first is None:
+                    dataset = source.training_dataset(tops_with_channels_last(layers))
+                elif any(source is each for each in first._sources) and not (source.patch and source.phase is None):
                     dataset = first._datasets[source.name]
                 else:
-                    dataset = source.dataset(like=first.all_readings if first else ())
+                    dataset = source.dataset(like=first.all_readings)
                 self._datasets[source.name], self.readings[source.name] = dataset, dataset.reading
                 self.shapes |= dataset.shapes
             elif isinstance(source, SavedData):
