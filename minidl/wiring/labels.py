@@ -72,7 +72,7 @@ def layers_on_labels(
     for layer in reversed(layers):
         if bottoms := [bottom for bottom, top in passed_on(layer, sources) if top in carrying]:
             carrying.update(bottoms)
-            on_path[sources[bottoms[0]]] += [layer] * needs_encoding(layer)
+            on_path[sources[bottoms[0]]] += [layer] if needs_encoding(layer) else []
 
     found: dict[str, Labels] = {}
     for top, path in on_path.items():
