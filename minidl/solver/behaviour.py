@@ -13,7 +13,8 @@ from minidl.layers.initializers import Draws
 from minidl.layers.scope import Parameter
 from minidl.snapshots.description import describe, has_own_code
 from minidl.snapshots.probes import PROBED_VALUES, Probes, has_code, real_values, sketch
-from minidl.solver.schedules import as_schedule
+from minidl.solver.methods import Method
+from minidl.solver.schedules import Schedule
 from minidl.solver.step import Recipe, TrainingStep
 from minidl.wiring import Graph
 
@@ -22,7 +23,9 @@ Arrays = Mapping[str, np.ndarray]
 TRANSFORM = "the transform (of {!r})"
 
 
-def behaviour(recipe: Recipe, layers: Sequence[Layer], sample: Arrays, row_values: int, figures: Arrays) -> Probes:
+def behaviour(
+    recipe: Recipe, schedule: Schedule, layers: Sequence[Layer], sample: Arrays, row_values: int, figures: Arrays
+) -> Probes:
     """`sample` has been transformed. Of `figures`, only the measured parameters are read."""
     found = {TRANSFORM.format(top): sketch(rows) for top, rows in sample.items()}
     graph, own = recipe.graph, list(filter(has_code, layers))
@@ -40,7 +43,7 @@ def behaviour(recipe: Recipe, layers: Sequence[Layer], sample: Arrays, row_value
         results = program.run({top: each[None] for top, each in feeds.items()}, 1, rows)
         found |= {name: sketch(real_values(y[0], tops[name], feeds)) for name, y in results.items()}
     if has_own_code(describe(recipe.method, {})):
-        found |= _method_behaviour(recipe)
+        found |= _method_behaviour(recipe.method, schedule)
     return found
 
 
@@ -52,12 +55,11 @@ def _stand_in(parameter: Parameter) -> np.ndarray:
     return (2 * draws - 1) * np.sqrt(3 * len(draws) / draws.size) if draws.ndim > 1 else 0.25 + draws / 2
 
 
-def _method_behaviour(recipe: Recipe) -> Probes:
+def _method_behaviour(method: Method, schedule: Schedule) -> Probes:
     w = Blob(Variable((4, 4), "w"))
     parameter = Parameter("w", w, w.shape, "learnt", ["w"], decay_mult=1)
     bowl = Graph(parameters={"w": parameter}, loss=ops.sum(w * w))
-    step, start = TrainingStep(Recipe(bowl, recipe.method), {}), Draws(0).normal(w.shape)
-    schedule = as_schedule(recipe.method, recipe.method.lr)
+    step, start = TrainingStep(Recipe(bowl, method), {}), Draws(0).normal(w.shape)
     program = ReferenceProgram(step.step)
     program.write("w", start)
     program.run(step.tables(schedule, 0, 4), 4, 1)

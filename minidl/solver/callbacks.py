@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from minidl.arguments import Checked, whole
+from minidl.arguments import Checked
 from minidl.errors import ConfigError, SnapshotError
 from minidl.layers.fields import Count, NonNegative, check_fields
 from minidl.net import Net
+from minidl.solver.epochs import Interval, checked_interval
 from minidl.solver.history import History
 from minidl.solver.schedules import Schedule
 
@@ -24,8 +25,8 @@ class SolverView(Protocol):
     net: Net
     snapshots: Path | None
     resume_from: Path | None
-    snapshot_every: int | None
-    validate_every: int | None
+    snapshot_every: Interval | None
+    validate_every: Interval | None
     callbacks: tuple["Callback", ...]
     keep: int
     progress: bool
@@ -56,8 +57,8 @@ class SolverView(Protocol):
 class Callback(Checked):
     """Override the methods that you need. What must survive a resume goes into `solver.memory(self)`."""
 
-    every: int | None = None
-    """`on_interval` is called when the number of iterations done is a multiple of this."""
+    every: Interval | None = None
+    """How often `on_interval` is called: a number of iterations, `"epoch"`, or a text such as `"5 epochs"`."""
 
     @property
     def key(self) -> str:
@@ -88,10 +89,10 @@ class Callback(Checked):
 
 
 class Every(Callback):
-    """Calls `function(solver)` after each `iterations` iterations."""
+    """Calls `function(solver)` after each `iterations` iterations, or each `"epoch"` or `"5 epochs"`."""
 
-    def __init__(self, iterations: int, function: Callable[[Any], object]) -> None:
-        self.every, self.function = whole(self, "iterations", iterations), function
+    def __init__(self, iterations: Interval, function: Callable[[Any], object]) -> None:
+        self.every, self.function = checked_interval(self, "iterations", iterations), function
         self.require("function", callable(function), "a function that takes the solver")
 
     def on_interval(self, solver: SolverView) -> None:

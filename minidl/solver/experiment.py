@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,7 @@ from minidl.snapshots import file, probes
 from minidl.snapshots.description import Json, as_typed, describe, differences, without_initializers
 from minidl.snapshots.probes import ROUNDING, Probes
 from minidl.solver.behaviour import TRANSFORM, behaviour
+from minidl.solver.schedules import Schedule, as_schedule
 from minidl.solver.state import Snapshot
 from minidl.solver.step import Recipe
 from minidl.text import table
@@ -55,6 +57,14 @@ class Experiment:
     def dataset(self) -> Dataset:
         assert self.core.train.data is not None
         return self.core.train.data
+
+    @property
+    def iterations_per_epoch(self) -> Fraction:
+        return Fraction(len(self.dataset), self.dataset.batch_size * self.recipe.accumulate)
+
+    @property
+    def schedule(self) -> Schedule:
+        return as_schedule(self.recipe.method, self.recipe.method.lr).in_iterations(self.iterations_per_epoch)
 
     @cached_property
     def usual(self) -> tuple[Shapes | None, Recipe]:
@@ -212,7 +222,7 @@ class Experiment:
 
     def _behave(self, values: Mapping[str, np.ndarray]) -> Probes:
         sample = self.data.sample(self.core.seed)
-        return behaviour(self.recipe, self._layers, sample, self.dataset.row_values, values)
+        return behaviour(self.recipe, self.schedule, self._layers, sample, self.dataset.row_values, values)
 
 
 def as_lines(found: list[Difference]) -> str:

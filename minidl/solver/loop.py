@@ -9,6 +9,7 @@ import numpy as np
 
 from minidl.errors import DivergenceError
 from minidl.solver.callbacks import SolverView
+from minidl.solver.epochs import Interval, next_due
 from minidl.solver.progress import Progress
 from minidl.solver.saving import SOARING, SOARING_AT_END, Saver, is_sound
 from minidl.solver.signals import insists
@@ -25,6 +26,7 @@ class Loop:
         self._state, self._ranks, self._process = trainer.state, trainer.ranks, os.getpid()
         self._progress = Progress(self._state.iteration, total, solver.progress and solver.rank == 0)
         self._snapshot_at = time.monotonic() + SNAPSHOT_SECONDS
+        self._per_epoch = trainer.experiment.iterations_per_epoch
         self._unpruned = False
 
     def train(self, signals: list[int]) -> bool:
@@ -51,7 +53,7 @@ class Loop:
         if not len(state.history.validation_iterations) or self._is_due(solver.validate_every):
             self._validate()
         while state.iteration < self._total and self._goes_on(signals):
-            stops = (int((state.iteration // each + 1) * each) for each in intervals if each)
+            stops = (next_due(each, state.iteration, self._per_epoch) for each in intervals if each)
             self._trainer.run(min([self._total, *stops]))
             if self._saver and self._unpruned:  # only now is the loss at the newest snapshot's weights known
                 self._saver.prune(solver.keep, state.history)
@@ -74,8 +76,9 @@ class Loop:
         signals.extend(number for each in caught for number in each)
         return not any(stops) and not any(caught)
 
-    def _is_due(self, interval: int | None) -> bool:
-        return interval is not None and self._state.iteration % interval == 0
+    def _is_due(self, interval: Interval | None) -> bool:
+        now = self._state.iteration
+        return interval is not None and next_due(interval, now - 1, self._per_epoch) == now
 
     def _show(self) -> None:
         self._progress.show(self._state.history, self._trainer.schedule, last=self._state.iteration == self._total)

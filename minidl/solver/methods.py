@@ -28,6 +28,10 @@ class MethodScope:
     states: dict[str, Blob] = field(default_factory=dict)
     updates: dict[str, Blob] = field(default_factory=dict)
 
+    def setting(self, value: float) -> Blob:
+        """`value`, fed to the kernels and not compiled into them, so that a search over it compiles only once."""
+        return self.by_count(f"setting {value!r}", lambda n: np.full(n.shape, value, float))
+
     def state(self, name: str) -> Blob:
         """An array shaped as the parameter that starts at zero, is kept between iterations, and is resumed."""
         name = f"{self.parameter.name}:{quote(name)}"
@@ -68,7 +72,7 @@ class Method(Checked):
 
     def decayed(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         """The gradient that `step` gets."""
-        return g + scope.weight_decay * w if scope.weight_decay else g
+        return g + scope.setting(scope.weight_decay) * w if scope.weight_decay else g
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
         """The parameter's next value, given its present one and its gradient."""
@@ -92,7 +96,7 @@ class SGD(Method):
         if not self.momentum:
             return -scope.lr * g
         velocity = scope.state("velocity")
-        return scope.update(velocity, self.momentum * velocity - scope.lr * g)
+        return scope.update(velocity, scope.setting(self.momentum) * velocity - scope.lr * g)
 
 
 @dataclass(frozen=True, init=False)
@@ -105,7 +109,7 @@ class Nesterov(SGD):
         super().__init__(lr, momentum, weight_decay, l1=l1)
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
-        return w + (self.momentum * self._velocity(scope, g) - scope.lr * g)
+        return w + (scope.setting(self.momentum) * self._velocity(scope, g) - scope.lr * g)
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,8 @@ class AdamW(Adam):
         return g
 
     def step(self, scope: MethodScope, w: Blob, g: Blob) -> Blob:
-        return super().step(scope, w - scope.lr * scope.weight_decay * w if scope.weight_decay else w, g)
+        decayed = w - scope.lr * scope.setting(scope.weight_decay) * w if scope.weight_decay else w
+        return super().step(scope, decayed, g)
 
 
 @dataclass(frozen=True)
@@ -182,5 +187,5 @@ class RMSProp(Method):
         direction = g / (ops.sqrt(scope.average("square", g * g, self.alpha)) + self.eps)
         if self.momentum:
             velocity = scope.state("velocity")
-            direction = scope.update(velocity, self.momentum * velocity + direction)
+            direction = scope.update(velocity, scope.setting(self.momentum) * velocity + direction)
         return w - scope.lr * direction

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class Saver:
             say(f"Without KeepBest, {best} stays as it is. md.load of its folder will prefer later snapshots.")
         self._keeps_best = keeps_best
 
-    def write(self, state: State, options: dict[str, int | None], hurry: bool = False) -> None:
+    def write(self, state: State, options: dict[str, Any], hurry: bool = False) -> None:
         if self._saved == _extent(state.history):
             return
         model = self._model(state, hurry)

@@ -1,14 +1,17 @@
 """Learning rates by iteration, counted from 0. None reads `max_iter`, so a longer run begins as a shorter one."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from minidl.arguments import Checked, is_number, require, whole
+from minidl.arguments import Checked, is_number, number, require, whole
 from minidl.errors import ConfigError
 from minidl.layers.fields import Count, NonNegative, Rule, check_fields
+from minidl.solver.epochs import iterations_of
 
 __all__ = [
     "Cosine",
@@ -48,6 +51,10 @@ class Schedule(Checked):
         """The schedule to follow until the next validation. It began at iteration `start` of the run."""
         return self
 
+    def in_iterations(self, per_epoch: Fraction) -> "Schedule":
+        """The same schedule without epochs, given the iterations in one."""
+        return self
+
     def __call__(self, iteration: Any) -> Any:
         """The rate at an iteration, or at each of an array of them."""
         t = np.array(iteration, float, ndmin=1)
@@ -62,6 +69,40 @@ def as_schedule(owner: object, lr: "Schedule | float") -> Schedule:
 
 
 @dataclass(frozen=True)
+class _Timed(Schedule):
+    """`epochs` may stand in place of the argument that `_counts` iterations."""
+
+    epochs: Any = field(default=None, kw_only=True)
+
+    _counts: ClassVar[str] = "iterations"
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if (getattr(self, self._counts) is None) == (self.epochs is None):
+            raise ConfigError(f"{type(self).__name__} needs either {self._counts} or epochs.")
+        self._check_times()
+
+    def _check_times(self) -> None:
+        if self.epochs is not None:
+            self.require_number("epochs", above=0)
+
+    def in_iterations(self, per_epoch: Fraction) -> Schedule:
+        if self.epochs is None:
+            return self
+        counts: dict[str, Any] = {self._counts: self._iterations(per_epoch)}
+        return replace(self, epochs=None, **counts)
+
+    def _iterations(self, per_epoch: Fraction) -> Any:
+        return math.ceil(iterations_of(self.epochs, per_epoch))
+
+    @property
+    def _time(self) -> Any:
+        if self.epochs is not None:
+            raise ConfigError(f"{self} counts epochs, and only a solver knows how long one is. Ask solver.schedule.")
+        return getattr(self, self._counts)
+
+
+@dataclass(frozen=True)
 class Fixed(Schedule):
     """`lr`, always."""
 
@@ -72,32 +113,45 @@ class Fixed(Schedule):
 
 
 @dataclass(frozen=True)
-class Step(Schedule):
-    """`lr · gamma ^ floor(t / step_size)`."""
+class Step(_Timed):
+    """`lr`, multiplied by `gamma` after each `step_size` iterations, or each `epochs`."""
 
     lr: AboveZero
     gamma: AboveZero
-    step_size: Count
+    step_size: Count | None = None
+
+    _counts = "step_size"
 
     def rates(self, t: np.ndarray) -> np.ndarray:
-        return self.lr * self.gamma ** (t // self.step_size)
+        return self.lr * self.gamma ** (t * self._time.denominator // self._time.numerator)
+
+    def in_iterations(self, per_epoch: Fraction) -> Schedule:
+        schedule = super().in_iterations(per_epoch)
+        if self.epochs is not None:  # not rounded, or the steps would drift away from the epochs
+            schedule.settle("step_size", iterations_of(self.epochs, per_epoch))
+        return schedule
 
 
 @dataclass(frozen=True)
-class MultiStep(Schedule):
-    """`lr`, multiplied by `gamma` at each of the iterations `steps`."""
+class MultiStep(_Timed):
+    """`lr`, multiplied by `gamma` at each of the iterations `steps`, or after each of the `epochs`."""
 
     lr: AboveZero
     gamma: AboveZero
-    steps: Sequence[int]
+    steps: Sequence[int] | None = None
 
-    def __post_init__(self) -> None:
-        check_fields(self)
-        self.require("steps", np.ndim(self.steps) == 1, "a list of iterations")
-        self.settle("steps", tuple(sorted(whole(self, "steps", step, 0) for step in self.steps)))
+    _counts = "steps"
+
+    def _check_times(self) -> None:
+        name, unit, check = ("steps", "iterations", whole) if self.epochs is None else ("epochs", "epochs", number)
+        self.require(name, np.ndim(getattr(self, name)) == 1, f"a list of {unit}")
+        self.settle(name, tuple(sorted(check(self, name, each, 0) for each in getattr(self, name))))
+
+    def _iterations(self, per_epoch: Fraction) -> Any:
+        return [math.ceil(iterations_of(each, per_epoch)) for each in self.epochs]
 
     def rates(self, t: np.ndarray) -> np.ndarray:
-        return self.lr * self.gamma ** np.searchsorted(self.steps, t, side="right")
+        return self.lr * self.gamma ** np.searchsorted(self._time, t, side="right")
 
 
 @dataclass(frozen=True)
@@ -124,25 +178,25 @@ class Inv(Schedule):
 
 
 @dataclass(frozen=True)
-class _Descent(Schedule):
+class _Descent(_Timed):
     lr: AboveZero
-    iterations: Count
+    iterations: Count | None = None
     final: NonNegative = 0
 
     def rates(self, t: np.ndarray) -> np.ndarray:
-        return self.final + (self.lr - self.final) * self._left(np.minimum(t / self.iterations, 1))
+        return self.final + (self.lr - self.final) * self._left(np.minimum(t / self._time, 1))
 
     def _left(self, done: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
     @property
     def end(self) -> int | None:
-        return None if self.final else self.iterations
+        return None if self.final else self._time
 
 
 @dataclass(frozen=True)
 class Polynomial(_Descent):
-    """From `lr` to `final` as `(1 − t / iterations) ^ power`; then `final`."""
+    """From `lr` to `final` as `(1 − t / iterations) ^ power`; then `final`. It takes `epochs` too."""
 
     power: AboveZero = 1
 
@@ -152,25 +206,25 @@ class Polynomial(_Descent):
 
 @dataclass(frozen=True)
 class Cosine(_Descent):
-    """From `lr` to `final` along half a cosine wave of `iterations`; then `final`."""
+    """From `lr` to `final` along half a cosine wave of `iterations` or `epochs`; then `final`."""
 
     def _left(self, done: np.ndarray) -> np.ndarray:
         return (1 + np.cos(np.pi * done)) / 2
 
 
 @dataclass(frozen=True)
-class WarmUp(Schedule):
-    """`lr`, a number or a schedule, times `(t + 1) / iterations` until that reaches 1."""
+class WarmUp(_Timed):
+    """`lr`, a number or a schedule, times `(t + 1) / iterations` until that reaches 1. It takes `epochs` too."""
 
     lr: Schedule | float
-    iterations: Count
+    iterations: Count | None = None
 
     def __post_init__(self) -> None:
         as_schedule(self, self.lr)
-        check_fields(self)
+        super().__post_init__()
 
     def rates(self, t: np.ndarray) -> np.ndarray:
-        return as_schedule(self, self.lr)(t) * np.minimum((t + 1) / self.iterations, 1)
+        return as_schedule(self, self.lr)(t) * np.minimum((t + 1) / self._time, 1)
 
     @property
     def end(self) -> int | None:
@@ -179,33 +233,46 @@ class WarmUp(Schedule):
     def given(self, stalls: Stalls, start: int = 0) -> Schedule:
         return replace(self, lr=as_schedule(self, self.lr).given(stalls, start))
 
+    def in_iterations(self, per_epoch: Fraction) -> Schedule:
+        return _Timed.in_iterations(replace(self, lr=as_schedule(self, self.lr).in_iterations(per_epoch)), per_epoch)
+
 
 @dataclass(frozen=True)
-class Staged(Schedule):
-    """`{first iteration: number or schedule}`, beginning at 0. Each schedule counts from the start of its stage."""
+class Staged(_Timed):
+    """`{first iteration: number or schedule}`, beginning at 0. Each schedule counts from the start of its stage.
 
-    stages: dict[int, Any]
+    `epochs` is such a dict by the number of epochs before each stage.
+    """
 
-    def __post_init__(self) -> None:
-        valid = isinstance(self.stages, dict) and 0 in self.stages
-        self.require("stages", valid, "a dict by first iteration, such as {0: 0.1, 5000: 0.01}")
-        stages = {whole(self, "stages", first, 0): as_schedule(self, lr) for first, lr in self.stages.items()}
-        self.settle("stages", dict(sorted(stages.items())))
+    stages: dict[int, Any] | None = None
+
+    _counts = "stages"
+
+    def _check_times(self) -> None:
+        name, unit, check = ("stages", "iteration", whole) if self.epochs is None else ("epochs", "epoch", number)
+        valid = isinstance(given := getattr(self, name), dict) and 0 in given
+        self.require(name, valid, f"a dict by first {unit}, such as {{0: 0.1, 50: 0.01}}")
+        stages = {check(self, name, first, 0): as_schedule(self, lr) for first, lr in given.items()}
+        self.settle(name, dict(sorted(stages.items())))
+
+    def in_iterations(self, per_epoch: Fraction) -> Schedule:
+        stages = self.stages or {math.ceil(iterations_of(at, per_epoch)): each for at, each in self.epochs.items()}
+        return Staged({first: stage.in_iterations(per_epoch) for first, stage in stages.items()})
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         rates = np.zeros(t.shape)
-        for first, stage in self.stages.items():
+        for first, stage in self._time.items():
             rates[t >= first] = stage(t[t >= first] - first)
         return rates
 
     @property
     def end(self) -> int | None:
-        first, last = max(self.stages.items())
+        first, last = max(self._time.items())
         end = 0 if last == Fixed(0) else last.end
         return None if end is None else first + end
 
     def given(self, stalls: Stalls, start: int = 0) -> Schedule:
-        return Staged({first: stage.given(stalls, start + first) for first, stage in self.stages.items()})
+        return Staged({first: stage.given(stalls, start + first) for first, stage in self._time.items()})
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from fractions import Fraction
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +16,7 @@ from minidl.net.parameters import Weights
 from minidl.snapshots.folder import Folder
 from minidl.solver import signals
 from minidl.solver.callbacks import Callback, KeepBest
+from minidl.solver.epochs import Interval, checked_interval, iterations_of
 from minidl.solver.experiment import Experiment, as_lines
 from minidl.solver.history import History
 from minidl.solver.loop import Loop
@@ -24,7 +24,7 @@ from minidl.solver.methods import Method
 from minidl.solver.ranks import Ranks
 from minidl.solver.resuming import resume
 from minidl.solver.saving import Saver
-from minidl.solver.schedules import Schedule, as_schedule
+from minidl.solver.schedules import Schedule
 from minidl.solver.state import State
 from minidl.solver.step import Recipe
 from minidl.solver.trainer import Trainer
@@ -51,10 +51,10 @@ class Solver(Checked):
         net: Net,
         method: Method,
         snapshots: PathLike | None = None,
-        snapshot_every: int | None = None,
+        snapshot_every: Interval | None = None,
         keep: int = 3,
         resume_from: PathLike | None = None,
-        validate_every: int | None = None,
+        validate_every: Interval | None = None,
         clip_norm: float | None = None,
         freeze: Iterable[str] = (),
         callbacks: Sequence[Callback] = (),
@@ -73,8 +73,8 @@ class Solver(Checked):
             self.clip_norm = None if clip_norm is None else number(self, "clip_norm", clip_norm, above=0)
             self.snapshots = None if snapshots is None else as_path(snapshots, "snapshots").absolute()
             self.resume_from = None if resume_from is None else as_path(resume_from, "resume_from").absolute()
-            self.snapshot_every = None if snapshot_every is None else whole(self, "snapshot_every", snapshot_every)
-            self.validate_every = None if validate_every is None else whole(self, "validate_every", validate_every)
+            self.snapshot_every = self._interval("snapshot_every", snapshot_every)
+            self.validate_every = self._interval("validate_every", validate_every)
             self.keep, self.accumulate = whole(self, "keep", keep), whole(self, "accumulate", accumulate)
             self.freeze = tuple(dict.fromkeys(listed(freeze)))
             self.train_only = None if train_only is None else tuple(listed(train_only))
@@ -105,6 +105,9 @@ class Solver(Checked):
             )
         super().__setattr__(name, value)
 
+    def _interval(self, name: str, every: Interval | None) -> Interval | None:
+        return None if every is None else checked_interval(self, name, every)
+
     def _check(self) -> None:
         if self.validate_every and self._core.test.data is None:
             raise ConfigError('validate_every needs test data. Give the net a data layer with phase="test".')
@@ -114,7 +117,7 @@ class Solver(Checked):
             expected = "md.Callback objects; for a function of the solver, use md.Every(iterations, function)"
             require(self, "callbacks", callback, isinstance(callback, Callback), expected)
             if callback.every is not None:
-                whole(callback, "every", callback.every)
+                checked_interval(callback, "every", callback.every)
             callback.check(self)
         self._schedule(self._state)
 
@@ -143,7 +146,7 @@ class Solver(Checked):
     @property
     def epoch(self) -> int:
         """How many whole passes over the training rows are done."""
-        return math.floor(self.iteration / self._iterations_per_epoch)
+        return math.floor(self.iteration / self._experiment.iterations_per_epoch)
 
     @property
     def history(self) -> History:
@@ -314,11 +317,6 @@ class Solver(Checked):
 
     # Totals and rates
 
-    @property
-    def _iterations_per_epoch(self) -> Fraction:
-        data = self._experiment.dataset
-        return Fraction(len(data), data.batch_size * self.accumulate)
-
     def _total(self, max_iter: int | None, epochs: float | None) -> int:
         if (max_iter is None) == (epochs is None):
             raise ConfigError("solve needs one total: either max_iter or epochs.")
@@ -326,8 +324,8 @@ class Solver(Checked):
             total = whole(self, "max_iter", max_iter, least=0)
         else:
             number(self, "epochs", epochs, least=0)
-            total = math.ceil(Fraction(str(epochs)) * self._iterations_per_epoch)
-        end = as_schedule(self.method, self.method.lr).end
+            total = math.ceil(iterations_of(epochs, self._experiment.iterations_per_epoch))
+        end = self._experiment.schedule.end
         if end is not None and total > end:
             raise ConfigError(
                 f"The rate of {self.method.lr} stays at 0 from iteration {end} on, so training up to {total} would "
@@ -345,7 +343,7 @@ class Solver(Checked):
             )
 
     def _schedule(self, state: State) -> Schedule:
-        schedule = as_schedule(self.method, self.method.lr)
+        schedule = self._experiment.schedule
 
         def stalls(metric: str, start: int, min_delta: float) -> tuple[np.ndarray, np.ndarray]:
             return state.history.stalls(metric, self.higher_is_better(metric, schedule), start, min_delta)

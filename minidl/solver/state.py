@@ -31,7 +31,7 @@ class State:
     def iteration(self) -> int:
         return len(self.history.loss)
 
-    def added_to(self, model: Contents, options: dict[str, int | None]) -> Contents:
+    def added_to(self, model: Contents, options: dict[str, Any]) -> Contents:
         """A snapshot. `options` are for `minidl train`, which continues the run without its script."""
         plain = ("iteration", "since", "figures_given", "continues", "changed_at", "best_until")
         solver = {name: getattr(self, name) for name in plain} | {"callbacks": list(self.memories), "options": options}

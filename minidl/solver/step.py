@@ -83,9 +83,9 @@ class TrainingStep:
             decay = method.weight_decay * parameter.decay_mult
             scope = MethodScope(w.primitive, rate, decay, partial(self._by_count, since))
             if l1 := parameter.l1 + method.l1 * parameter.decay_mult:
-                g = g + l1 * ((w > 0) - (w < 0))
+                g = g + scope.setting(l1) * ((w > 0) - (w < 0))
             if parameter.l2:
-                g = g + parameter.l2 * w
+                g = g + scope.setting(parameter.l2) * w
             new = method.step(scope, w, method.decayed(scope, w, g))
             if parameter.max_norm is not None:
                 norm = ops.sqrt(ops.sum(new * new, range(1, w.ndim), keepdims=True))
