@@ -4,7 +4,8 @@ from minidl.models.baselines import FCN, MLP
 from minidl.models.eegnet import EEGNet
 from minidl.models.inception import InceptionTime
 from minidl.models.resnet import ResNet
+from minidl.models.rocket import MiniRocket
 from minidl.models.tcn import TCN
 from minidl.models.unet import UNet
 
-__all__ = ["FCN", "MLP", "TCN", "EEGNet", "InceptionTime", "ResNet", "UNet"]
+__all__ = ["FCN", "MLP", "TCN", "EEGNet", "InceptionTime", "MiniRocket", "ResNet", "UNet"]
