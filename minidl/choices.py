@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal, NamedTuple
 
-import minidl.layers as md
-from minidl import models
+from minidl import layers as md, models
 from minidl.arguments import listed, number, require, whole
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers import Layer
@@ -23,6 +22,7 @@ _SHORTEST_SIGNAL = 9  # a row with fewer times is read as a table
 _FEW_SIGNALS = 10_000  # beyond this, learnt kernels beat fixed ones
 _PATCH = {1: 2048, 2: 256, 3: 64}  # by rank: the longest side that a U-Net trains on
 _SIDE = {1: 2**16, 2: 320, 3: 96}  # by rank: longer sides are pooled before a ResNet
+_AUGMENTED_EPOCHS = 20  # in fewer, a net has no time to learn its rows by heart
 _BATCH_POSITIONS = 2**19  # bounds the memory of a step
 
 
@@ -90,7 +90,7 @@ def choose(
     if method is None:
         rate = schedules.WarmUp(schedules.Cosine(usual.lr, epochs=epochs), epochs=epochs / 20)
         method = AdamW(rate, weight_decay=float(f"{usual.weight_decay:.2g}"))
-    stack = _around_body(task, listed(layers)) if layers is not None else _around_model(task, name)
+    stack = _around_body(task, listed(layers)) if layers is not None else _around_model(task, name, epochs)
     return Choices(name, stack, data, method, epochs, {})
 
 
@@ -133,7 +133,7 @@ def _training(task: Task, model: str, trained: tuple[int, ...]) -> _Training:
         batch_size = _within(32, 2 ** round(math.log2(rows / 200)), 512)
         return _Training(3e-3, 100 / max(rows, 100), batch_size, _within(10, 3000 / math.sqrt(rows), 100))
     if model == "MiniRocket":
-        return _Training(5e-4, 0, batch_size, _within(10, 4e7 / (rows * positions), 200))
+        return _Training(5e-4, 0, batch_size, _within(10, 4e7 / (rows * positions), 300))
     if task.masks:
         steps = _within(500, 100 * math.sqrt(rows * math.prod(task.space) / positions), 5000)
         batch_size = min(batch_size, 8, rows)
@@ -149,14 +149,22 @@ def _within(least: int, value: Any, most: int) -> Any:
 # The layers
 
 
-def _around_model(task: Task, name: str) -> list[Layer]:
+def _around_model(task: Task, name: str, epochs: float) -> list[Layer]:
     layers = _standardized(task)
     if task.space:  # so that few times of many channels are not taken for channels that come last
-        layers.append(md.Channels(axis=None if len(task.space) == len(task.shape) else 1))
+        layers.append(md.Channels(name="channels", axis=None if len(task.space) == len(task.shape) else 1))
     factors = tuple(math.ceil(size / _SIDE[len(task.space)]) for size in task.space)
     if name == "ResNet" and max(factors) > 1:
         layers.append(md.Pooling(kernel=factors, mode="mean"))
-    return [*layers, _model(task, name), *_losses(task, "model")]
+    label = "label"
+    # No flips, since left and right may be the very question; and a number to predict may be a size or a place.
+    if name in ("ResNet", "UNet") and len(task.space) > 1 and task.target != "values" and epochs >= _AUGMENTED_EPOCHS:
+        label = "moved_label" if task.masks else label
+        blobs: dict[str, Any] = {"bottoms": [layers[-1].name, "label"], "tops": ["moved", label]} if task.masks else {}
+        turn = (10, 0, 0) if len(task.space) == 3 else 10  # within the slices, which may be thick
+        layers.append(md.RandomAffine(rotate=turn, scale=0.1, shift=0.1, **blobs))
+        layers.append(md.RandomIntensity(scale=0.1, shift=0.1))
+    return [*layers, _model(task, name), *_losses(task, "model", label, smoothing=0.1 if name == "MiniRocket" else 0)]
 
 
 def _around_body(task: Task, body: list[Layer]) -> list[Layer]:
@@ -176,22 +184,32 @@ def _standardized(task: Task) -> list[Layer]:
 
 def _model(task: Task, name: str) -> Layer:
     rank, side = len(task.space), max(task.space, default=1)
+    is_small = math.prod(task.space) <= 64 * 64
     arguments: dict[str, dict[str, Any]] = {
         "MLP": {"hidden_dims": (256, 256), "dropout": 0.1},
         "MiniRocket": {"length": side},
         "InceptionTime": {"n_filter": 16},
-        "ResNet": {"rank": rank, "n_filter": 16 if side <= 64 or rank == 3 else 32},
-        "UNet": {"rank": rank},
+        "ResNet": {"rank": rank, "n_filter": 16 if is_small or rank == 3 else 32, "small": is_small},
+        "UNet": {
+            "rank": rank,
+            "n_filter": 16,
+            "depth": _within(2, round(math.log2(min(side, _PATCH[rank or 1]))) - 2, 6),
+        },
     }
     return getattr(models, name)(name="model", output_dim=task.outputs, **arguments.get(name, {}))
 
 
-def _losses(task: Task, scores: str) -> list[Layer]:
-    bottoms = [scores, "label", *["weight"] * task.weighted]
+def _losses(task: Task, scores: str, label: str = "label", smoothing: float = 0) -> list[Layer]:
+    bottoms = [scores, label, *["weight"] * task.weighted]
     if task.target == "values":
         return [md.SquareLoss(name="loss", bottoms=bottoms, standardize=True, skip_missing=task.missing_targets)]
-    kind = md.SoftmaxLoss if task.target == "classes" else md.BinaryCrossEntropyLoss
-    return [kind(name="loss", bottoms=bottoms)]
+    # Cross-entropy alone would neglect a small structure.
+    overlap = [md.DiceLoss(name="overlap", bottoms=bottoms, phase="train", multilabel=task.target == "labels")]
+    if task.target == "labels":
+        loss: Layer = md.BinaryCrossEntropyLoss(name="loss", bottoms=bottoms, reduction="mean")
+    else:
+        loss = md.SoftmaxLoss(name="loss", bottoms=bottoms, smoothing=smoothing)
+    return [loss, *overlap * task.masks]
 
 
 def as_code(value: Any) -> str:
