@@ -86,7 +86,9 @@ class Trial:
         }
         shapes = {name: x.shape[1:] for name, x in given.items()} or {"nothing": ()}
         data = DataLayer(name=f"{layer.name} data", tops=tuple(shapes))
-        self._wire = partial(wire, arrange([data, layer], "train"), seed=seed, training=training)
+        self._wire = partial(
+            wire, arrange([data, layer], "test" if isinstance(layer, Metric) else "train"), seed=seed, training=training
+        )
         self._graph = graph = self._wire(_varying(shapes) if mixed else shapes)
 
         self.rows = len(next(iter(given.values()))) if given else 3

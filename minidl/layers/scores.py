@@ -92,6 +92,9 @@ class Metric(Score):
     reads_prediction: ClassVar[bool] = False
     """Whether, beside a loss with the same bottoms, it scores what that loss predicts."""
 
+    is_idle: ClassVar[bool] = False
+    """Set in the training phase, which wires a metric to check it and never runs it."""
+
 
 def same_rows(a: Shape, b: Shape) -> bool:
     """Whether the shapes differ in axes of size 1 alone, like `(rows,)` and `(rows, 1)`."""

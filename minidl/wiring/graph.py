@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -19,7 +19,16 @@ from minidl.layers.scope import Parameter, Registry, Scope
 from minidl.layers.scores import Loss, Metric, Score, weighted
 from minidl.text import shortened
 from minidl.wiring.channels import ChannelPass
-from minidl.wiring.labels import Classes, forward_encoded, layers_on_labels, merged, needs_encoding, passed_on
+from minidl.wiring.labels import (
+    Classes,
+    as_stored,
+    forward_encoded,
+    layers_on_labels,
+    merged,
+    needs_encoding,
+    passed_on,
+)
+from minidl.wiring.moves import check_targets_move
 
 MOST_ROW_VALUES = 2**31
 _ONE_SIZE = "To give all rows one size, put md.GlobalPooling() or md.Crop(size=…) before that layer."
@@ -42,6 +51,7 @@ class Graph(Registry):
     details: list[Scoring] = field(default_factory=list)  # what the report shows besides the scores
     labels: dict[str, Labels] = field(default_factory=dict)  # what the layers expect of the data's tops
     label_sources: dict[str, str] = field(default_factory=dict)  # for a blob, the top of the data whose values it has
+    row_weights: set[str] = field(default_factory=set)  # the data's tops that weigh a loss
     loss: Blob | None = None
 
     @property
@@ -83,6 +93,9 @@ def wire(
             with made_by(Origin(layer.name)), _blaming(layer, graph.blobs):
                 if isinstance(layer, DataLayer):
                     wiring.add_data(layer, shapes)
+                elif _is_idle(layer):
+                    with suppress(VariableSizeError):  # the test phase can compile it for each size
+                        wiring.add(layer)
                 else:
                     wiring.add(layer)
                 if will_run:
@@ -93,8 +106,11 @@ def wire(
     first = wired({}, {})
     on_labels = layers_on_labels(layers, first.read_as_labels, classes) if first.graph.computed_labels else {}
     graph = (wired(on_labels, first.graph.tokens) if on_labels or first.graph.tokens else first).graph
+    if training and only is None:
+        check_targets_move(layers, graph.blobs, {blob for blob, _ in first.read_as_labels})
     if padding.symbols(graph.blobs.values()):
-        terms = (term for scoring in [*graph.scores.values(), *graph.details] for term in scoring.terms)
+        scorings = (each for each in [*graph.scores.values(), *graph.details] if not _is_idle(each.layer))
+        terms = (term for scoring in scorings for term in scoring.terms)
         try:
             graph.conditions += padding.conditions([*graph.blobs.values(), *terms, *graph.updates.values()])
         except VariableSizeError as error:
@@ -167,7 +183,9 @@ class _Wiring:
             channel_axis=partial(self.channels.axis, layer),
             labels_checked=bool(layer.bottoms) and layer.bottoms[-1] in sources,
             sources={blobs[name]: sources[name] for name in layer.bottoms if name in sources},
-            consulted=[blobs[name].shape for name in layer.consults],
+            consulted=[
+                blobs[name].shape for name in layer.consults if name in blobs
+            ],  # predicting needs no row weights
         )
 
     def _forward(self, layer: Layer, scope: Scope) -> tuple[Blob, ...]:
@@ -198,7 +216,13 @@ class _Wiring:
             bottoms[0] = self._predictions.get(tuple(layer.bottoms), bottoms[0])
         terms = _blobs(layer.forward(scope, *bottoms))
         if isinstance(layer, Loss) and layer.row_weights:
+            if (type(layer).tally, type(layer).result) != (Loss.tally, Loss.result):
+                raise ConfigError(
+                    "row weights make its score a weighted mean, so it cannot have its own tally or result."
+                )
             terms = weighted(scope, terms, self.graph.blobs[layer.row_weights])
+            if top := self.graph.label_sources.get(layer.row_weights):
+                self.graph.row_weights.add(top)
         return Scoring(layer, terms)
 
     def _note_labels(self, layer: Layer, wanted: Labels) -> None:
@@ -208,10 +232,12 @@ class _Wiring:
             graph.computed_labels |= {} if wanted.soft else {layer.name: wanted.n_classes}
         elif top in graph.tokens and wanted.ignore is not None:
             raise ConfigError(f"ignore_label would also change the tokens in {top!r}. Give the labels their own top.")
-        elif top == blob or not wanted.soft:
-            # The layers in between may cut or reshape the labels.
-            wanted = wanted if wanted.soft else replace(wanted, positions=graph.blobs[top].shape[1:])
-            graph.labels[top] = merged(graph.labels.get(top, wanted), wanted, top)
+        elif stored := as_stored(wanted, graph.blobs[top].shape, is_direct=top == blob):
+            graph.labels[top] = merged(graph.labels.get(top, stored), stored, top)
+
+
+def _is_idle(layer: Layer) -> bool:
+    return isinstance(layer, Metric) and layer.is_idle
 
 
 def _blobs(result: object) -> tuple[Blob, ...]:

@@ -15,9 +15,11 @@ import numpy as np
 
 from minidl.data import IGNORED, Labels
 from minidl.errors import ConfigError, ShapeError
-from minidl.graph import Blob, ops
+from minidl.graph import Blob, Shape, ops
 from minidl.layers.base import Layer
+from minidl.layers.block import changed
 from minidl.layers.borders import Pad
+from minidl.layers.class_losses import ClassLoss, DiceLoss
 from minidl.layers.data import DataLayer
 from minidl.layers.pooling import GlobalPooling, Pooling, Upsample
 from minidl.layers.scope import Scope
@@ -37,6 +39,35 @@ def merged(first: Labels, later: Labels, top: str) -> Labels:
     if first.ignore is not None and later.ignore not in (None, first.ignore):
         raise ConfigError(f"it has ignore_label={later.ignore}, and an earlier layer has {first.ignore}.")
     return later if first.ignore is None else first
+
+
+def as_stored(wanted: Labels, shape: Shape, is_direct: bool) -> Labels | None:
+    """What a top of the data with this shape must hold, when layers may cut or reshape it on its way to a loss.
+
+    None for one-hot or soft labels whose axis of classes cannot be told.
+    """
+    if not wanted.soft:
+        return replace(wanted, positions=shape[1:])
+    if is_direct:
+        return wanted
+    is_plain = shape[1:2] == (wanted.n_classes,) and wanted.n_classes not in shape[2:]
+    return replace(wanted, positions=shape[2:]) if is_plain else None
+
+
+def with_overlapping_masks(
+    layers: Sequence[Layer], labels: Mapping[str, Labels], sources: Mapping[str, str]
+) -> list[Layer]:
+    """With `multilabel` set on each `DiceLoss` whose masks have a channel for each score, and no softmax to meet."""
+
+    def source(loss: ClassLoss) -> str:
+        return sources.get(loss.bottoms[1], "")
+
+    exclusive = {source(each) for each in layers if isinstance(each, ClassLoss) and not isinstance(each, DiceLoss)}
+    masks = {top for top, each in labels.items() if each.soft} - exclusive
+    return [
+        changed(layer, multilabel=True) if isinstance(layer, DiceLoss) and source(layer) in masks else layer
+        for layer in layers
+    ]
 
 
 def passed_on(layer: Layer, sources: Mapping[str, str]) -> list[tuple[str, str]]:

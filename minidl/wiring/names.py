@@ -29,6 +29,7 @@ def arrange(layers: Sequence[Layer], phase: Phase) -> list[Layer]:
                 raise WiringError(f"{layer} reads the blob {brief(blob)}, {_why_missing(blob, layers, makers, phase)}")
             if isinstance(makers[blob], Metric):
                 raise WiringError(f"{layer} reads {brief(blob)}, but {makers[blob]} is a metric and gives no blob.")
+    chosen = [changed(each, is_idle=phase == "train") if isinstance(each, Metric) else each for each in chosen]
     # Metrics come last, so that they can read what a loss predicts.
     return _sorted(sorted(chosen, key=lambda layer: isinstance(layer, Metric)), makers)
 
