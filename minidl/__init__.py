@@ -42,7 +42,7 @@ else:
         return sorted({*__all__, *globals()})
 
     def __getattr__(name: str) -> object:
-        if name in _SUBMODULES:
+        if name in (*_SUBMODULES, "sklearn"):  # which needs an extra, and so is not in `__all__`
             return _importlib.import_module(f"minidl.{name}")
         if name in _MODULE_OF:
             return getattr(_importlib.import_module(f"minidl.{_MODULE_OF[name]}"), name)

@@ -13,7 +13,7 @@ from minidl import system
 from minidl.errors import MinidlError
 
 PARTIAL = ".minidl-partial"
-_PATIENCE = 5.0  # seconds to wait for a file that is open elsewhere
+_TRIES = 250  # to replace a file that is open elsewhere, over five seconds
 
 
 def refuse_input(path: Path, reads: Iterable[os.PathLike[str] | str], error_type: type[MinidlError]) -> None:
@@ -66,18 +66,13 @@ def free_name(path: Path, pattern: str) -> Path:
 
 def _replace(partial: Path, target: Path, error_type: type[MinidlError]) -> None:
     """On Windows, a virus scanner or a reader may hold either file for a moment, and a spreadsheet for good."""
-    deadline = time.monotonic() + _PATIENCE
-    while True:
-        try:
+    for _ in range(_TRIES):
+        with system.unless_in_use():
             partial.replace(target)
             return
-        except OSError as error:
-            if not system.is_in_use(error):
-                raise
-            if time.monotonic() > deadline:
-                kept = partial.rename(free_name(target, "{stem} ({number}){suffix}"))
-                raise error_type(
-                    f"cannot replace {target}: a program has it open, or it is read-only. It is unchanged, and the new "
-                    f"file is beside it as {kept.name}. Close it there, or choose another name."
-                ) from error
         time.sleep(0.02)
+    kept = partial.rename(free_name(target, "{stem} ({number}){suffix}"))
+    raise error_type(
+        f"cannot replace {target}: a program has it open, or it is read-only. It is unchanged, and the new file is "
+        f"beside it as {kept.name}. Close it there, or choose another name."
+    )

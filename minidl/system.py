@@ -1,6 +1,7 @@
 """All that differs between Linux, macOS and Windows, and what the system allows this process: cores and memory."""
 
 import ctypes
+import functools
 import logging  # noqa: F401  Its fork hook must run after the one below, since numba logs while it holds those locks.
 import math
 import os
@@ -60,6 +61,7 @@ def _address(name: str) -> int:
     return ctypes.cast(_library()[name], ctypes.c_void_p).value or 0
 
 
+@functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
 
@@ -87,9 +89,26 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def is_in_use(error: OSError) -> bool:
-    """Whether Windows refused to replace or remove a file, as it does while any program has it open."""
-    return getattr(error, "winerror", None) in (5, 32)  # ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION
+def time_of_change(path: Path, status: os.stat_result) -> int:
+    """Unlike the time of modification, programs do not set this one back. Windows' `st_ctime` is that of creation."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        with path.open("rb", buffering=0) as file:
+            handle, basic_info = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), (ctypes.c_int64 * 5)()
+            _library().GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info))
+        return basic_info[3]  # ChangeTime
+    return status.st_ctime_ns
+
+
+@contextmanager
+def unless_in_use() -> Iterator[None]:
+    """Suppresses Windows' refusal to replace or remove a file that any program has open."""
+    try:
+        yield
+    except OSError as error:
+        if getattr(error, "winerror", None) not in (5, 32):  # ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION
+            raise
 
 
 def default_threads() -> int:
