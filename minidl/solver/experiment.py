@@ -207,6 +207,7 @@ class Experiment:
             "train_only": recipe.train_only and sorted(recipe.train_only),
             "lr_mult": recipe.lr_mult,
             "accumulate": recipe.accumulate,
+            "average": recipe.average,
             "batch_size": self.dataset.batch_size,
             "shuffle": bool(self.dataset.shuffle),
         }

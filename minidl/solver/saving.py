@@ -11,6 +11,7 @@ from minidl.errors import SnapshotError
 from minidl.snapshots import file
 from minidl.snapshots.file import Contents, DamagedError, grouped
 from minidl.snapshots.folder import Folder
+from minidl.solver.averaging import averages
 from minidl.solver.experiment import Experiment
 from minidl.solver.history import History
 from minidl.solver.resuming import is_best
@@ -58,7 +59,8 @@ class Saver:
         if self._saved == _extent(state.history):
             return
         model = self._model(state, hurry)
-        if (digest := self._experiment.digest(model.under("parameters"))) != state.lineage[-1]:
+        shown = model.under("parameters") | averages(state.method, self._experiment.core.parameters)
+        if (digest := self._experiment.digest(shown)) != state.lineage[-1]:
             state.lineage.append(digest)
         if self._keeps_best:
             state.best_until = state.iteration

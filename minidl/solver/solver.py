@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
 
@@ -12,9 +13,9 @@ import numpy as np
 from minidl.arguments import Checked, PathLike, as_path, checked, listed, number, require, whole
 from minidl.errors import ConfigError
 from minidl.net import Net, core_of
-from minidl.net.parameters import Weights
 from minidl.snapshots.folder import Folder
 from minidl.solver import signals
+from minidl.solver.averaging import AVERAGE, Substitution, averaged, averages
 from minidl.solver.callbacks import Callback, KeepBest
 from minidl.solver.epochs import Interval, checked_interval, iterations_of
 from minidl.solver.experiment import Experiment, as_lines
@@ -32,18 +33,24 @@ from minidl.system import enough_memory
 from minidl.text import say
 
 # The compiled step and the record of the experiment are made from these.
-_FIXED = {"net", "method", "clip_norm", "freeze", "train_only", "lr_mult", "accumulate", "snapshots", "resume_from"}
+_FIXED = {"net", "snapshots", "resume_from", *(field.name for field in fields(Recipe))}
 
 
 class Solver(Checked):
-    """Trains `net` by `method`.
+    """Trains `net` by `method`, such as `md.Adam()`.
 
-    With the folder `snapshots`, it saves the run every `snapshot_every` iterations (by default every three
-    minutes), keeps the newest `keep`, and resumes the same experiment from there. `resume_from` continues a
-    snapshot with changed settings or data. `validate_every` runs the test phase. `clip_norm` limits the joint norm
-    of the gradients. What `freeze` names does not change, and with `train_only` nothing else does; `lr_mult` scales
-    the rate by name. Those are layers, blocks, parameters, or patterns such as `"model/layer1*"`. An iteration takes
-    the mean gradient of `accumulate` batches. With an MPI `communicator`, each batch is split across its ranks.
+    With the folder `snapshots`, it saves the run every `snapshot_every` (by default every three minutes), keeps the
+    newest `keep`, and resumes the same experiment from there. `resume_from` continues a snapshot with changed settings
+    or data. `validate_every` runs the test phase. Both intervals are a number of iterations, `"epoch"`, or a text such
+    as `"5 epochs"`.
+
+    What `freeze` names does not change, and with `train_only` nothing else does; `lr_mult` scales the rate by name.
+    Those are layers, blocks, parameters, or patterns such as `"model/layer1*"`. `clip_norm` limits the joint norm of
+    the gradients. An iteration takes the mean gradient of `accumulate` batches. With `average`, such as 0.999, a moving
+    average of the weights is what it validates, saves as the model and leaves in the net.
+
+    `callbacks` are `md.Callback` objects. `progress=False` hides the bar. With an MPI `communicator`, each batch is
+    split across its ranks.
     """
 
     def __init__(
@@ -63,6 +70,7 @@ class Solver(Checked):
         train_only: Iterable[str] | None = None,
         lr_mult: Mapping[str, float] | None = None,
         accumulate: int = 1,
+        average: float | None = None,
         communicator: Any = None,
     ) -> None:
         self._ranks = Ranks(communicator)
@@ -71,6 +79,7 @@ class Solver(Checked):
             require(self, "method", method, isinstance(method, Method), "one such as md.SGD(lr=0.01) or md.Adam()")
             self.net, self.method, self.progress = net, method, progress
             self.clip_norm = None if clip_norm is None else number(self, "clip_norm", clip_norm, above=0)
+            self.average = None if average is None else number(self, "average", average, above=0, below=1)
             self.snapshots = None if snapshots is None else as_path(snapshots, "snapshots").absolute()
             self.resume_from = None if resume_from is None else as_path(resume_from, "resume_from").absolute()
             self.snapshot_every = self._interval("snapshot_every", snapshot_every)
@@ -83,7 +92,9 @@ class Solver(Checked):
             self._core = core_of(net)
             graph = self._core.training_graph(self.freeze, self.train_only, lr_mult)
             self.lr_mult = MappingProxyType(dict(lr_mult)) if lr_mult else None
-            recipe = Recipe(graph, method, self.clip_norm, self.accumulate, self.freeze, self.train_only, self.lr_mult)
+            recipe = Recipe(
+                graph, method, self.clip_norm, self.accumulate, self.freeze, self.train_only, self.lr_mult, self.average
+            )
             self._experiment = Experiment(self._core, recipe, recorded=bool(snapshots) and self.rank == 0)
             self._saver: Saver | None = None
             if self.snapshots and self.rank == 0:
@@ -93,7 +104,7 @@ class Solver(Checked):
             self._has_looked = False  # for a snapshot to resume
             self._watched: set[str] = set()  # the metrics that callbacks and schedules follow
             self._version_left = -1  # of the weights, when the last `solve` ended
-            self._set_aside: tuple[Weights, dict[str, np.ndarray]] | None = None  # last weights, and those left instead
+            self._left: Substitution | None = None  # what the net holds in place of the last weights
             self._check()
             self._join_ranks()
 
@@ -150,6 +161,7 @@ class Solver(Checked):
 
     @property
     def history(self) -> History:
+        """The losses and validations so far, from the first iteration of the run on."""
         return self._resumed.history.until(self.iteration)
 
     @property
@@ -169,7 +181,7 @@ class Solver(Checked):
 
     @property
     def memories(self) -> Mapping[str, Mapping[str, Any]]:
-        """Those of all the callbacks that the run has ever had."""
+        """The `memory` of each callback that the run has ever had."""
         return self._state.memories
 
     def trained(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -205,6 +217,7 @@ class Solver(Checked):
         return report
 
     def higher_is_better(self, metric: str, asked_by: object) -> bool:
+        """The direction of a loss or metric that the callback or schedule `asked_by` will watch."""
         if not self.validate_every:
             raise ConfigError(f"{type(asked_by).__name__} watches validations. Give the Solver validate_every.")
         higher = self._core.higher_is_better(metric)
@@ -212,7 +225,7 @@ class Solver(Checked):
         return higher
 
     def save_best(self, values: dict[str, np.ndarray]) -> None:
-        """Make `best.h5` hold these weights."""
+        """Make `best.h5` in the `snapshots` folder hold these weights."""
         if self._saver:
             self._saver.write_best(self._state, values)
 
@@ -221,7 +234,10 @@ class Solver(Checked):
     @checked
     @enough_memory()
     def solve(self, max_iter: int | None = None, *, epochs: float | None = None) -> History:
-        """Train until `max_iter` iterations, or `epochs` passes over the training rows, are done in total."""
+        """Train until `max_iter` iterations, or `epochs` passes over the training rows, are done in total.
+
+        Call it again with a higher total to go on. It returns the history of the whole run.
+        """
         with self._ranks.together():
             total, finished = self._total(max_iter, epochs), False
             self._agree(total)
@@ -232,9 +248,10 @@ class Solver(Checked):
             with self._ranks.together(), signals.held_back() as caught, self._ranks.together(), lock:
                 self._resume()
                 self._refuse_passed(total, epochs)
-                with self._started():
+                with self._started() as assigned:
                     if self._trainer is None:
                         self._trainer = Trainer(self._experiment, self._state, self._schedule, self._ranks)
+                    self._trainer.restart_average(assigned)
                     finished = Loop(self, self._trainer, self._saver, total).train(caught)
         return self.history
 
@@ -248,38 +265,34 @@ class Solver(Checked):
             )
 
     @contextmanager
-    def _started(self) -> Iterator[None]:
-        """The weights to train on are in the net, and the callbacks have been told."""
+    def _started(self) -> Iterator[list[str]]:
+        """The weights to train on are in the net, and the callbacks have been told.
+
+        It gives the parameters that the user has assigned in place of what the last `solve` left.
+        """
         parameters, self.stopped = self.net.parameters, False
         assigned = any(self._ranks.all_gather(parameters.snapshot().version != self._version_left))
-        self._take_back_weights()
+        replaced, self._left = self._left.undo() if self._left else [], None
         with ExitStack() as stack:
             stack.callback(self._leave_weights)
             if self._saver:
                 self._saver.begin(self._state, any(isinstance(each, KeepBest) for each in self.callbacks))
             if assigned and self._ranks.count > 1:  # all start from rank 0's weights
-                parameters.update(self._ranks.broadcast({} if self.rank else dict(parameters.items())))
+                values, replaced = self._ranks.broadcast(({} if self.rank else dict(parameters.items()), replaced))
+                parameters.update(values)
             with self._ranks.together():
                 self._experiment.begin(has_trained=self._state.iteration > 0)
             for callback in self.callbacks:
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
-            yield
+            yield replaced
         self._version_left = parameters.snapshot().version
 
     def _leave_weights(self) -> None:
-        """Put the weights that the callbacks want left into the net, and set the last iteration's aside."""
-        left = {name: value for each in self.callbacks for name, value in each.weights_to_leave(self).items()}
-        last = self.net.parameters.snapshot()
-        self.net.parameters.update(left)
-        self._set_aside = (last, {name: self.net.parameters[name] for name in left}) if left else None
-
-    def _take_back_weights(self) -> None:
-        """Those that the user has set meanwhile stay."""
-        if self._set_aside:
-            (last, left), now, self._set_aside = self._set_aside, self.net.parameters, None
-            same = [name for name in left if now[name] is left[name] or np.array_equal(now[name], left[name])]
-            now.restore(last, same)
+        """Put the average into the net, or what a callback wants left there, and set the last weights aside."""
+        left = averages(self._state.method, self.net.parameters)
+        left |= {name: value for each in self.callbacks for name, value in each.weights_to_leave(self).items()}
+        self._left = Substitution(self.net.parameters, left) if left else None
 
     @property
     def _resumed(self) -> State:
@@ -311,8 +324,11 @@ class Solver(Checked):
             self.net.parameters.update({k: v for k, v in self.trained(snapshot.values).items() if k not in stale})
             self._trainer = None
             self.say(f"Resuming from {snapshot.path} at iteration {state.iteration}.")
-            for callback in self.callbacks:
-                callback.on_resume(self)
+            if self.average is None:  # the run that it continues may have had one
+                state.method = {name: each for name, each in state.method.items() if not name.endswith(AVERAGE)}
+            with averaged(state.method, self.net.parameters):
+                for callback in self.callbacks:
+                    callback.on_resume(self)
             self._leave_weights()
 
     # Totals and rates

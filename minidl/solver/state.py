@@ -10,6 +10,7 @@ from minidl.errors import ConfigError
 from minidl.snapshots import file
 from minidl.snapshots.file import Contents, grouped, is_finite
 from minidl.snapshots.model import readings
+from minidl.solver.averaging import AVERAGE, LAST, exchanged
 from minidl.solver.history import History
 
 
@@ -35,9 +36,10 @@ class State:
         """A snapshot. `options` are for `minidl train`, which continues the run without its script."""
         plain = ("iteration", "since", "figures_given", "continues", "changed_at", "best_until")
         solver = {name: getattr(self, name) for name in plain} | {"callbacks": list(self.memories), "options": options}
-        arrays = {**model.arrays, "lineage": np.array(self.lineage, np.int64)}
+        values, method = exchanged(model.under("parameters"), self.method, AVERAGE, LAST)
+        arrays = {**model.arrays, **grouped("parameters", values), "lineage": np.array(self.lineage, np.int64)}
         arrays |= grouped("history", self.history.arrays())
-        arrays |= grouped("method", {name: np.asarray(value) for name, value in self.method.items()})
+        arrays |= grouped("method", method)
         for number, (callback, memory) in enumerate(self.memories.items()):
             arrays |= grouped(f"callbacks/{number}", {name: _numbers(callback, name, memory[name]) for name in memory})
         return Contents(model.header | {"solver": solver}, arrays)
@@ -56,12 +58,13 @@ class Snapshot:
     """A file that has been read."""
 
     def __init__(self, path: Path, contents: Contents) -> None:
-        self.path, self.values, self.readings = path, contents.under("parameters"), readings(path, contents)
+        self.path, self.readings = path, readings(path, contents)
         with file.understood(path):
+            self.values, method = exchanged(contents.under("parameters"), contents.under("method"), LAST, AVERAGE)
             self.experiment, solver = contents.header["experiment"], contents.header["solver"]
             self.state = state = State(
                 History(contents.under("history")),
-                contents.under("method"),
+                method,
                 {name: int(iteration) for name, iteration in solver["since"].items()},
                 {name: contents.under(f"callbacks/{number}") for number, name in enumerate(solver["callbacks"])},
                 [int(digest) for digest in contents.arrays["lineage"]],

@@ -9,6 +9,7 @@ import numpy as np
 from minidl.graph import Blob, Origin, Shape, Step, gradients, made_by, ops
 from minidl.graph.primitives import Feed, Variable
 from minidl.layers.scope import Parameter
+from minidl.solver.averaging import AVERAGE
 from minidl.solver.methods import Method, MethodScope, Table
 from minidl.solver.schedules import Schedule
 from minidl.wiring import Graph
@@ -18,7 +19,7 @@ _RATE, _LAST = "solver:rate", "solver:last"
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a net is trained. The last three are as the user gave them, and `graph` has taken them in."""
+    """How a net is trained. `graph` has taken in `freeze`, `train_only` and `lr_mult`, which are as given."""
 
     graph: Graph
     method: Method
@@ -27,12 +28,13 @@ class Recipe:
     freeze: tuple[str, ...] = ()
     train_only: tuple[str, ...] | None = None
     lr_mult: Mapping[str, float] | None = None
+    average: float | None = None
 
 
 class TrainingStep:
     """An iteration is `accumulate` runs of `step`, each on a batch of its own; the last one changes the weights.
 
-    `since` has the iteration at which the method began to update a parameter, where that is not 0.
+    `since` has the iteration at which a parameter or its average was first updated, where that is not 0.
     """
 
     def __init__(self, recipe: Recipe, since: Mapping[str, int]) -> None:
@@ -43,7 +45,7 @@ class TrainingStep:
         self._updates = dict(graph.updates)
         self._tables: dict[str, tuple[Table, int]] = {}
         self._rate, self._last = Blob(Feed((), _RATE)), Blob(Feed((), _LAST))
-        self._counted: dict[str, Blob] = {}
+        self._feeds: dict[str, Blob] = {}
 
         assert graph.loss is not None
         learnt = [parameter for parameter in graph.learnt if parameter.lr_mult]
@@ -53,7 +55,10 @@ class TrainingStep:
             pairs = _clipped(pairs, recipe.clip_norm)
         for parameter, g in pairs:
             self._update(parameter, g, recipe.method, since.get(parameter.name, 0))
-        self.learnt = [parameter.name for parameter, _ in pairs]
+        self.counted = [parameter.name for parameter, _ in pairs]  # all that `since` applies to
+        if recipe.average is not None:
+            for parameter in (each for each in graph.parameters.values() if each.name in self._updates):
+                self._average(parameter, recipe.average, since.get(parameter.name + AVERAGE, 0))
         self.first_layer = next((each.layers[0] for each in graph.parameters.values() if each.kind == "learnt"), None)
         self.step = Step({"loss": graph.loss}, self._updates)
         self._fed = set(self.step.feeds())
@@ -96,10 +101,21 @@ class TrainingStep:
                 self._updates[name] = value
         self.state |= dict.fromkeys(scope.updates, w.shape)
 
+    def _average(self, parameter: Parameter, kept: float, since: int) -> None:
+        """Of running statistics too, which must go with the weights. As in Adam, its start leaves no trace."""
+        name, shape = parameter.name + AVERAGE, parameter.blob.shape
+        with made_by(_updating(parameter)):
+            old = Blob(Variable(shape, name))
+            rate = self._by_count(since, "average rate", lambda n: (1 - kept) / (1 - kept**n))
+            rate = rate * self._last if self.accumulate > 1 else rate
+            self._updates[name] = old + rate * (ops.reshape(self._updates[parameter.name], shape) - old)
+        self.state[name] = shape
+        self.counted.append(name)
+
     def _by_count(self, since: int, name: str, table: Table) -> Blob:
         name = f"solver:{name} since {since}"
         self._tables[name] = table, since
-        return self._counted.setdefault(name, Blob(Feed((), name)))
+        return self._feeds.setdefault(name, Blob(Feed((), name)))
 
 
 def _clipped(pairs: list[tuple[Parameter, Blob]], limit: float) -> list[tuple[Parameter, Blob]]:

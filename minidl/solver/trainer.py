@@ -1,7 +1,7 @@
 """Runs the compiled step over the batches, and keeps the net's weights finite."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from minidl.errors import DivergenceError
 from minidl.graph import Step
 from minidl.net.parameters import TrainingProgram
 from minidl.snapshots.file import is_finite
+from minidl.solver.averaging import AVERAGE
 from minidl.solver.divergence import explain
 from minidl.solver.experiment import Experiment
 from minidl.solver.ranks import Ranks
@@ -39,9 +40,10 @@ class Trainer:
         self.state, self.ranks = state, ranks
         self.schedule, self._schedule_of = schedule(state), schedule  # it may depend on the validations
         self.experiment, self._parameters = experiment, experiment.core.parameters
-        since = {each.name: state.since.get(each.name, state.iteration) for each in experiment.recipe.graph.learnt}
+        names = (name + end for name in experiment.recipe.graph.parameters for end in ("", AVERAGE))
+        since = {name: state.since.get(name, state.iteration) for name in names}
         self._step = step = TrainingStep(experiment.usual[1], since)
-        state.since = {name: since[name] for name in step.learnt}
+        state.since = {name: since[name] for name in step.counted}
         state.method = {
             name: each.reshape(step.state[name]) for name, each in state.method.items() if name in step.state
         }
@@ -86,6 +88,13 @@ class Trainer:
             self._checked_weights = self._parameters.snapshot()
         elif not self._keep_if_finite():
             raise self._diverged(self.state.iteration)
+
+    def restart_average(self, names: Iterable[str]) -> None:
+        """From the present values of these parameters, which someone has assigned."""
+        for name in (name for name in names if name + AVERAGE in self.state.method):
+            value = self._parameters[name].reshape(self._step.state[name + AVERAGE])
+            self._bound.program.write(name + AVERAGE, value)
+            self.state.method[name + AVERAGE] = value
 
     def add_validation(self, scores: Mapping[str, float], on_interval: bool) -> None:
         self.state.history.add_validation(scores, on_interval)
