@@ -25,6 +25,10 @@ def as_part(name: str, array: Any, wanted: Names | None) -> Part:
         array = array[:]  # to see whether labels are whole
     if hasattr(array, "coords") and array.ndim == 2 and array[array.dims[1]].dtype.kind in "OU":
         array = array.to_pandas()  # xarray, with named columns
+    if wanted and hasattr(array, "iloc") and array.ndim == 2:
+        from minidl.data import encoding  # only a DataFrame needs it
+
+        array = encoding.encode(array, wanted, name) if encoding.needs_encoding(array, wanted) else array
     names = None
     if hasattr(array, "columns") and hasattr(array, "shape"):  # pandas, Polars or Arrow
         labels = array.column_names if hasattr(array, "num_columns") else array.columns

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from minidl.arguments import listed
+from minidl.data.cells import folded, is_number, tidy
 from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.files.cells import folded, is_number, tidy
 from minidl.files.table import LABEL_NAMES, Inputs, Options, Table
 from minidl.text import brief
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from minidl.data.cells import MISSING, Numbers, shown_mark
 from minidl.errors import ConfigError, DataError
 from minidl.files import table, tagged
 from minidl.files.arrays import reading
-from minidl.files.cells import MISSING, Numbers, shown_mark
 from minidl.files.layout import find_layout, joined, records
 from minidl.files.table import Block, Inputs, Options, Table
 from minidl.text import brief

@@ -10,9 +10,9 @@ from typing import IO
 
 import numpy as np
 
+from minidl.data.cells import folded, is_missing, tidy
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
-from minidl.files.cells import folded, is_missing, tidy
 from minidl.files.spill import Spill
 from minidl.files.table import Options, Table
 from minidl.text import brief

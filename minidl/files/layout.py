@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from minidl.arguments import listed
+from minidl.data.cells import folded, is_missing, is_number, tidy
 from minidl.errors import DataError
-from minidl.files.cells import folded, is_missing, is_number, tidy
 from minidl.files.table import LABEL_NAMES, Options
 
 DELIMITERS = "\t;|, "  # a later one can turn up inside the cells of a table that uses an earlier one

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from minidl.data.cells import Numbers, is_number, tidy
 from minidl.errors import DataError
 from minidl.files import table
-from minidl.files.cells import Numbers, is_number, tidy
 from minidl.files.layout import joined
 from minidl.files.table import Block, Table
 from minidl.text import brief
