@@ -45,6 +45,9 @@ class Buffer:
         self._exact = exact
         self.layout = layout
 
+    def shifted(self, offset: Index) -> "Buffer":
+        return Buffer(self.code, self.code.pointer(self._base, offset), self.layout, self._exact)
+
     def locate(self, position: Position) -> tuple[Index, Words | None]:
         """The offset of a position, and more to add in each lane if the lanes may cross from panel to panel."""
         code, layout = self.code, self.layout

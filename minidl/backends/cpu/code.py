@@ -1,26 +1,23 @@
-"""A writer of LLVM functions: loops, branches, and arithmetic on the processor's vectors."""
+"""A writer of kernels: nests of loops, and arithmetic on the processor's vectors."""
 
-import itertools
 import struct
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from minidl.backends.cpu.ir import Function
 from minidl.backends.cpu.processor import Processor
 from minidl.graph.index import ZERO, Index
 from minidl.graph.shapes import ceil_div
 
 LANE = Index.of("lane")
 
-ARGUMENTS = ("rows", "first_part", "end_part", "fresh", "first_row", "iteration")
-"""What a kernel gets after its table of buffers. It works on `rows` rows, and on some of the parts of each.
-
-A kernel that sums over rows adds to what its buffer holds unless `fresh`. The last two seed random numbers.
+ARGUMENTS = ("buffers", "row", "rows", "first_part", "end_part", "first_row", "iteration")
+"""A kernel works on `rows` rows from `row` on, and on some of the parts of each. `buffers` is a table of pointers,
+which point at that row already. The last two are those of `Program.run`.
 """
 
 
@@ -40,83 +37,23 @@ Blocks = dict[str, tuple[Index, int]]
 """For each loop's variable, where the present block starts and how long it is."""
 
 
-class Code:
-    """One kernel, as it is being written. Methods that give a value give its name in LLVM IR."""
+class Code(Function):
+    """One kernel, as it is being written. `rows`, `parts` and `first_row` say what the code at hand works on."""
 
     def __init__(self, processor: Processor, buffers: int) -> None:
+        super().__init__()
         self.processor = processor
         self.lanes = processor.lanes
         self.floats, self.words, self.truths = (f"<{self.lanes} x {kind}>" for kind in ("float", "i32", "i1"))
-        self._names = itertools.count()
-        self._entry: list[str] = []
-        self._lines: list[str] = []
-        self._declared: set[str] = set()
-        self._known: ChainMap[str, str] = ChainMap()
-        self.buffers = [
-            self.value("load ptr, ptr " + self.value(f"getelementptr i64, ptr %buffers, i64 {number}"))
-            for number in range(buffers)
-        ]
+        self.buffers = [self.at(self.load(Index.of("%buffers") + 8 * number)) for number in range(buffers)]
         self._all_lanes = self.first_lanes(self.lanes)
-        self.rows = Index.of("%rows")
+        self.rows, self.first_row = Index.of("%rows"), Index.of("%row") + Index.of("%first_row")
         self.parts: tuple[Index, Index] | None = Index.of("%first_part"), Index.of("%end_part")  # None for all
+        self.earlier = ZERO  # above 0 if a partial sum's buffer holds terms already
 
-    def function(self, name: str) -> str:
-        arguments = ", ".join(f"i64 %{argument}" for argument in ARGUMENTS)
+    def module(self, name: str) -> str:
         width = f'"min-legal-vector-width"="{32 * self.lanes}" "prefer-vector-width"="{32 * self.lanes}"'
-        head = f"define void @{name}(ptr %buffers, {arguments}) nounwind {width} {{"
-        return "\n".join([*sorted(self._declared), head, *self._entry, *self._lines, "ret void", "}"])
-
-    def do(self, instruction: str) -> None:
-        self._lines.append(instruction)
-
-    def value(self, instruction: str, reuse: bool = True) -> str:
-        """The instruction's result. An equal one that has already run on every path to here is used again."""
-        if not reuse or instruction not in self._known:
-            self._known[instruction] = f"%v{next(self._names)}"
-            self.do(f"{self._known[instruction]} = {instruction}")
-        return self._known[instruction]
-
-    def call(self, returns: str, intrinsic: str, *arguments: tuple[str, object], reuse: bool = True) -> str:
-        self._declared.add(f"declare {returns} @llvm.{intrinsic}({', '.join(kind for kind, _ in arguments)})")
-        text = f"call {returns} @llvm.{intrinsic}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
-        if returns != "void":
-            return self.value(text, reuse)
-        self.do(text)
-        return ""
-
-    def slot(self, kind: str) -> str:
-        """Room for a value that changes; LLVM keeps it in a register."""
-        self._entry.append(f"{(name := f'%v{next(self._names)}')} = alloca {kind}")
-        return name
-
-    # Whole numbers
-
-    def integer(self, index: Index | int) -> str:
-        index = Index.of(index)
-        addends = [name if factor == 1 else self.value(f"mul i64 {name}, {factor}") for name, factor in index.terms]
-        if index.constant or not addends:
-            addends.append(str(index.constant))
-        total = addends[0]
-        for addend in addends[1:]:
-            total = self.value(f"add i64 {total}, {addend}")
-        return total
-
-    def divide(self, index: Index, by: int) -> tuple[Index, Index]:
-        """Quotient and remainder. If they are not known before the kernel runs, `index` must not be negative."""
-        if index.steps_by(by):
-            quotient = Index(index.constant // by, tuple((name, factor // by) for name, factor in index.terms))
-        else:
-            quotient = Index.of(self.value(f"udiv i64 {self.integer(index)}, {by}"))
-        return quotient, index - quotient * by
-
-    def least(self, a: Index | int, b: Index | int) -> Index:
-        return Index.of(self.call("i64", "smin.i64", ("i64", self.integer(a)), ("i64", self.integer(b))))
-
-    def greatest(self, a: Index | int, b: Index | int) -> Index:
-        return Index.of(self.call("i64", "smax.i64", ("i64", self.integer(a)), ("i64", self.integer(b))))
-
-    def test(self, a: Index | int, relation: str, b: Index | int) -> str:
-        return self.value(f"icmp {relation} i64 {self.integer(a)}, {self.integer(b)}")
+        return "\n".join([*sorted(self.declared), self.definition(name, ARGUMENTS, width)])
 
     def pointer(self, base: str, offset: Index) -> str:
         """The constant is added last, so that nearby accesses share a register."""
@@ -125,41 +62,7 @@ class Code:
                 base = self.value(f"getelementptr float, ptr {base}, i64 {self.integer(part)}")
         return base
 
-    # Control
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Values from inside are not used again afterwards."""
-        self._known = self._known.new_child()
-        yield
-        self._known = self._known.parents
-
-    @contextmanager
-    def when(self, condition: str | None) -> Iterator[None]:
-        """None is always true."""
-        if condition is None:
-            yield
-            return
-        label = next(self._names)
-        self.do(f"br i1 {condition}, label %then{label}, label %after{label}\nthen{label}:")
-        with self.scope():
-            yield
-        self.do(f"br label %after{label}\nafter{label}:")
-
-    @contextmanager
-    def loop(self, stop: Index | int, start: Index | int = 0) -> Iterator[Index]:
-        if (stop, start) == (1, 0):
-            yield ZERO
-            return
-        counter, label = self.slot("i64"), next(self._names)
-        self.do(f"store i64 {self.integer(start)}, ptr {counter}")
-        self.do(f"br label %loop{label}\nloop{label}:")
-        index = Index.of(self.value(f"load i64, ptr {counter}", reuse=False))
-        self.do(f"br i1 {self.test(index, 'slt', stop)}, label %body{label}, label %end{label}\nbody{label}:")
-        with self.scope():
-            yield index
-            self.do(f"store i64 {self.integer(index + 1)}, ptr {counter}")
-        self.do(f"br label %loop{label}\nend{label}:")
+    # Loops
 
     def nest(self, loops: Sequence[Loop], parts: int = 0, usual_rows: int = 0) -> Iterator[Blocks]:
         """Loops within loops. The body is written once for each mix of block lengths, which are thus constants.

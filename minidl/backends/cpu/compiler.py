@@ -1,34 +1,43 @@
-"""Machine code for routines, from numba's LLVM or from a cache on disk."""
+"""Machine code for routines, from LLVM or from a cache on disk."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import Protocol
 
 import llvmlite.binding as llvm
-from numba.core.compiler_lock import global_compiler_lock
 
 from minidl import system
 from minidl.backends.cpu import cache
 from minidl.backends.cpu.processor import Processor
-from minidl.backends.cpu.routines import Routine
 
-# Other threads hold these outside `Backend.compile` too: for their own use of numba, or to free a `Library`.
+# Other threads hold this outside `Backend.compile` too: for their own use of LLVM, or to free a `Library`.
 with system.compile_lock:
-    system.fork_locks += global_compiler_lock, llvm.ffi.lib._lock
+    system.fork_locks.append(llvm.ffi.lib._lock)
+
+
+class Source(Protocol):
+    name: str
+
+    def source(self) -> str:
+        """In LLVM IR. It is asked for only if the cache has nothing under `name`."""
 
 
 class Library:
-    """Routines in memory. Their addresses hold for as long as this object lives."""
+    """Machine code in memory. Its addresses hold for as long as this object lives."""
 
-    def __init__(self, routines: Iterable[Routine], processor: Processor) -> None:
-        by_name = {routine.name: routine for routine in routines}
-        with global_compiler_lock:
-            machine = target_machine(processor)
-            objects = [_cached(routine, machine) for routine in by_name.values()]
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-            for content in objects:
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
-            self._engine.finalize_object()
-            self.addresses = {name: self._engine.get_function_address(name) for name in by_name}
+    def __init__(self, sources: Iterable[Source], processor: Processor) -> None:
+        machine = target_machine(processor)
+        objects = [_cached(source, machine) for source in {each.name: each for each in sources}.values()]
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        for content in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return self._engine.get_function_address(function)
+
+    def keep_for_good(self) -> None:
+        self._engine.detach()
 
 
 def target_machine(processor: Processor) -> llvm.TargetMachine:
@@ -58,7 +67,7 @@ def machine_code(source: str, machine: llvm.TargetMachine) -> bytes:
         return machine.emit_object(module)
 
 
-def _cached(routine: Routine, machine: llvm.TargetMachine) -> bytes:
+def _cached(routine: Source, machine: llvm.TargetMachine) -> bytes:
     path = cache.folder() / routine.name
     if (content := cache.read(path)) is None:
         cache.write(path, content := machine_code(routine.source(), machine))

@@ -81,7 +81,7 @@ class Elements:
             case p.Constant(_, value), _:
                 return constant(code, value, blob.dtype)
             case p.Uniform(shape, key), _:
-                row = position[0] + Index.of("%first_row") if blob.has_rows else ZERO
+                row = position[0] + code.first_row if blob.has_rows else ZERO
                 element = offset(position[blob.has_rows :], shape[blob.has_rows :])
                 counters = map(code.by_lane, [Index.of("%iteration"), row, element])
                 return hashing.uniform_bits(key, *counters).floats("sitofp") * 2**-hashing.UNIFORM_BITS

@@ -31,14 +31,14 @@ class Formats:
 class Layouts:
     """Products say what they need. Other blobs follow their inputs, or else their readers, or else C order."""
 
-    def __init__(self, fused: Fused, needs: Mapping[Blob, MemoryFormat], processor: Processor, copies: int) -> None:
+    def __init__(self, fused: Fused, needs: Mapping[Blob, MemoryFormat], processor: Processor) -> None:
         self._lanes = processor.lanes
-        self._copies = copies
         self._formats: dict[Blob, MemoryFormat | None] = dict(needs)
         self._borders: dict[Blob, Border] = {}
+        self._layouts: dict[Blob, Layout] = {}
         self._outputs = set(fused.outputs.values())
         formats, blobs = self._formats, ordered([*fused.outputs.values(), *fused.updates.values()])
-        self.partial = {blob.inputs[0] for blob in blobs if isinstance(blob.primitive, Total)}
+        self.partial = {blob.inputs[0]: blob.primitive for blob in blobs if isinstance(blob.primitive, Total)}
         for blob in blobs:
             formats[blob] = formats.get(blob) or _from_inputs(blob, formats)
             if isinstance(blob.primitive, Product):
@@ -66,12 +66,17 @@ class Layouts:
         return blob in self._outputs or isinstance(blob.primitive, p.Feed)
 
     def of(self, blob: Blob) -> Layout:
+        if blob not in self._layouts:
+            self._layouts[blob] = self._layout(blob)
+        return self._layouts[blob]
+
+    def _layout(self, blob: Blob) -> Layout:
         order, padded, panel = c_order(blob.ndim) if self.is_external(blob) else self.format(blob)
         border = self._borders.get(blob, ())
         if not any(map(any, border)):
             border = ()
         padded = padded and blob.shape[order[-1]] > self._lanes // 2 and not (border and any(border[order[-1]]))
-        copies = self._copies if blob in self.partial else 1
+        copies = self.partial[blob].copies if blob in self.partial else 1
         return Layout(blob.shape, order, self._lanes if padded else 1, panel if padded else 0, border, copies)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 from minidl.backends.cpu import winograd
 from minidl.backends.cpu.formats import Formats, border_for, fastest_axis
@@ -16,6 +17,8 @@ from minidl.graph.index import Index, Nest, Position, variables_in
 from minidl.graph.shapes import ceil_div, row_size, size_of
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
+_TERMS_IN_A_GROUP = 256  # for a partial sum to cost little
+_ENOUGH_PARTS = 32  # whatever the threads, since slicing a sum changes its bits
 _WORTH_PACKING = 200  # the least side of a matrix that is worth copying into panels
 
 
@@ -46,7 +49,7 @@ class Lowering:
                 return self._matrix_product(blob)
             case p.Contraction():
                 return self._convolution(blob)
-        return _by_blocks(blob)
+        return self._by_groups(blob)
 
     def _convolution(self, blob: Blob) -> Blob:
         product, inputs, back = blob.primitive, blob.inputs, None
@@ -77,7 +80,7 @@ class Lowering:
         product, inputs = blob.primitive, blob.inputs
         assert isinstance(product, p.Contraction)
         if (lanes := self._lanes.choose(blob, product.nest)) is None:
-            return _multiplied_and_summed(blob, product.nest)
+            return self._multiplied_and_summed(blob, product.nest)
         if lanes.side == 0:
             product, inputs = _swapped(product), inputs[::-1]
         if blob.has_rows and inputs[1].has_rows:
@@ -102,8 +105,8 @@ class Lowering:
         if len(product.shape) != 2 or product.shape[0] != ROWS:
             return None
         panels = ceil_div(nest.sizes[lanes], self._processor.panel(nest.sizes[lanes]))
-        wanted = partition.tasks // (panels * ceil_div(partition.rows, ROWS_FOR_A_WEIGHT))
-        most = min(wanted, math.prod(nest.summed.values()) // (4 * _LONG_SUM))
+        wanted = (1 if partition.is_small else _ENOUGH_PARTS) // (panels * ceil_div(partition.rows, ROWS_FOR_A_WEIGHT))
+        most = min(wanted, math.prod(nest.summed.values()) // _TERMS_IN_A_GROUP)
         choices = [(n, name) for name, size in nest.summed.items() for n in range(3, most + 1) if size % n == 0]
         if not choices:
             return None
@@ -133,13 +136,35 @@ class Lowering:
             a = self._once(p.Map("copy"), a)
         result = Blob(lowered, a, self._as(b, self._format(nest, nest.b, dot or lanes)))
         self.needs[result] = self._format(nest, nest.out, lanes)
-        return Blob(Total("sum"), result) if self._sums_by_blocks(result, nest) and not in_scan else result
+        terms = -math.prod(nest.summed.values())  # for each row, if rows are summed
+        if terms <= 1 or in_scan:
+            return result
+        # A partial sum for each group of rows can join the chain. That pays if it is smaller than those rows.
+        group = self._partition.group(ceil_div(_TERMS_IN_A_GROUP, terms))
+        is_small = row_size(result.shape) <= sum(size_of(x.shape, group) for x in result.inputs)
+        return self._total("sum", result, group) if terms * group >= _LONG_SUM and is_small else result
 
-    def _sums_by_blocks(self, result: Blob, nest: Nest) -> bool:
-        """A partial sum for each block of rows can join the chain. That pays if it is smaller than those rows."""
-        terms, block = -math.prod(nest.summed.values()), self._partition.block  # for each row, if rows are summed
-        is_small = row_size(result.shape) <= sum(size_of(x.shape, block) for x in result.inputs)
-        return terms > 1 and terms * block >= _LONG_SUM and is_small
+    def _total(self, mode: Literal["sum", "max"], partial: Blob, group: int) -> Blob:
+        return Blob(Total(mode, group, ceil_div(self._partition.rows, group)), partial)
+
+    def _by_groups(self, blob: Blob) -> Blob:
+        """A reduction over rows and more, as partial results that are then joined. A scan has no barrier for that."""
+        if not isinstance(blob.primitive, p.Reduce) or len(blob.primitive.axes) < 2 or blob.has_rows or blob.scan:
+            return blob
+        return self._total(blob.primitive.mode, blob, self._partition.group(1)) if blob.inputs[0].has_rows else blob
+
+    def _multiplied_and_summed(self, blob: Blob, nest: Nest) -> Blob:
+        """A product that uses each value of one input once. Tiles would gain nothing."""
+        names = [name for name, _ in sorted(nest.loops, key=lambda loop: loop[1] != ROWS)]
+
+        def in_loop_space(x: Blob, position: Position) -> Blob:
+            axes = {name: axis for axis, index in enumerate(position) for name, _ in index.terms}
+            return ops.rearrange(x, [axes.get(name) for name in names])
+
+        terms = in_loop_space(blob.inputs[0], nest.a) * in_loop_space(blob.inputs[1], nest.b)
+        terms = ops.broadcast(terms, tuple(nest.sizes[name] for name in names))
+        total = self._by_groups(ops.sum(terms, [names.index(name) for name in nest.summed], keepdims=True))
+        return ops.rearrange(total, [names.index(index.terms[0][0]) if index.terms else None for index in nest.out])
 
     def _format(self, nest: Nest, position: Position, lanes: str) -> MemoryFormat:
         """Axes in the order of their loops, with that of `lanes` last. A weight is cut into panels along it."""
@@ -170,26 +195,5 @@ class Lowering:
         return self._made.setdefault((primitive, x), Blob(primitive, x))
 
 
-def _by_blocks(blob: Blob) -> Blob:
-    """A reduction over rows and more, as partial results that are then joined. A scan has no barrier for that."""
-    if not isinstance(blob.primitive, p.Reduce) or len(blob.primitive.axes) < 2 or blob.has_rows or blob.scan:
-        return blob
-    return Blob(Total(blob.primitive.mode), blob) if blob.inputs[0].has_rows else blob
-
-
 def _swapped(product: p.Contraction) -> p.Contraction:
     return replace(product, nest=replace(product.nest, a=product.nest.b, b=product.nest.a))
-
-
-def _multiplied_and_summed(blob: Blob, nest: Nest) -> Blob:
-    """A product that uses each value of one input once. Tiles would gain nothing."""
-    names = [name for name, _ in sorted(nest.loops, key=lambda loop: loop[1] != ROWS)]
-
-    def in_loop_space(x: Blob, position: Position) -> Blob:
-        axes = {name: axis for axis, index in enumerate(position) for name, _ in index.terms}
-        return ops.rearrange(x, [axes.get(name) for name in names])
-
-    terms = in_loop_space(blob.inputs[0], nest.a) * in_loop_space(blob.inputs[1], nest.b)
-    terms = ops.broadcast(terms, tuple(nest.sizes[name] for name in names))
-    total = _by_blocks(ops.sum(terms, [names.index(name) for name in nest.summed], keepdims=True))
-    return ops.rearrange(total, [names.index(index.terms[0][0]) if index.terms else None for index in nest.out])

@@ -50,6 +50,8 @@ class Transform(p.Primitive):
 
 @dataclass(frozen=True)
 class Total(p.Primitive):
-    """Finishes a reduction over rows. Joins in order the input's copies, one for each block of rows."""
+    """Finishes a reduction over rows. Joins in order the input's `copies`, one for each `group` of rows."""
 
     mode: Literal["sum", "max"]
+    group: int
+    copies: int

@@ -1,10 +1,10 @@
 """The processor that kernels are built for."""
 
 import functools
+import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
-import numba
 
 CACHE_LINE = 16  # in float32 values, as all sizes here are
 PRIVATE_CACHE = 128 * 1024  # what a core can expect to keep in its second-level cache
@@ -38,7 +38,7 @@ class Processor:
 @functools.cache
 def host() -> Processor:
     """This machine's processor, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe."""
-    name, features = getattr(numba.config, "CPU_NAME", None), getattr(numba.config, "CPU_FEATURES", None)
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
-        features = llvm.get_host_cpu_features().flatten()
+        features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
     return Processor(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)

@@ -58,7 +58,7 @@ class Tiling:
         # A long sum goes in segments, so that the piece of `b` which every tile reads stays in the cache.
         # Narrow tiles get no longer ones, since rounding errors grow with a segment.
         self.segment: Loop | None = None
-        panel = prod(usual[loop.variable] for loop in self.summed) * max(width, CACHE_LINE)
+        self.panel = panel = prod(usual[loop.variable] for loop in self.summed) * max(width, CACHE_LINE)
         first = next((loop for loop in self.summed if loop.size != ROWS), None)
         if may_pause and first and not dot and panel > PRIVATE_CACHE // 2:
             self.segment = first._replace(step=ceil_div(first.size, ceil_div(panel, PRIVATE_CACHE // 4)))
@@ -95,14 +95,17 @@ class Products:
         assert isinstance(anchor.primitive, Product)
         self._anchor, self._dot = anchor, anchor.primitive.dot
         self._rows, self._partial = rows, partial
-        self._tilings = [Tiling(nest, self._dot, processor, rows, not in_place) for nest in anchor.primitive.nests]
+        nests = anchor.primitive.nests
+        self._tilings = [Tiling(nest, self._dot, processor, 1 if partial else rows, not in_place) for nest in nests]
+        # Segments come before rows in a sum's order. So that calls do not change it, they are those of single rows.
+        self.rows_at_a_time = max(1, min(PRIVATE_CACHE // 2 // (each.panel or 1) for each in self._tilings))
         self.parts = max(tiling.parts for tiling in self._tilings)
 
     def describe(self) -> object:
         tilings = [(tiling.loops, tiling.segment) for tiling in self._tilings]
         return (
             tilings,
-            self._partial,
+            self._partial and self.rows_at_a_time,
             [self._rows % loop.step for each in self._tilings for loop in each.loops if loop.size == ROWS],
         )
 
@@ -145,7 +148,7 @@ class Products:
         last = tiling.segment.blocks - 1 if tiling.segment else 0
 
         def resume(adding: bool) -> None:
-            with code.when(code.test(segment + 1 - (Index.of("%fresh") if self._partial else 1), "sgt", 0)):
+            with code.when(code.test(segment + code.earlier, "sgt", 0)):
                 for total, site in zip(totals, unfinished, strict=True):
                     earlier = so_far.load(site, reuse=False)
                     total.set(total.get() + earlier if adding else earlier)

@@ -1,13 +1,15 @@
 """A kernel together with all that shapes its machine code."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from minidl.backends.cpu.buffers import Buffer
 from minidl.backends.cpu.code import Code
 from minidl.backends.cpu.elements import Elements, padding_fill
 from minidl.backends.cpu.formats import Layouts
 from minidl.backends.cpu.indexing import Scatter
+from minidl.backends.cpu.ir import Counter
 from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import Processor
 from minidl.backends.cpu.products import Products
@@ -32,6 +34,7 @@ class Routine:
         self.blobs = [*kernel.reads, *kernel.writes]
         self._processor = processor
         self._layouts = [(layouts.of(blob), layouts.is_external(blob)) for blob in self.blobs]
+        self._total = layouts.partial.get(kernel.results[0])
         self._carries = kernel.carries if isinstance(kernel, ScanKernel) else {}
         self._writers: dict[Kernel, Products | Scatter | Sweep] = {}
         for each in kernel.kernels if isinstance(kernel, ScanKernel) else [kernel]:
@@ -52,7 +55,10 @@ class Routine:
             for each, writer in self._writers.items()
         ]
         loop = (kernel.scan, len(kernel.before), len(kernel.body)) if isinstance(kernel, ScanKernel) else None
-        self.name = "kernel_" + hashlib.sha256(repr((processor, self._layouts, work, loop)).encode()).hexdigest()[:32]
+        self.name = (
+            "kernel_"
+            + hashlib.sha256(repr((processor, self._layouts, work, loop, self._total)).encode()).hexdigest()[:32]
+        )
 
     def source(self) -> str:
         """In LLVM IR."""
@@ -78,9 +84,33 @@ class Routine:
             with code.loop(length) as step:
                 write(kernel.body, length - 1 - step if kernel.scan.reverse else step)
             write(kernel.after)
+        elif self._total:
+            writer = self._writers[kernel]
+            assert not isinstance(writer, Scatter)
+            with _by_groups(code, self._total.group, writer.rows_at_a_time) as (row, copy):
+                for blob, buffer in buffers.items():
+                    buffers[blob] = buffer.shifted(
+                        (copy if blob in kernel.writes else row * blob.has_rows) * buffer.layout.size
+                    )
+                write([kernel])
         else:
             write([kernel])
-        return code.function(self.name)
+        return code.module(self.name)
+
+
+@contextmanager
+def _by_groups(code: Code, group: int, at_a_time: int) -> Iterator[tuple[Index, Index]]:
+    """Loops over the call's rows, a few of one group at a time. Gives the first of those, and the group's number."""
+    rows, done = code.rows, Counter(code, 0)
+    with code.repeat() as only_while:
+        only_while(code.test(row := done.get(), "slt", rows))
+        number, code.earlier = code.divide(row + Index.of("%row"), group)
+        code.rows = (
+            code.least(code.least(rows - row, code.earlier * -1 + group), at_a_time) if at_a_time > 1 else Index(1)
+        )
+        code.first_row += row
+        done.set(row + code.rows)
+        yield row, number
 
 
 def _longest(elements: Elements, length: int) -> Index:
@@ -88,13 +118,10 @@ def _longest(elements: Elements, length: int) -> Index:
     if not isinstance(length, Extent):
         return Index(length)
     code = elements.code
-    code.do(f"store i64 0, ptr {(most := code.slot('i64'))}")
+    most = Counter(code, 0)
     with code.loop(code.rows) as row:
-        longer = code.greatest(
-            Index.of(code.value(f"load i64, ptr {most}", reuse=False)), elements.row_end(length, row)
-        )
-        code.do(f"store i64 {code.integer(longer)}, ptr {most}")
-    return code.least(Index.of(code.value(f"load i64, ptr {most}", reuse=False)), int(length))
+        most.set(code.greatest(most.get(), elements.row_end(length, row)))
+    return code.least(most.get(), int(length))
 
 
 def _arithmetic(kernel: Kernel) -> object:

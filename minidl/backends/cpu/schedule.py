@@ -1,16 +1,19 @@
-"""Puts kernels into stages. Within a stage, tasks run in any order on any thread.
+"""Puts kernels into jobs, and those into stages. The jobs of one stage do not depend on each other.
 
 Kernels that treat each row on its own are chained: one task runs them all on a few rows while those are in the
-cache, and blobs that only the chain reads never leave the thread's scratch memory.
+cache, and blobs that only the chain reads never leave the thread's scratch memory. Kernels that are too small to
+split are chained too, into one task, since handing a result to another thread would take longer than they do.
 """
 
+import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from math import ceil, prod
 
 from minidl.backends.cpu.formats import Layouts
-from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, Partition
-from minidl.backends.cpu.primitives import Product
+from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, WORTH_A_TASK, Partition
+from minidl.backends.cpu.primitives import Product, Total
 from minidl.backends.cpu.processor import PRIVATE_CACHE
 from minidl.graph import Blob, ordered, primitives as p
 from minidl.graph.fusion import Fused, Kernel, ScanKernel
@@ -19,6 +22,7 @@ from minidl.graph.shapes import ceil_div, size_of
 from minidl.graph.sizes import Extent
 
 VALUE_COST = 8  # multiply-adds that take as long as reading or writing one value
+_CALL_COST = 5000
 _ROWS_IN_A_TILE, _ROWS_IN_A_SCAN = 6, 32  # enough to fill a tile; few enough for the carries to stay in cache
 
 
@@ -30,6 +34,7 @@ class Job:
     block: int
     chunk: int
     is_chain: bool = False
+    by_weight: bool = False  # whether a thread should keep to a part of the weights, and not to some rows
     scratch: dict[Blob, Lifetime] = field(default_factory=dict)
 
 
@@ -38,8 +43,9 @@ def schedule(fused: Fused, layouts: Layouts, partition: Partition, chain: bool =
     chained = {
         kernel for kernel in fused.kernels if chain and partition.by_rows and _chains(kernel, layouts, partition)
     }
+    small = {kernel for kernel in fused.kernels if chain and kernel not in chained and _is_small(kernel, partition)}
     members: dict[int, list[Kernel]] = defaultdict(list)
-    for kernel, stage in _stage_numbers(fused, chained).items():
+    for kernel, stage in _stage_numbers(fused, chained, small).items():
         members[stage].append(kernel)
     readers: dict[Blob, set[Kernel]] = defaultdict(set)
     for kernel in fused.kernels:
@@ -48,11 +54,13 @@ def schedule(fused: Fused, layouts: Layouts, partition: Partition, chain: bool =
 
     stages = []
     for _, kernels in sorted(members.items()):
-        alone = sorted((kernel for kernel in kernels if kernel not in chained), key=work, reverse=True)
-        jobs = [_alone(kernel, layouts, partition) for kernel in alone]
+        # What the next stage is likely to need comes first.
+        jobs = _serial([kernel for kernel in kernels if kernel in small], partition.rows)
         if links := [kernel for kernel in kernels if kernel in chained]:
-            jobs.insert(0, _chain(links, readers, layouts, partition))
-        stages.append(jobs)
+            jobs.append(_chain(links, readers, layouts, partition))
+        alone = [kernel for kernel in kernels if kernel not in chained and kernel not in small]
+        alone.sort(key=lambda kernel: (not kernel.results[0].has_rows, -work(kernel)))
+        stages.append(jobs + [_alone(kernel, layouts, partition) for kernel in alone])
     return stages
 
 
@@ -81,6 +89,8 @@ def work(kernel: Kernel, rows: int = 1) -> int:
         return kernel.scan.length * sum(work(each, rows) for each in kernel.body)
     traffic = sum(VALUE_COST * size_of(blob.shape, rows) for blob in kernel.reads + kernel.writes)
     primitive = kernel.results[0].primitive
+    if isinstance(primitive, Total):
+        return traffic * primitive.copies
     return traffic + (primitive.multiply_adds(rows) if isinstance(primitive, Product) else 0)
 
 
@@ -102,6 +112,10 @@ def _fewest_rows(kernels: list[Kernel]) -> int:
     return ceil(2 * ROWS_FOR_A_WEIGHT * total / sum(size * uses for size, uses in weights))
 
 
+def _is_small(kernel: Kernel, partition: Partition) -> bool:
+    return work(kernel, partition.rows) < 2 * WORTH_A_TASK and not isinstance(kernel.results[0].primitive, p.AllReduce)
+
+
 def _chains(kernel: Kernel, layouts: Layouts, partition: Partition) -> bool:
     first = kernel.results[0]
     if isinstance(kernel, ScanKernel):
@@ -109,7 +123,8 @@ def _chains(kernel: Kernel, layouts: Layouts, partition: Partition) -> bool:
             _chains(each, layouts, partition) or partition.block >= _ROWS_IN_A_TILE for each in kernel.body
         )
     if (uses := _weight_uses(kernel)) is None:
-        return first.has_rows or first in layouts.partial
+        total = layouts.partial.get(first)
+        return partition.block % total.group == 0 or partition.block == partition.rows if total else first.has_rows
     return prod(first.inputs[1].shape) <= PRIVATE_CACHE // 4 or uses * partition.block >= ROWS_FOR_A_WEIGHT // 4
 
 
@@ -135,19 +150,19 @@ def _prologue(fused: Fused) -> set[Kernel]:
     return found
 
 
-def _stage_numbers(fused: Fused, chained: set[Kernel]) -> dict[Kernel, int]:
-    """Each kernel goes as early as it can: into its inputs' stage if they are rows from the same chain."""
+def _stage_numbers(fused: Fused, chained: set[Kernel], small: set[Kernel]) -> dict[Kernel, int]:
+    """Each kernel goes as early as it can: into its inputs' stage if they come from the same chain."""
     updated = {blob: name for name, blob in fused.updates.items()}
     stage: dict[Kernel, int] = {}
     maker: dict[Blob, Kernel] = {}
     free_from: dict[str, int] = defaultdict(int)  # the first stage in which a variable may be overwritten
     prologue, start = _prologue(fused), 0
+
+    def follows(kernel: Kernel, blob: Blob) -> bool:
+        return small.issuperset([kernel, maker[blob]]) or (blob.has_rows and chained.issuperset([kernel, maker[blob]]))
+
     for kernel in sorted(fused.kernels, key=lambda kernel: kernel not in prologue):
-        waits = [
-            stage[maker[blob]] + (not (blob.has_rows and kernel in chained and maker[blob] in chained))
-            for blob in kernel.reads
-            if blob in maker
-        ]
+        waits = [stage[maker[blob]] + (not follows(kernel, blob)) for blob in kernel.reads if blob in maker]
         waits += [free_from[updated[blob]] for blob in kernel.writes if blob in updated]
         stage[kernel] = max([*waits, start if kernel in chained and kernel not in prologue else 0])
         if kernel in prologue:
@@ -159,10 +174,27 @@ def _stage_numbers(fused: Fused, chained: set[Kernel]) -> dict[Kernel, int]:
     return stage
 
 
+def _serial(kernels: list[Kernel], rows: int) -> list[Job]:
+    """Small kernels in tasks of a worthwhile size. Those that depend on each other stay together, in order."""
+    tasks: dict[Blob, list[Kernel]] = {}
+    for kernel in kernels:
+        joined, *others = {id(tasks[x]): tasks[x] for x in kernel.reads if x in tasks}.values() or [[]]
+        added = [*itertools.chain(*others), kernel]
+        joined += added
+        tasks |= {blob: joined for each in added for blob in each.writes}
+    jobs, load = list[Job](), math.inf
+    for task in {id(task): task for task in tasks.values()}.values():
+        if load > 2 * WORTH_A_TASK:
+            jobs, load = [*jobs, Job([], rows, rows, is_chain=True)], 0
+        jobs[-1].kernels += task
+        load += sum(work(kernel, rows) + _CALL_COST for kernel in task)
+    return jobs
+
+
 def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
     first = kernel.results[0]
     if first in layouts.partial:
-        block = partition.block
+        block = math.lcm(layouts.partial[first].group, partition.block) if partition.threads > 1 else partition.rows
     elif isinstance(kernel, ScanKernel) and kernel.by_rows:
         rounds = ceil_div(partition.rows, partition.threads * _ROWS_IN_A_SCAN)
         if isinstance(kernel.scan.length, Extent):  # each block stops at its own longest row
@@ -171,6 +203,7 @@ def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
     elif (uses := _weight_uses(kernel)) is not None:
         block = min(partition.rows, max(partition.block, round(ROWS_FOR_A_WEIGHT / max(uses, 1))))
         block = ceil_div(partition.rows, partition.rows // block)
+        return Job([kernel], block, block, by_weight=prod(first.inputs[1].shape) > size_of(first.shape, block))
     else:
         block = partition.block if first.has_rows else partition.rows
     return Job([kernel], block, block)

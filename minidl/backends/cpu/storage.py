@@ -23,13 +23,12 @@ _BYTES = 4
 
 
 class Address(NamedTuple):
-    """In bytes: the fields of `team.BUFFER`. Base 0 is the storage, and the others are the caller's arrays."""
+    """In bytes: the fields of `tables.BUFFER`."""
 
-    base: int = 0
+    array: int = 0
     start: int = 0
     row: int = 0
     thread: int = 0
-    block: int = 0
     step: int = 0
     step_row: int = 0
 
@@ -92,6 +91,8 @@ class Storage:
             passing = blob in first and blob not in kept
             lifetimes[blob] = Lifetime(_room(size), *((first[blob], last[blob]) if passing else (-1, len(stages))))
         self._offsets, size = place(lifetimes, reuse)
+        self._spans = {blob: (self._offsets[blob], self._offsets[blob] + lifetimes[blob].size) for blob in sizes}
+        self._regions: dict[Blob, np.ndarray] = {}
 
         if _BYTES * size > (available := available_memory()):
             sizes |= {blob: layouts.of(blob).size * partition.threads for blob in self._scratch}
@@ -112,12 +113,21 @@ class Storage:
         if blob in self._scratch:
             start = self._offsets["scratch"] + self._scratch[blob]
             return Address(start=_BYTES * start, thread=_BYTES * self._scratch_size)
-        start = self._offsets[self._owner.get(blob, blob)]
-        return Address(start=_BYTES * start, row=row, block=size * (layout.copies > 1))
+        return Address(start=_BYTES * self._offsets[self.owner(blob)], row=row)
+
+    def owner(self, blob: Blob) -> Blob:
+        """The blob whose memory this one lies in: for a variable, its update."""
+        return self._owner.get(blob, blob)
+
+    def span(self, blob: Blob) -> tuple[int, int]:
+        """Where the blob starts and ends in the memory that threads share. It is empty if the blob lies elsewhere."""
+        return self._spans.get(blob, (0, 0))
 
     def region(self, blob: Blob) -> np.ndarray:
         """The memory of a blob without rows."""
-        return self.memory[self._offsets[blob] :][: self._layouts.of(blob).size]
+        if blob not in self._regions:
+            self._regions[blob] = self.memory[self._offsets[blob] :][: self._layouts.of(blob).size]
+        return self._regions[blob]
 
     def write(self, blob: Blob, values: np.ndarray | Copy) -> None:
         layout = self._layouts.of(blob)

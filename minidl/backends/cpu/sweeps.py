@@ -16,7 +16,7 @@ from minidl.backends.cpu.processor import Processor
 from minidl.backends.cpu.transforms import transform_tile
 from minidl.graph import ROWS, Blob, primitives as p
 from minidl.graph.fusion import Kernel
-from minidl.graph.index import ZERO, Index, replaced
+from minidl.graph.index import ZERO, replaced
 from minidl.graph.sizes import Extent
 
 _MODES = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
@@ -66,6 +66,9 @@ class Sweep:
         self._outer = outer
         self._has_rows = kernel.results[0].has_rows
         self._many_rows = rows > _TERMS_IN_A_TOTAL and any(loop.size == ROWS for loop in self._inner)
+        self.rows_at_a_time = 1
+        if self._partial:  # each row's sum is added on its own, so that calls do not change the order
+            self._inner, self._many_rows = [loop for loop in self._inner if loop.size != ROWS], False
 
     def describe(self) -> object:
         return self._outer, self._inner, self._split, self._lane_axis, self._read_axis, self._partial, self._many_rows
@@ -111,8 +114,8 @@ class Sweep:
         match self._anchor.primitive:
             case p.Reduce(mode):
                 values = self._reduce(elements, mode, sites)
-            case Total(mode):
-                values = _total(elements, x, mode, sites)
+            case Total() as total:
+                values = _total(elements, x, total, sites)
             case p.Pool(mode, window):
                 values = [pooling.pool(inputs[0], mode, window, site) for site in sites]
             case p.Unpool(window):
@@ -183,7 +186,7 @@ class Sweep:
                 partners = [lane ^ (1 << level) for lane in range(code.lanes)]
                 values = [join(value, value.shuffle(value, partners)) for value in values]
         if self._partial:
-            fresh = code.splat("i1", code.test(Index.of("%fresh"), "ne", 0))
+            fresh = code.splat("i1", code.test(code.earlier, "eq", 0))
             earlier = (code.select(fresh, neutral, elements.buffers[result].load(site)) for site in sites)
             values = list(map(join, earlier, values))
         return values
@@ -219,11 +222,11 @@ def _steps(anchor: p.Primitive) -> dict[int, int]:
     return {}
 
 
-def _total(elements: Elements, partial: Blob, mode: str, sites: list[Site]) -> list[Vector]:
+def _total(elements: Elements, partial: Blob, total: Total, sites: list[Site]) -> list[Vector]:
     code, buffer = elements.code, elements.buffers[partial]
-    join, neutral = _monoid(code, mode, partial)
-    totals = [Accumulator(code, neutral) for _ in sites]
-    with code.loop(buffer.layout.copies) as copy:
-        for total, site in zip(totals, sites, strict=True):
-            total.set(join(total.get(), buffer.load(site, copy * buffer.layout.size)))
-    return [total.get() for total in totals]
+    join, neutral = _monoid(code, total.mode, partial)
+    sums = [Accumulator(code, neutral) for _ in sites]
+    with code.loop(code.divide(code.rows + (total.group - 1), total.group)[0]) as copy:
+        for each, site in zip(sums, sites, strict=True):
+            each.set(join(each.get(), buffer.load(site, copy * buffer.layout.size)))
+    return [each.get() for each in sums]

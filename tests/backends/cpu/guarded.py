@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from minidl.backends.cpu import program, storage
+from minidl.backends.cpu import plan, program, schedule, storage
 
 MARK = 0x7FC0BEEF  # a NaN that no arithmetic on ordinary values gives
 MARGIN = 1024
@@ -29,7 +29,8 @@ def guarded(monkeypatch):
     monkeypatch.setattr(storage, "allocate", marked)
     monkeypatch.setattr(storage, "place", noted)
     # Test graphs are tiny, and would otherwise never be split among threads.
-    for threshold in "_WORTH_A_TASK", "_WORTH_THREADS":
-        monkeypatch.setattr(program, threshold, 1)
+    monkeypatch.setattr(program, "WORTH_THREADS", 1)
+    monkeypatch.setattr(plan, "WORTH_A_TASK", 1)
+    monkeypatch.setattr(schedule, "WORTH_A_TASK", 200)
     yield
     assert all((guard == MARK).all() for guard in guards)

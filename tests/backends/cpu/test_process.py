@@ -53,19 +53,18 @@ def test_a_fork_while_another_thread_imports_compiles_or_runs():
                 summed(2**16)
 
         threading.Thread(target=keep_busy).start()
-        while "numba" not in sys.modules:
+        while "llvmlite" not in sys.modules:
             time.sleep(0.001)
         for _ in range(4):
             fork()
         done.set()
 
-        import llvmlite.binding, numba
-        for lock in numba.core.compiler_lock.global_compiler_lock, llvmlite.binding.ffi.lib._lock:
-            threading.Thread(target=hold, args=(lock, held := threading.Event())).start()
-            held.wait()
-            fork()
+        import llvmlite.binding
+        threading.Thread(target=hold, args=(llvmlite.binding.ffi.lib._lock, held := threading.Event())).start()
+        held.wait()
+        fork()
     """
-    assert printed(script) == ["0"] * 6
+    assert printed(script) == ["0"] * 5
 
 
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
@@ -79,7 +78,7 @@ def test_each_limit_on_memory_works_or_is_named(limit):
                 print("ulimit" in str(error))
 
         for megabytes in range(20, 5000, 100):  # until the compiler fits
-            if "numba" not in sys.modules:
+            if "llvmlite.binding" not in sys.modules:
                 attempt(megabytes, 3)
         attempt(2, 4)
         attempt(200, 2**16, 64)

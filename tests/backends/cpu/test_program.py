@@ -1,4 +1,5 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,9 +7,11 @@ import pytest
 
 import minidl as md
 from minidl.backends.cpu import processor, team, winograd
+from minidl.backends.cpu.primitives import Total
 from minidl.backends.cpu.schedule import work
 from minidl.graph import Step, ops
 from minidl.graph.access import output_nests
+from minidl.graph.shapes import with_rows
 from tests.backends.graphs import CASES, check, convolved, dense, feed, normalised, trained, variable, window
 
 
@@ -29,41 +32,53 @@ def _deep():
     return trained(ops.sum(dense(x, "last", 256) ** 2))
 
 
+def _long():
+    return trained(ops.sum(convolved(ops.tanh(convolved(feed("x", 2, 3000), "a", 32, 3)), "b", 40, 1), 2))
+
+
 @pytest.mark.usefixtures("guarded")
-def test_results_repeat_exactly_whichever_thread_runs_a_task():
-    step, random = CASES["batch norm and a residual"](), np.random.default_rng(0)
-    program = md.CPU(threads=4).compile(step, 37)
-    start = {name: random.normal(size=shape) for name, shape in step.variables().items()}
-    feeds = {name: random.normal(size=(20, 37, *shape[1:])) for name, shape in step.feeds().items()}
+@pytest.mark.parametrize("rows", [37, 64])
+@pytest.mark.parametrize("name", ["batch norm and a residual", "wide 3 taps", "scan", "deep", "long"])
+def test_any_number_of_threads_gives_the_same_bits(name, rows):
+    step = (CASES | {"deep": _deep, "long": _long})[name]()
+    random, used = np.random.default_rng(0), rows - 3 * (rows == 37)
+    start = {name: 0.01 * random.normal(size=shape) for name, shape in step.variables().items()}
+    feeds = {name: random.normal(size=(2, *with_rows(shape, used))) for name, shape in step.feeds().items()}
     results = set()
-    for _ in range(10):
-        for name, value in start.items():
-            program.write(name, value)
-        results.add(program.run(feeds, 20, 37)["y"].tobytes())
+    for backend in [*(md.CPU(threads=n) for n in (1, 2, 3, 16, 64)), md.CPU(threads=2, without=("chains",))]:
+        program = backend.compile(step, rows)
+        for _ in range(2):
+            for each, value in start.items():
+                program.write(each, value)
+            found = [*program.run(feeds, 2, used).values(), *map(program.read, start)]
+            assert all(np.isfinite(each).all() for each in found)
+            results.add(b"".join(each.tobytes() for each in found))
     assert len(results) == 1
 
 
-def test_a_worker_that_was_waiting_for_the_gil_joins_the_next_launch(monkeypatch):
-    """It seems awake then, so nobody wakes it."""
-    left, launched, rejoined = threading.Event(), threading.Event(), threading.Event()
+def test_partial_sums_do_not_grow_with_the_threads():
+    def copies(threads):
+        kernels = md.CPU(threads=threads).compile(_deep(), 64)._routines
+        return sorted(each.results[0].primitive.copies for each in kernels if type(each.results[0].primitive) is Total)
 
-    def join(state, thread, address):
-        if thread == 0 and left.is_set():
-            launched.set()
-            assert rejoined.wait(30)
-        elif thread and left.is_set():
-            rejoined.set()
-        elif thread:
-            first_done.wait(30)
-            left.set()
-            launched.wait(30)
+    assert copies(1) == copies(64) and max(copies(1)) == 16
 
-    monkeypatch.setattr(team, "_join", join)
-    workers, first_done = team._Team(), threading.Event()
-    workers.run(np.zeros(1), None, threads=2)
-    first_done.set()
-    assert left.wait(30)
-    workers.run(np.zeros(1), None, threads=2)
+
+def test_idle_workers_sleep_and_end_with_their_caller():
+    def call():
+        program = md.CPU(threads=5).compile(Step({"y": ops.sum(feed("x", 2**16), 1)}), 16)
+        for _ in range(3):
+            assert (program.run({"x": np.ones((1, 16, 2**16))}, 1, 16)["y"] == 2**16).all()
+            while not team._teams.team._workers["asleep"][1:5].all():
+                time.sleep(0.01)
+        return [thread for thread in threading.enumerate() if thread not in before]
+
+    before = threading.enumerate()
+    with ThreadPoolExecutor(1) as pool:
+        started = pool.submit(call).result(60)
+    for thread in started:
+        thread.join(30)
+    assert len(started) == 5 and not any(thread.is_alive() for thread in started)
 
 
 @pytest.mark.usefixtures("guarded")
@@ -76,13 +91,16 @@ def test_the_caller_does_the_work_of_workers_that_cannot_start(monkeypatch):
     check(md.CPU(threads=3), CASES["softmax"]())
 
 
-def test_each_large_stage_has_work_for_many_threads_at_a_small_batch():
+def test_each_large_job_has_work_for_many_threads_at_a_small_batch():
     program = md.CPU(threads=32).compile(_deep(), 16)
-    tasks, kernels = program._segments[0].plan.tasks, list(program._routines)
-    stages = [tasks[tasks["after"] == start] for start in np.unique(tasks["after"])]
-    loads = [sum(work(kernels[call], 16) for call in set(stage["first_call"])) for stage in stages]
-    large = [len(stage) for stage, load in zip(stages, loads, strict=True) if load > 0.05 * sum(loads)]
-    assert min(large) >= 64
+    plan = program._segments[0].plan
+    loads = {kernel: work(kernel, 16) for kernel in plan.kernels}
+    large = [
+        len(tasks)
+        for job, tasks in zip(plan.jobs, plan.tasks, strict=False)
+        if loads[job.kernels[0]] > 0.05 * sum(loads.values())
+    ]
+    assert min(large) >= 32
 
 
 @pytest.mark.parametrize(("size", "taps"), [((64,), 3), ((63,), 4), ((64,), 5), ((64,), 7), ((12, 13), 3)])
