@@ -12,6 +12,7 @@ import pytest
 
 import minidl as md
 from minidl.snapshots import file
+from minidl.system import ENDING_SIGNALS
 from tests.solver.nets import assert_same_bits, classifier, saved_iterations, solver
 from tests.solver.processes import finish, start, wait_until
 
@@ -25,7 +26,7 @@ ENDLESS = """
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [*ENDING_SIGNALS[:2], pytest.param(ENDING_SIGNALS[2], marks=pytest.mark.slow)])
 def test_a_signal_leaves_a_snapshot_and_then_the_usual_exit(tmp_path, number):
     process = start(ENDLESS, tmp_path)
     try:
