@@ -8,6 +8,7 @@ rows are spent on deciding when to stop.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 from minidl import layers as md, models
@@ -59,6 +60,11 @@ class Choices(NamedTuple):
     epochs: float
     solver: dict[str, Any]
 
+    @property
+    def scores(self) -> str:
+        """The blob that the loss reads."""
+        return self.layers[-1].bottoms[0]
+
 
 class _Training(NamedTuple):
     lr: float
@@ -76,8 +82,9 @@ def choose(
     batch_size: int | None = None,
 ) -> Choices:
     """What is not given is chosen. `model` is one of `MODELS`; `layers` is a body, which gets a last layer."""
-    if len(task.space) > 3 and layers is None:
-        raise ConfigError(f"Rows of the shape {task.shape} have more than three spatial axes, and no model reads such.")
+    require(None, "method", method, isinstance(method, Method | None), "None, or one such as md.Adam(0.001)")
+    if layers is None and model is None:
+        _refuse_odd_shape(task)
     name = "layers" if layers is not None else _usual_model(task) if model is None else _named_model(model, task)
     data = {} if layers is not None else _patches(task)
     usual = _training(task, name, data.get("patch", task.space))
@@ -85,13 +92,29 @@ def choose(
         task.rows, usual.batch_size if batch_size is None else whole(None, "batch_size", batch_size)
     )
     if epochs is None:
-        epochs = math.ceil(usual.epochs)
+        epochs = _until_end(method, Fraction(task.rows, data["batch_size"])) or math.ceil(usual.epochs)
     number(None, "epochs", epochs, above=0)
     if method is None:
         rate = schedules.WarmUp(schedules.Cosine(usual.lr, epochs=epochs), epochs=epochs / 20)
         method = AdamW(rate, weight_decay=float(f"{usual.weight_decay:.2g}"))
     stack = _around_body(task, listed(layers)) if layers is not None else _around_model(task, name, epochs)
     return Choices(name, stack, data, method, epochs, {})
+
+
+def _until_end(method: Method | None, per_epoch: Fraction) -> float | None:
+    """The epochs after which the method's rate stays at 0, if it does."""
+    end = method and schedules.as_schedule(method, method.lr).in_iterations(per_epoch).end
+    return math.floor(end / per_epoch * 10**9) / 10**9 if end else None  # a total is rounded up
+
+
+def _refuse_odd_shape(task: Task) -> None:
+    if len(task.space) > 3:
+        raise ConfigError(f"Rows of the shape {task.shape} have more than three spatial axes, and no model reads such.")
+    if 0 < len(task.space) < len(task.shape) and task.shape[0] > 4 and task.shape[0] >= 4 * task.shape[-1]:
+        raise ConfigError(
+            f"Rows of the shape {task.shape} look as if their {task.shape[-1]} channels come last. Put them first, as "
+            f"numpy.moveaxis(X, -1, 1) does. If there are {task.shape[0]} channels, name the model or give its layers."
+        )
 
 
 def _usual_model(task: Task) -> str:
