@@ -1,6 +1,7 @@
 """Where results go: files that are never overwritten by accident, and a progress bar."""
 
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from minidl.arguments import PathLike, as_path
 from minidl.atomic import refuse_input
-from minidl.errors import ConfigError
+from minidl.errors import ConfigError, DataError
 from minidl.text import shown
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
@@ -30,6 +31,11 @@ def free_path(given: PathLike, suffixes: Collection[str], force: bool, reads: It
         if not force:
             raise ConfigError(f"{shown(path)} exists. Choose another name, or give --force to replace it.")
     return path
+
+
+def refuse_full_disk(path: Path, partial: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(partial.parent).free):
+        raise DataError(f"{shown(path)} needs {size:,} bytes, by its source's header, and {free:,} are free.")
 
 
 @contextmanager

@@ -1,15 +1,15 @@
 """Tables and arrays into an HDF5 file that `HDF5Data` reads."""
 
 import math
+import os
 import re
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import h5py
 import numpy as np
@@ -24,8 +24,10 @@ from minidl.files import frames
 from minidl.files.arrays import Array, arrays_in, column_blocks, opened
 from minidl.files.converting import table_arrays
 from minidl.files.delimited import read_text
-from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
+from minidl.files.folders import is_folder, pack_folder
+from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path, refuse_full_disk
 from minidl.files.table import Inputs, Options
+from minidl.net import Net
 from minidl.text import brief, shown
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".arff", ".ts"}
@@ -38,11 +40,18 @@ def pack(
     *,
     datasets: Mapping[str, str] | None = None,
     shape: Sequence[int] | None = None,
+    resize: int | Sequence[int] | None = None,
+    spacing: float | Sequence[float] | Literal["median"] | None = None,
+    like: Net | PathLike | None = None,
     force: bool = False,
     progress: bool = True,
     **table: Any,
 ) -> list[str]:
-    """Write tables and arrays as HDF5 for `HDF5Data`. Gives notes on what was inferred or left out.
+    """Write tables, arrays or folders as HDF5 for `HDF5Data`. Gives notes on what was inferred or left out.
+
+    A folder of PNG, JPEG, TIFF, NIfTI or WAV files has a subfolder for each class; `[images, masks]` are two folders
+    whose files pair by name. They give `data`, `label` and `file`. `resize` gives all images one size, `spacing` gives
+    all scans one size of voxel in mm, and `like`, a net or a packed file, has them read as its own images were.
 
     It reads CSV, TSV, .arff, .ts, .npy, .npz and IDX, gzipped or not, and tables in HDF5 files, of which `key` picks
     one. One table gives the datasets `data` and `label`, and so do two files, in that order. An .npz keeps its keys,
@@ -57,11 +66,22 @@ def pack(
     """
     sources = [as_path(each, "source") for each in listed(source)]
     for name in table.keys() - vars(Options()):
-        known = [*vars(Options()), "datasets", "shape", "force", "progress"]
+        known = [*vars(Options()), "datasets", "shape", "resize", "spacing", "like", "force", "progress"]
         raise CallError(f"pack has no argument {brief(name)}. {did_you_mean(name, known)}")
     path, options = free_path(output, HDF5_SUFFIXES, force, sources), Options(**table)
     if len(sources) not in (1, 2):
         raise ConfigError(f"pack takes one file, or one of data and one of labels, not {len(sources)}.")
+    for_folders: dict[str, Any] = {"resize": resize, "spacing": spacing, "like": like}
+    if any(map(is_folder, sources)):
+        others = replace(options, on_bad_row="raise", label=options.label or None).given()
+        for name in [*others, *["dataset"] * bool(datasets), *["shape"] * (shape is not None)]:
+            raise ConfigError(f"--{name.replace('_', '-')} is for tables and arrays, and not for a folder.")
+        refuse_input(path, [like] if isinstance(like, str | os.PathLike) else [], ConfigError)
+        labelled, skip = options.label is None, options.on_bad_row == "skip"
+        return pack_folder(sources, path, labelled=labelled, skip=skip, progress=progress, **for_folders)
+    for name in (name for name, given in for_folders.items() if given is not None):
+        cause = "is not one" if sources[0].exists() else "does not exist"
+        raise ConfigError(f"--{name} is for a folder of images, and {shown(sources[0])} {cause}.")
     if len(sources) == 2 and options.on_bad_row == "skip":
         raise ConfigError("Leaving out rows of one file would part them from the other's. Give --on-bad-row keep.")
     return write_packed(sources, path, options, progress, datasets, shape)
@@ -87,9 +107,7 @@ def write_packed(
             wanted = (*inputs.shape[:-1], data.shape[-1]) if varies else inputs.shape
             shape = wanted if wanted and math.prod(wanted) == math.prod(data.shape[1:]) else None
         arrays = _chosen(arrays, datasets, shape, reader.notes)
-        size = sum(array.size * array.dtype.itemsize for array in arrays.values())
-        if size > (free := shutil.disk_usage(partial.parent).free):
-            raise DataError(f"{shown(path)} needs {size:,} bytes, by its source's header, and {free:,} are free.")
+        refuse_full_disk(path, partial, sum(array.size * array.dtype.itemsize for array in arrays.values()))
         with bar(f"Writing {shown(path)}", progress) as advance:
             _write(partial, arrays, advance)
     return reader.notes

@@ -1,0 +1,178 @@
+"""The one form that all images of a folder are brought to. A model keeps it, so that new ones are read alike."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from minidl.arguments import is_number, is_whole, listed, require
+from minidl.errors import ConfigError, DataError
+from minidl.files.folders import resampling
+from minidl.files.folders.listing import Row
+from minidl.files.folders.media import LUMA, MOST_VALUES, Header, as_type, by, full_scale
+from minidl.files.folders.opening import imported, opened
+from minidl.text import shown
+
+_SAME_SPACING = 0.05  # headers of one protocol differ by less
+_THE_NETS = "the net's training data"
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: str
+    rank: int
+    channels: int
+    mixable: bool
+    type: str
+    depth: str | None  # what sets the scale of the values. A scan's are physical, whatever their type.
+    rate: int | None
+    split: bool  # each channel has a file of its own
+    resize: list[int] | None
+    spacing: list[float] | None
+
+    def size_for(self, header: Header) -> tuple[int, ...]:
+        if self.spacing:
+            extents = np.multiply(header.shape[1:], header.spacing or ())
+            return tuple(max(1, round(each)) for each in (extents / self.spacing).tolist())
+        return tuple(self.resize or header.shape[1:])
+
+    def read(self, row: Row, header: Header) -> np.ndarray:
+        values, dtype = values_of(row, header), np.dtype(self.type)
+        if self.kind == "sound" and values.dtype != dtype:
+            scales = [full_scale(each) + (each.kind == "i") for each in (dtype, values.dtype)]
+            values = values * (scales[0] / scales[1])
+        if len(values) > self.channels:
+            weights = LUMA if self.kind == "image" else np.full(len(values), 1 / len(values))
+            values = as_type(np.tensordot(np.float32([weights]), values, 1), values.dtype)
+        values = as_type(resampling.linear(values, self.size_for(header)), dtype)
+        return values.repeat(self.channels, 0) if len(values) < self.channels else np.ascontiguousarray(values)
+
+
+def values_of(row: Row, header: Header) -> np.ndarray:
+    parts = []
+    for file in row.files:
+        with opened(file.path) as media:
+            parts.append(media.values())
+    values = np.concatenate(parts) if parts[1:] else parts[0]
+    if values.shape != header.shape:
+        raise DataError(f"{shown(row.files[0].path)} is cut short, or has changed while it was being read.")
+    return values
+
+
+def header_of(row: Row) -> Header:
+    """With the row's files checked against each other."""
+    headers = []
+    for file in filter(None, (*row.files, row.mask)):
+        with opened(file.path) as media:
+            headers.append(media.header)
+        if headers[1:] and (misfit := _misfit(headers[0], headers[-1])):
+            raise DataError(f"{shown(file.path)} does not fit {shown(row.files[0].path)}: it {misfit}.")
+    if len(parts := headers[: len(row.files)]) == 1:
+        return parts[0]
+    shape = (sum(each.shape[0] for each in parts), *parts[0].shape[1:])
+    return parts[0]._replace(shape=shape, dtype=np.result_type(*(each.dtype for each in parts)), mixable=False)
+
+
+def _misfit(image: Header, other: Header) -> str | None:
+    if image.kind != other.kind:
+        return f"is of another kind, {other.kind} against {image.kind}, so their axes cannot be matched"
+    if image.kind == "scan" and (misfit := imported("scans.misfit")(image, other)):
+        return f"{misfit}. Resample it onto the scan; or, if its voxels do match, save it with the scan's affine"
+    if image.shape[1:] != other.shape[1:]:
+        turned = ". One may be turned by its EXIF tag" * (image.shape[:0:-1] == other.shape[1:])
+        return f"has another size, {by(other.shape[1:])} against {by(image.shape[1:])}{turned}"
+    return None if image.rate == other.rate else f"has another rate, {other.rate} against {image.rate} Hz"
+
+
+def form_for(
+    rows: Sequence[Row], headers: Sequence[Header], like: Mapping[str, Any], resize: Any, spacing: Any
+) -> Form:
+    """`like` has what is settled already. Raises for a row that cannot be brought to the form."""
+    sorts: dict[tuple[Any, ...], tuple[str, Header]] = {}  # the first row of each
+    for row, header in zip(rows, headers, strict=True):
+        sort = header.kind, len(header.shape), header.shape[0], header.dtype, header.mixable, header.rate
+        sorts.setdefault(sort, (row.files[0].path, header))
+    path, widest = max(sorts.values(), key=lambda each: each[1].shape[0])
+    types = {header.dtype for _, header in sorts.values()}
+    dtype = np.result_type(*types)
+    if len(types) > 1 and (widest.kind == "sound" or (dtype not in types and dtype.kind == "f")):
+        dtype = np.dtype(np.float32)
+    own = {"kind": widest.kind, "rank": len(widest.shape) - 1, "channels": widest.shape[0], "mixable": widest.mixable}
+    own |= {"type": dtype.name, "depth": _depth(widest._replace(dtype=dtype) if widest.rate else widest)}
+    own |= {"rate": widest.rate, "split": any(row.stem != row.files[0].stem for row in rows[:1])}
+    own |= {"resize": resize, "spacing": spacing}
+    given = {each.name: like[each.name] for each in fields(Form) if each.name in like}
+    if widest.kind != "sound":  # only sound is scaled to another type
+        given.pop("type", None)
+    own |= given
+    for other, header in sorts.values():
+        _refuse_other(other, header, Form(**own), _THE_NETS if "kind" in like else shown(path))  # type: ignore[arg-type]
+    form = Form(**own | _sizes(own, headers))  # type: ignore[arg-type]
+    for row, header in zip(rows, headers, strict=True) if form.resize or form.spacing else ():
+        if form.channels * math.prod(size := form.size_for(header)) > MOST_VALUES:
+            raise DataError(f"{shown(row.files[0].path)} would grow to {by(size)}, more than {MOST_VALUES:,} values.")
+    return form
+
+
+def spacing_note(headers: Sequence[Header]) -> list[str]:
+    spacings = np.array([header.spacing or 1.0 for header in headers])
+    if (spacings.max(axis=0) <= spacings.min(axis=0) * (1 + _SAME_SPACING)).all():
+        return []
+    least, most = (by(each.tolist()) for each in (spacings.min(axis=0), spacings.max(axis=0)))
+    return [f"The voxels differ in size, from {least} to {most} mm. To make them equal, give --spacing median."]
+
+
+def _depth(header: Header) -> str | None:
+    if header.kind != "image":
+        return header.dtype.name if header.kind == "sound" else None
+    return (
+        "floating point" if header.dtype.kind == "f" else "8 bits" if header.dtype.itemsize == 1 else "16 bits or more"
+    )
+
+
+def _refuse_other(path: str, header: Header, form: Form, first: str) -> None:
+    def refuse(found: object, expected: object, fix: str) -> None:
+        raise DataError(f"{shown(path)} has {found}, but {first} has {expected}. {fix}")
+
+    if header.kind != form.kind:
+        refuse(f"the kind {header.kind!r}", f"the kind {form.kind!r}", "Keep each kind in a folder of its own.")
+    if len(header.shape) - 1 != form.rank:
+        refuse(
+            f"{len(header.shape) - 1} spatial axes ({by(header.shape[1:])})",
+            form.rank,
+            "Keep stacks and single images apart.",
+        )
+    if header.rate != form.rate:
+        refuse(f"a sample rate of {header.rate} Hz", f"{form.rate} Hz", "Resample the sound files to one rate.")
+    if header.shape[0] != form.channels and not (header.mixable and form.mixable):
+        refuse(f"{header.shape[0]} channel{'s' * (header.shape[0] > 1)}", form.channels, "All need the same channels.")
+    if header.kind == "image" and _depth(header) != form.depth:
+        refuse(f"values of {_depth(header)}", form.depth, "Their scales differ, so save them all with one depth.")
+
+
+def _sizes(form: Mapping[str, Any], headers: Sequence[Header]) -> dict[str, Any]:
+    """`resize` and `spacing`, checked, with a number for each axis."""
+    resize, spacing, rank = form["resize"], form["spacing"], form["rank"]
+    if resize is not None and spacing is not None:
+        raise ConfigError("Give either --resize or --spacing.")
+    if resize is not None and form["kind"] == "sound":
+        raise ConfigError("--resize would change the pitch of sound. Leave it out: rows may differ in length.")
+    if spacing is not None and form["kind"] != "scan":
+        raise ConfigError("--spacing is for NIfTI scans, whose headers give the size of a voxel. Use --resize.")
+    if isinstance(spacing, str) and spacing == "median":
+        spacing = np.median([header.spacing or () for header in headers], axis=0).round(6).tolist()
+
+    def for_each_axis(name: str, given: Any, is_valid: Any, kind: type, what: str) -> list[Any] | None:
+        values = listed(given) * (rank if len(listed(given)) == 1 else 1)
+        valid = given is None or (len(values) == rank and all(map(is_valid, values)))
+        require("pack", name, given, valid, f"{what}, or one for each of the {rank} spatial axes")
+        return list(map(kind, values)) or None
+
+    return {
+        "resize": for_each_axis("resize", resize, is_whole, int, "a size"),
+        "spacing": for_each_axis(
+            "spacing", spacing, lambda mm: is_number(mm) and mm > 0, float, '"median", a size in mm'
+        ),
+    }

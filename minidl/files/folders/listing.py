@@ -1,0 +1,223 @@
+"""From folders to rows: which files count, and which class or mask each has."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minidl.arguments import PathLike, as_path
+from minidl.errors import DataError
+from minidl.files.folders.opening import ENDINGS, ending_of
+from minidl.text import brief, printable, shown
+
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "system volume information", "icon\r"}
+_IMAGE_WORDS = {
+    "image",
+    "images",
+    "imagestr",
+    "imagests",
+    "img",
+    "imgs",
+    "imaging",
+    "volume",
+    "volumes",
+    "scan",
+    "scans",
+}
+_MASK_WORDS = {"mask", "masks", "label", "labels", "labelstr", "labelsts", "seg", "segmentation", "segmentations", "gt"}
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_CHANNEL = re.compile(r"_\d{4}$")  # nnU-Net keeps each channel in a file of its own: case_0000, case_0001
+
+
+class File(NamedTuple):
+    path: str
+    name: str  # from the folder, with / between its parts
+
+    @property
+    def stem(self) -> str:
+        return self.name[: -len(ending_of(self.name))]
+
+
+class Row(NamedTuple):
+    files: tuple[File, ...]  # whose channels are joined
+    stem: str  # that of its name, without a channel's number
+    label: str | None = None
+    mask: File | None = None
+
+
+def is_folder(path: PathLike) -> bool:
+    """One image, scan or sound file counts as a folder that holds just that."""
+    return os.path.isdir(path := as_path(path)) or path.name.lower().endswith(ENDINGS)  # noqa: PTH112
+
+
+def find_rows(
+    sources: Sequence[Path], labelled: bool, split: bool | None, refuse: Callable[[DataError], None], notes: list[str]
+) -> list[Row]:
+    """In the order of their names. `split` says whether channels are in files of their own, if that is known.
+
+    `refuse` is given the error for each row that is left out.
+    """
+    if len(sources) == 1 and (inner := _inner_folders(sources[0])):
+        sources = inner
+        notes.append(f"The images are in {shown(inner[0])}, and their masks in {shown(inner[1])}.")
+    files, masks = _files(sources[0], notes), None
+    if len(sources) == 2 and sources[0].resolve() != sources[1].resolve():
+        inside = os.path.join(os.path.relpath(*(each.resolve() for each in sources[::-1])), "")  # noqa: PTH118
+        files = [file for file in files if not file.name.startswith(inside.replace(os.sep, "/"))] or files
+        masks = _files(sources[1], notes) if labelled else None
+    elif named := [file for file in files if _is_named_mask(file)]:
+        others = [file for file in files if not _is_named_mask(file)]
+        if others and (len(sources) == 2 or {_words(f.stem) for f in named} & {_words(f.stem) for f in others}):
+            files, masks = others, named
+            notes.append(f"{len(named):,} files, such as {shown(named[0].name)}, are masks by their names.")
+    if labelled and masks:
+        return _paired(files, masks, split, refuse, notes)
+    if labelled and len(sources) == 2:
+        raise DataError(f"{shown(sources[0])} is given twice, and no names such as a_mask.png tell masks from images.")
+    rows = _rows(files, sources[0].name.lower() in ("imagestr", "imagests") if split is None else split)
+    return _classed(sources[0], rows, notes) if labelled else rows
+
+
+def normal(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+def as_text(name: str) -> str:
+    """A name on disk may be any bytes."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _inner_folders(folder: Path) -> list[Path]:
+    """A folder's own images/ and masks/, or else nothing."""
+    names = {entry.name.lower(): Path(entry) for entry in _entries(folder) if entry.is_dir()} if folder.is_dir() else {}
+    found = [
+        [names[word] for word in words & names.keys() - {"imagests", "labelsts"}]
+        for words in (_IMAGE_WORDS, _MASK_WORDS)
+    ]
+    return [*found[0], *found[1]] if len(found[0]) == len(found[1]) == 1 else []
+
+
+def _entries(folder: PathLike) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            shown_ones = [each for each in entries if each.name[0] != "." and each.name.lower() not in _LITTER]
+    except OSError as error:
+        raise DataError(f"The folder {shown(folder)} cannot be read: {error.strerror}.") from error
+    return sorted(shown_ones, key=lambda each: (normal(each.name), each.name))
+
+
+def _files(folder: Path, notes: list[str]) -> list[File]:
+    def walk(path: str, prefix: str, above: tuple[str, ...]) -> Iterator[File]:
+        if (real := os.path.realpath(path)) in above:
+            raise DataError(f"{shown(path)} is a link to a folder that holds it. Remove the link.")
+        for entry in _entries(path):
+            if entry.is_dir():
+                yield from walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+            else:
+                yield File(entry.path, prefix + entry.name)
+
+    if not folder.is_dir() and ending_of(folder.name) in ENDINGS:
+        return [File(str(folder), folder.name)]
+    found = list(walk(str(folder), "", ()))
+    files = [file for file in found if file.name.lower().endswith(ENDINGS)]
+    others = Counter(ending_of(Path(f.name).name) for f in found if not f.name.lower().endswith(ENDINGS))
+    listed = ", ".join(f"{count:,} {printable(ending) or 'with no ending'}" for ending, count in others.most_common(5))
+    if not files:
+        raise DataError(
+            f"{shown(folder)} holds no PNG, JPEG, TIFF, NIfTI or WAV files{f', only {listed}' * bool(others)}."
+            + " DICOM must be converted to NIfTI first, as dcm2niix does." * (".dcm" in others)
+        )
+    notes += [f"Passed over other files in {shown(folder)}: {listed}."] * bool(others)
+    return files
+
+
+def _rows(files: list[File], split: bool) -> list[Row]:
+    if not split:
+        return [Row((file,), file.stem) for file in files]
+    cases = defaultdict[tuple[str, str], list[File]](list)
+    for file in files:
+        cases[normal(_CHANNEL.sub("", file.stem)), ending_of(file.name)].append(file)
+    for channels in cases.values():
+        for number, file in enumerate(channels):
+            if (channels[1:] or _CHANNEL.search(file.stem)) and not file.stem.endswith(f"_{number:04}"):
+                raise DataError(
+                    f"{shown(file.path)} is one channel of an image, whose channel _{number:04} is missing."
+                )
+    return [Row(tuple(channels), _CHANNEL.sub("", channels[0].stem)) for channels in cases.values()]
+
+
+def _classed(folder: Path, rows: list[Row], notes: list[str]) -> list[Row]:
+    loose = [row for row in rows if "/" not in row.stem]
+    if len(loose) == len(rows):
+        notes.append(f"There are no labels, since {shown(folder)} has no subfolder for each class.")
+        return rows
+    if loose:
+        raise DataError(
+            f"{shown(loose[0].files[0].path)} has no class: it lies beside the classes' subfolders. Move it into one, "
+            "or give --no-label."
+        )
+    tops = [row.stem.partition("/")[0] for row in rows]
+    classes = {top: as_text(normal(top)) for top in dict.fromkeys(tops)}
+    is_wrapped = len(classes) == 1 and all(row.stem.count("/") > 1 for row in rows)
+    if is_wrapped or len(_SPLITS & {name.lower() for name in classes}) > 1:
+        raise DataError(
+            f"The subfolders of {shown(folder)}, {brief(list(classes))}, do not look like classes. Pack one of them, "
+            f"such as {shown(folder / tops[-1])}; or give --no-label."
+        )
+    if empty := [entry.name for entry in _entries(folder) if entry.is_dir() and entry.name not in classes]:
+        notes.append(f"The subfolders {brief(empty)} hold nothing to pack, so they are not classes.")
+    return [Row(row.files, row.stem, classes[top]) for row, top in zip(rows, tops, strict=True)]
+
+
+def _all_words(stem: str) -> list[str]:
+    return re.findall(r"\d+|[^\d\s_./-]+", normal(stem).casefold())
+
+
+def _words(stem: str) -> tuple[str, ...]:
+    """Those that tell one case from another: `img_07` and `07_mask` have the same."""
+    return tuple(word for word in _all_words(stem) if word not in _IMAGE_WORDS and word not in _MASK_WORDS)
+
+
+def _is_named_mask(file: File) -> bool:
+    name = file.name.lower()
+    return any(map(name.__contains__, ("mask", "label", "seg", "gt"))) and not _MASK_WORDS.isdisjoint(
+        _all_words(file.stem)
+    )
+
+
+def _paired(
+    files: list[File], masks: list[File], split: bool | None, refuse: Callable[[DataError], None], notes: list[str]
+) -> list[Row]:
+    """By the strictest rule that leaves the fewest files alone."""
+    stems = {_words(mask.stem) for mask in masks}
+    if split is None:
+        split = any(f.stem.endswith("_0000") and _words(f.stem[:-5]) in stems for f in files)
+        split = split and not any(_words(file.stem) in stems for file in files)
+    rows = _rows(files, split)
+
+    def alone(key: Callable[[str], Any]) -> int:
+        keys = {key(mask.stem) for mask in masks}
+        return sum(key(row.stem) not in keys for row in rows)
+
+    key = min((normal, _words), key=alone)
+    by_key, used = defaultdict[Any, list[File]](list), dict[File, Row]()
+    for mask in masks:
+        by_key[key(mask.stem)].append(mask)
+    for row in rows:
+        image, found = shown(row.files[0].path), by_key[key(row.stem)]
+        if not found:
+            refuse(DataError(f"{image} has no mask of that name. The masks have names such as {shown(masks[0].name)}."))
+        elif found[1:]:
+            raise DataError(f"{image} has two masks, {shown(found[0].path)} and {shown(found[1].path)}. Keep one.")
+        elif found[0] in used:
+            other = shown(used[found[0]].files[0].path)
+            raise DataError(f"{shown(found[0].path)} is the mask of both {other} and {image}. Keep one of them.")
+        else:
+            used[found[0]] = row._replace(mask=found[0])
+    if spare := [mask for mask in masks if mask not in used]:
+        notes.append(f"Left out masks with no image: {len(spare):,}, such as {shown(spare[0].path)}.")
+    return list(used.values())
