@@ -37,6 +37,14 @@ class Program(ABC):
         """As `read`, in whatever form is quickest to make and to `write` to another program of this backend."""
         return self.read(name)
 
+    def borrow(self, other: "Program", names: Mapping[str, str]) -> None:
+        """Take each of these variables from the one of `other` that it maps to, if possible with no copy.
+
+        They hold until `other` runs again, or they are written.
+        """
+        for name, theirs in names.items():
+            self.write(name, other.copy(theirs))
+
     @abstractmethod
     def run(
         self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0

@@ -1,7 +1,8 @@
 """The inside of a `Net`: what the solver, the importers and the commands build on."""
 
+import operator
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ from minidl.backends import Backend
 from minidl.data import Reading
 from minidl.data.ragged import Shapes
 from minidl.data.reading import column_names, is_format_1
-from minidl.errors import ConfigError, did_you_mean
+from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.layers import (
     Activation,
     BinaryAccuracy,
@@ -34,30 +35,24 @@ from minidl.net.classes import as_classes, check_classes
 from minidl.net.evaluation import AllGather, Evaluator
 from minidl.net.measuring import centres, measure
 from minidl.net.naming import Names
-from minidl.net.parameters import Parameters
+from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase, refuse_other_parameters
 from minidl.net.prediction import Predictor
 from minidl.net.report import Report
+from minidl.net.tiles import OVERLAP
 from minidl.snapshots import Model
 from minidl.snapshots.probes import Probes, has_code, of_layers
 from minidl.system import enough_memory
-from minidl.wiring import Graph, arrange, needed_for
+from minidl.wiring import Graph, arrange, needed_for, with_overlapping_masks
 
 
 class NetCore:
     """Both phases, wired and checked, with the parameters that they share."""
 
     def __init__(self, layers: Sequence[Layer], backend: Backend, seed: int, classes: Any) -> None:
-        self.layers, self.seed, self.classes = layers, seed, as_classes(classes)
-        arranged = [arrange(layers, "train"), arrange(layers, "test")]
-        arranged = [_with_metrics_settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
-        self.train = train = Phase("train", arranged[0], seed, self.classes)
-        self.test = test = Phase("test", arranged[1], seed, self.classes, train)
-        refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
-        refuse_idle_layers(train.graph)
-        check_classes(self.classes, [train.graph, test.graph])
-        train.check_data()
-        test.check_data()
+        self.seed, self.classes = seed, as_classes(classes)
+        self.layers, train, test = _checked_phases(layers, seed, self.classes)
+        self.train, self.test = train, test
         for doubt in doubts(train, test):
             warnings.warn(doubt, stacklevel=4)
 
@@ -69,7 +64,7 @@ class NetCore:
         self.model_files: Collection[Path] = ()  # of another program, from which the net was loaded
         programs = ProgramCache()
         self.predictor = Predictor(train, test, self.parameters, programs)
-        self._evaluator = Evaluator(test, self.parameters, programs)
+        self._evaluator = Evaluator(test, self.predictor, self.parameters, programs)
 
     @property
     def readings(self) -> list[Reading]:
@@ -122,10 +117,9 @@ class NetCore:
     @property
     def class_shares(self) -> set[str]:
         """The parameters behind "balanced" class weights, which must follow the net's own training labels."""
-        balanced = (
-            each for each in self.train.layers if isinstance(each, SoftmaxLoss) and each.class_weights == "balanced"
-        )
-        return {f"{layer.name}/share" for layer in balanced} if self.train.data else set()
+        losses = {each.name for each in self.train.layers if isinstance(each, SoftmaxLoss | BinaryCrossEntropyLoss)}
+        measured = self.train.graph.measurements if self.train.data else ()
+        return {name for name in measured if name.rpartition("/")[0] in losses}
 
     @cached_property
     def names(self) -> Names:
@@ -159,12 +153,17 @@ class NetCore:
         all_gather: AllGather = lambda x: [x],
         nan_scores: bool = False,
         sizes: Any = None,
+        tile: Any = None,
+        overlap: Any = OVERLAP,
+        weights: Weights | None = None,
     ) -> Report:
         """With several `ranks`, each of those processes scores its part of the rows, and all get the whole report.
 
-        With `nan_scores`, a row whose result is NaN is no error, and makes every score NaN.
+        With `nan_scores`, a row whose result is NaN is no error, and makes every score NaN. `weights` are by
+        default the net's.
         """
-        return self._evaluator.evaluate(data, sizes, rank, ranks, all_gather, nan_scores)
+        weights = self.parameters.snapshot() if weights is None else weights
+        return self._evaluator.evaluate(data, sizes, tile, overlap, weights, (rank, ranks, all_gather), nan_scores)
 
     def higher_is_better(self, name: str) -> bool:
         scores = self.test.graph.scores
@@ -192,8 +191,30 @@ class NetCore:
         ]
         return [layer.saved() if isinstance(layer, Block) else layer for layer in layers]
 
-    def as_model(self) -> Model:
-        return Model(self.saved_layers, self.seed, self.classes, dict(self.parameters.snapshot()), self.probes)
+    def as_model(self, values: Mapping[str, Any] | None = None) -> Model:
+        """With the net's parameters, unless given other `values`."""
+        values = self.parameters.snapshot() if values is None else values
+        return Model(self.saved_layers, self.seed, self.classes, dict(values), self.probes)
+
+
+def _checked_phases(layers: Sequence[Layer], seed: int, classes: Any) -> tuple[Sequence[Layer], Phase, Phase]:
+    """With the layers, in which a `DiceLoss` has learnt from the data whether its masks overlap."""
+    arranged = [arrange(layers, "train"), arrange(layers, "test")]
+    arranged = [_with_metrics_settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
+    train = Phase("train", arranged[0], seed, classes)
+    test = Phase("test", arranged[1], seed, classes, train)
+    refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
+    refuse_idle_layers(train.graph)
+    check_classes(classes, [train.graph, test.graph])
+    try:
+        train.check_data()
+        test.check_data()
+        return layers, train, test
+    except DataError:
+        overlapping = with_overlapping_masks(layers, train.graph.labels, train.graph.label_sources)
+        if all(map(operator.is_, overlapping, layers)):
+            raise
+    return _checked_phases(overlapping, seed, classes)
 
 
 def _with_metrics_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[Layer]:
@@ -202,16 +223,17 @@ def _with_metrics_settled(arranged: list[Layer], layers: Sequence[Layer]) -> lis
     def labels(*kinds: type[Layer]) -> set[str]:
         return {label for layer in layers if isinstance(layer, kinds) for label in layer.bottoms[-1:]}
 
-    binary = labels(BinaryCrossEntropyLoss, BinaryAccuracy) - labels(SoftmaxLoss)
+    overlapping = {layer.bottoms[-1] for layer in layers if isinstance(layer, DiceLoss) and layer.multilabel}
+    binary = (labels(BinaryCrossEntropyLoss, BinaryAccuracy) | overlapping) - labels(SoftmaxLoss)
     scores = {layer.tops[0]: layer.bottoms[0] for layer in arranged if _gives_probabilities(layer)}
 
-    def settled(metric: PerLabel) -> Layer:
+    def settled(metric: PerLabel | DiceLoss) -> Layer:
         given, label = metric.bottoms
-        if not getattr(metric, "threshold", 0):  # a threshold of the user's is meant for the blob as it is
+        if not getattr(metric, "threshold", 0):  # a threshold, as DiceLoss has too, is meant for the blob as it is
             given = scores.get(given, given)
         return changed(metric, bottoms=(given, label), multilabel=metric.multilabel or label in binary)
 
-    return [settled(layer) if isinstance(layer, PerLabel) else layer for layer in arranged]
+    return [settled(layer) if isinstance(layer, PerLabel | DiceLoss) else layer for layer in arranged]
 
 
 def _gives_probabilities(layer: Layer) -> bool:

@@ -2,23 +2,29 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from dataclasses import replace
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from minidl.data import as_dataset
+from minidl.data import Chunk, Dataset, as_dataset
 from minidl.data.reading import column_names
 from minidl.errors import ConfigError, MinidlError, ShapeError
 from minidl.graph import Shape, Step
+from minidl.graph.shapes import capacities
+from minidl.layers import Layer
+from minidl.layers.data import DataLayer
 from minidl.layers.metrics import AUC, SecondPass
-from minidl.layers.scores import Loss
+from minidl.layers.scores import Loss, Score
 from minidl.net.cache import ProgramCache
 from minidl.net.classes import expected_labels
 from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase
-from minidl.net.plans import Pass, Plan, Plans
+from minidl.net.plans import Pass, Plan, Plans, with_sizes
+from minidl.net.prediction import Predictor
 from minidl.net.report import Report, filled, tallied
+from minidl.net.tiles import Tiles, Tiling, whole_rows
 
 KEPT_VALUES = 2**24  # for a second pass. Beyond that, the net runs again.
 
@@ -27,11 +33,21 @@ Terms = list[list[np.ndarray]]  # for each tally
 
 
 class Evaluator:
-    def __init__(self, test: Phase, parameters: Parameters, programs: ProgramCache) -> None:
-        self._test, self._parameters = test, parameters
-        self._plans = Plans(test, lambda changes: _Plan(test, changes, parameters, programs))
+    def __init__(self, test: Phase, predictor: Predictor, parameters: Parameters, programs: ProgramCache) -> None:
+        self._test, self._predictor = test, predictor
+        self._make = partial(_Plan, test, parameters, programs)
+        self._plans = Plans(test, partial(self._make, test.layers))
 
-    def evaluate(self, data: Any, sizes: Any, rank: int, ranks: int, all_gather: AllGather, nan_scores: bool) -> Report:
+    def evaluate(
+        self,
+        data: Any,
+        sizes: Any,
+        tile: Any,
+        overlap: Any,
+        weights: Weights,
+        ranks: tuple[int, int, AllGather],
+        nan_scores: bool,
+    ) -> Report:
         test = self._test
         if not test.graph.scores:
             raise ConfigError("The test phase has no loss or metric to evaluate. Add one, such as md.Accuracy.")
@@ -43,25 +59,61 @@ class Evaluator:
             raise ConfigError(
                 'The net has no test data. Call evaluate(data), or build it with a data layer that has phase="test".'
             )
-        weights = self._parameters.snapshot()
-        chunks = Pass(self._plans, dataset.only(inputs), weights, is_checked=data is None)
-        run = _Evaluation(chunks, weights, rank, ranks, all_gather)
+        dataset, is_checked = dataset.only(inputs), data is None
+        chunks: Pass[_Plan] | _TiledPass
+        if (tiling := Tiling.of(tile, overlap, test, dataset.shapes)) and tiling.cuts(dataset.shapes) and self._blended:
+            tiles = self._predictor.tiles(self._blended, tiling, dataset.shapes, weights, allow_nan=nan_scores)
+            chunks = _TiledPass(self._after_blending, tiles, dataset, weights, is_checked)
+        else:
+            chunks = Pass(self._plans, dataset, weights, is_checked)
+        run = _Evaluation(chunks, weights, *ranks)
         values, columns = run.values(nan_scores), column_names(test.all_readings)
-        report = filled(
-            Report({}, dataset.name, run.rows, run.skipped), chunks.plan.graph, values, test.classes, columns
-        )
+        report = Report({}, dataset.name, run.rows, len(dataset) - run.rows)
+        report = filled(report, chunks.plan.graph, values, test.classes, columns)
         if run.met_nan:
             report.scores.update({name: np.nan for name, score in report.items() if np.ndim(score) == 0})
         return report
+
+    @cached_property
+    def _blended(self) -> tuple[str, ...]:
+        """The blobs that come from tiles: what is scored, and any target that the net learns too."""
+        graph, layers = self._test.graph, self._test.layers
+        learnt = {each.name for each in graph.learnt}
+        predictions = {top for layer in layers if isinstance(layer, Loss) for top in layer.tops}
+        read = (each for layer in layers if isinstance(layer, Score) for each in enumerate(layer.bottoms))
+        return tuple(
+            {
+                name: None
+                for place, name in read
+                if name not in predictions
+                and name not in self._test.shapes
+                and (place == 0 or not learnt.isdisjoint(Step({name: graph.blobs[name]}).variables()))
+            }
+        )
+
+    @cached_property
+    def _after_blending(self) -> "Plans[_Plan]":
+        """For the losses and metrics, and the layers that make their targets, which all run on whole rows."""
+        wanted, layers = set[str](), list[Layer]()
+        for layer in reversed(self._test.layers):
+            if isinstance(layer, Score) or not wanted.isdisjoint(layer.tops):
+                wanted |= {*layer.bottoms, *layer.consults} - {*self._blended}
+                layers.append(layer)
+        return Plans(self._test, partial(self._make, [DataLayer(tops=self._blended), *reversed(layers)]))
 
 
 class _Plan(Plan):
     """The step that gives all that a graph's scores tally, and the details that the report shows beside them."""
 
     def __init__(
-        self, test: Phase, changes: Mapping[str, Shape], parameters: Parameters, programs: ProgramCache
+        self,
+        test: Phase,
+        parameters: Parameters,
+        programs: ProgramCache,
+        layers: Sequence[Layer],
+        changes: Mapping[str, Shape],
     ) -> None:
-        graph = test.rewired(test.layers, changes) if changes else test.graph
+        graph = test.rewired(layers, changes) if changes else test.graph
         scorings = tallied(graph)
         # A metric's own terms may hold NaN on purpose, for its `tally` to leave out.
         checked = [graph.blobs[layer.bottoms[0]] for layer, _ in scorings]
@@ -74,14 +126,40 @@ class _Plan(Plan):
         super().__init__(graph, step, expected_labels(graph, test.classes), parameters, programs)
 
 
+class _TiledPass:
+    """As a `Pass`, whose `plans` are fed the blended results of whole rows."""
+
+    def __init__(self, plans: Plans[_Plan], tiles: Tiles, dataset: Dataset, weights: Weights, is_checked: bool) -> None:
+        self._plans, self._tiles, test = plans, tiles, plans.phase
+        blended = tiles.result_shapes()
+        feeds = plans.of({name: test.row_shape(name) for name in blended}).step.feeds()
+        self._targets = [top for top in dataset.shapes if top in feeds and top not in blended]
+        self.plan = plans.of(blended | {top: capacities(dataset.shapes[top]) for top in self._targets})
+        if not is_checked:
+            dataset = test.prepared(
+                dataset.expecting(tokens=tiles.plan.graph.tokens), self.plan.graph, self.plan.labels
+            )
+        self._dataset = dataset.shifted(weights.offsets_among([*tiles.plan.centres, *self.plan.centres]))
+
+    def chunks(self) -> Iterator[Chunk]:
+        return whole_rows(self._dataset, self._plans.phase.seed)
+
+    def fed(self, chunk: Chunk) -> tuple[_Plan, Chunk]:
+        arrays = {top: chunk.arrays[top] for top in self._targets} | self._tiles.run(chunk, lambda name, y: {name: y})
+        plan, sizes = self._plans.for_equal_rows({top: x.shape[1:] for top, x in arrays.items()}, chunk.rows)
+        return plan, with_sizes(replace(chunk, arrays=arrays), sizes)
+
+
 class _Evaluation:
     """One call of `evaluate`. Each of `ranks` processes takes its part of the rows."""
 
-    def __init__(self, chunks: Pass[_Plan], weights: Weights, rank: int, ranks: int, all_gather: AllGather) -> None:
+    def __init__(
+        self, chunks: Pass[_Plan] | _TiledPass, weights: Weights, rank: int, ranks: int, all_gather: AllGather
+    ) -> None:
         self._chunks, self._plan, self._weights = chunks, chunks.plan, weights
         self._rank, self._ranks, self._all_gather = rank, ranks, all_gather
         self._kept: list[Terms] | None = []
-        self.rows, self.skipped, self.met_nan = 0, 0, False
+        self.rows, self.met_nan = 0, False
 
     def values(self, allow_nan: bool) -> list[Any]:
         """The result of each of the plan's tallies."""
@@ -104,21 +182,24 @@ class _Evaluation:
 
     def _outputs(self, allow_nan: bool) -> Iterator[Terms]:
         """Each item has the outputs of some rows of one size, as each tally takes them."""
-        self.rows, self.skipped = 0, 0
-        for plan, chunk in self._chunks:
-            self.rows, self.skipped = self.rows + chunk.rows, self.skipped + chunk.skipped
-            mine = np.flatnonzero(chunk.places % self._ranks == self._rank)
-            if not len(mine):
+        self.rows = 0
+        for chunk in self._chunks.chunks():
+            self.rows += chunk.rows
+            if self._ranks > 1 and not (mine := chunk.places % self._ranks == self._rank).all():
+                arrays = {top: x[mine] for top, x in chunk.arrays.items()}
+                chunk = replace(chunk, arrays=arrays, places=chunk.places[mine], numbers=chunk.numbers[mine])
+            if not chunk.rows:
                 continue
-            arrays = {top: x[mine] for top, x in chunk.arrays.items()} if self._ranks > 1 else chunk.arrays
-            for index, outputs in plan.by_size(plan.run(arrays, len(mine), self._weights, alone=False), arrays):
+            plan, chunk = self._chunks.fed(chunk)
+            found = plan.run(chunk.arrays, chunk.rows, self._weights, alone=False)
+            for index, outputs in plan.by_size(found, chunk.arrays):
                 yield [[outputs[name] for name in names] for _, names in plan.tallies]
                 # After the tallies, which know when the NaN stands for a label that is out of range.
                 checked = {name: outputs[name] for name in plan.checked}
                 if allow_nan:
                     self.met_nan |= any(np.isnan(y).any() for y in checked.values())
                 else:
-                    plan.refuse_nan(checked, chunk, mine[index], self._weights)
+                    plan.refuse_nan(checked, chunk, index, self._weights)
 
     def _results(self, tallies: Mapping[int, Any], chunks: Iterable[Terms]) -> dict[int, Any]:
         """Each tally is a layer or a `SecondPass`."""

@@ -21,6 +21,7 @@ from minidl.net.parameters import Parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.summary import summary
+from minidl.net.tiles import OVERLAP
 from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import file, model as snapshots
 from minidl.snapshots.probes import refuse_changed
@@ -47,6 +48,7 @@ class Net(Checked):
 
     @property
     def backend(self) -> Backend:
+        """What the net runs on, such as `md.CPU()`."""
         return self.parameters.backend
 
     @property
@@ -55,7 +57,17 @@ class Net(Checked):
         return self._core.parameters
 
     @checked
-    def predict(self, x: Any, top: str | None = None, sizes: Any = None) -> Any:
+    def predict(
+        self,
+        x: Any,
+        top: str | None = None,
+        sizes: Any = None,
+        *,
+        tile: Sequence[int] | int | None = None,
+        overlap: Sequence[float] | float = OVERLAP,
+        samples: int | None = None,
+        seed: int = 0,
+    ) -> Any:
         """The blob `top`, or what the loss named `top` predicts, for each row of `x`.
 
         The default is the net's one loss or last blob; with several losses the result is a dict by loss name. `x` is
@@ -64,18 +76,51 @@ class Net(Checked):
 
         Rows of different sizes come as a list, or padded, with their true `sizes`. A result whose size follows theirs
         is then a list of arrays.
+
+        With `tile`, a size for each spatial axis, larger rows go through the net in tiles that share the fraction
+        `overlap` with the next. Their results are blended, or averaged if they have no spatial axes. A net trained on
+        patches tiles by its patch, unless given another size, or `tile=False` for whole rows.
+
+        With `samples`, that many draws are stacked on a new first axis. Dropout and noise are then on, and follow from
+        `seed`; all else is as in testing.
         """
-        return self._core.predictor.predict(x, top, sizes)
+        if samples is None:
+            return self._core.predictor.predict(x, top, sizes, tile, overlap)
+        return self._core.predictor.sample(x, top, sizes, tile, overlap, samples, seed)
 
     @checked
-    def classify(self, x: Any, sizes: Any = None) -> Any:
-        """The most likely class of each row or position, in the labels' own values; a dict for several heads."""
-        return self._core.predictor.classify(x, sizes)
+    def classify(
+        self,
+        x: Any,
+        top: str | None = None,
+        sizes: Any = None,
+        *,
+        tile: Sequence[int] | int | None = None,
+        overlap: Sequence[float] | float = OVERLAP,
+    ) -> Any:
+        """The most likely class of each row or position, in the labels' own values. The arguments are as in `predict`.
+
+        `top` names a loss for classes, or a blob of scores. Without it, a net with several heads gives a dict by loss
+        name; losses on the same scores and labels are one head. With tiles, the classes of positions come in the
+        smallest integer type that holds them.
+        """
+        return self._core.predictor.classify(x, top, sizes, tile, overlap)
 
     @checked
-    def evaluate(self, data: Any = None, sizes: Any = None) -> Report:
-        """Every loss and metric of the test phase, on its own data or on `data`, which is given as in `predict`."""
-        return self._core.evaluate(data, sizes=sizes)
+    def evaluate(
+        self,
+        data: Any = None,
+        sizes: Any = None,
+        *,
+        tile: Sequence[int] | int | None = None,
+        overlap: Sequence[float] | float = OVERLAP,
+    ) -> Report:
+        """A `Report` of every loss and metric of the test phase, on its own data or on `data`.
+
+        `data` has the targets too, and like the other arguments is given as in `predict`. With tiles, the losses and
+        metrics get the blended scores of whole rows.
+        """
+        return self._core.evaluate(data, sizes=sizes, tile=tile, overlap=overlap)
 
     @checked
     def gradients(

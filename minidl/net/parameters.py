@@ -8,12 +8,13 @@ import itertools
 import threading
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from math import prod
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from minidl.backends import Backend, Reference
-from minidl.backends.base import Copy, Exchange
+from minidl.backends.base import Copy, Exchange, Program
 from minidl.errors import ConfigError, ShapeError, UnknownKey, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.graph.memory import too_large
@@ -48,13 +49,21 @@ class _Value:
 
 
 class Weights(Mapping[str, np.ndarray]):
-    """All the parameters as they were at one moment, which is never within an iteration."""
+    """All the parameters as they were at one moment, which is never within an iteration.
+
+    Those in `lent` are still in the program `lender`, under the names that they map to. See `TrainingProgram.lend`.
+    """
+
+    lender: Program
+    lent: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, owner: "Parameters", version: int, values: Mapping[str, _Value]) -> None:
         self._owner, self.version, self._values = owner, version, values
 
     def __getitem__(self, name: str) -> np.ndarray:
         shape = self._owner._find(name).shape
+        if name in self.lent:
+            return _read_only(self.lender.read(self.lent[name]), shape)
         value = self._values[name]
         if value.array is None and value.copy is None:
             self._owner._make_start(name, self._values)
@@ -252,7 +261,8 @@ class BoundProgram:
         """As `Program.run`, on `weights` or else the present ones."""
         if self._backend is not self._parameters.backend:  # MPI ranks have divided the machine since
             self._compile()
-        self._load(self._parameters.snapshot() if weights is None else weights)
+        if weights is None or weights.version != self._version:
+            self._load(self._parameters.snapshot() if weights is None else weights)
         return self.program.run(feeds, steps, rows, iteration, first_row)
 
     def _compile(self) -> None:
@@ -265,7 +275,13 @@ class BoundProgram:
         if weights.version == self._version:
             return
         self._version = None  # in case this is interrupted
+        lent = {} if self._other_backend else {name: at for name, at in weights.lent.items() if name in self._shapes}
+        if lent:
+            self._serials = {name: serial for name, serial in self._serials.items() if name not in lent}
+            self.program.borrow(weights.lender, lent)
         for name, shape in self._shapes.items():
+            if name in lent:
+                continue
             value = weights._values[name]
             if self._serials.pop(name, None) != value.serial:
                 copy = None if self._other_backend else value.copy
@@ -300,6 +316,22 @@ class TrainingProgram(BoundProgram):
         if self._parameters._asked:
             self._parameters._fetch()
 
+    def lend(self, names: Mapping[str, str] = MappingProxyType({})) -> Weights:
+        """The present weights, with no copy made. They hold only until this program runs again.
+
+        `names` gives some parameters the values of other variables of the step.
+        """
+        if self._parameters._newer not in (None, self):
+            self._parameters._fetch()
+        present = self._parameters._present[1]
+        weights = Weights(self._parameters, next(_serials), present)
+        weights.lender, weights.lent = self.program, {name: name for name in self._kept(present)} | dict(names)
+        return weights
+
+    def _kept(self, present: Mapping[str, _Value]) -> list[str]:
+        """The parameters that it updates, but for those that were assigned in the meantime."""
+        return [name for name in self._updated if present[name].serial == self._serials.get(name)]
+
     def roll_back(self, weights: Weights) -> None:
         """Discard all updates since the snapshot `weights`."""
         with _lock:
@@ -307,10 +339,8 @@ class TrainingProgram(BoundProgram):
             self._parameters.restore(weights, self._updated)
 
     def _hand_over(self) -> None:
-        """A value that was assigned in the meantime wins over the program's."""
         version, present = self._parameters._present
-        kept = (name for name in self._updated if present[name].serial == self._serials.get(name))
-        copies = {name: _Value(copy=self.program.copy(name)) for name in kept}
+        copies = {name: _Value(copy=self.program.copy(name)) for name in self._kept(present)}
         self._parameters._replace(copies)
         self._serials |= {name: value.serial for name, value in copies.items()}
         if version == self._version:

@@ -1,6 +1,5 @@
 """One phase of a net: its layers, its data, and its graph for rows of any size."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -10,13 +9,14 @@ from typing import Any
 
 from minidl.arguments import require
 from minidl.data import Dataset, Labels, Reading, ragged, selection
-from minidl.data.reading import column_names, is_format_1
+from minidl.data.patches import cut_axes, patched
+from minidl.data.reading import column_names, is_format_1, size_names
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Blob, Shape, Step
 from minidl.graph.primitives import Feed
 from minidl.graph.shapes import capacities, describe, row_size
 from minidl.graph.sizes import VariableSizeError
-from minidl.layers import Crop, InnerProduct, Layer
+from minidl.layers import Crop, InnerProduct, Layer, Resize
 from minidl.layers.data import BatchedData, DataLayer, Input
 from minidl.layers.preprocessing import tops_with_channels_last, tops_with_missing
 from minidl.layers.saved import SavedData
@@ -27,7 +27,10 @@ from minidl.wiring import Graph, wire
 
 
 class Phase:
-    """`data` is None unless the phase has rows of its own. Its named columns are matched to those of `first`."""
+    """`data` is None unless the phase has rows of its own. Its named columns are matched to those of `first`.
+
+    With a `patch`, the test phase's `shapes` and graph are those of a tile, while its `data` has whole rows.
+    """
 
     def __init__(
         self, name: str, layers: list[Layer], seed: int, classes: Classes, first: "Phase | None" = None
@@ -39,10 +42,13 @@ class Phase:
         self.readings: dict[str, Reading] = {}  # by data layer
         self._sources = [layer for layer in layers if isinstance(layer, DataLayer)]
         self._datasets: dict[str, Dataset] = {}  # by data layer
+        self.channels_last = tops_with_channels_last(layers)
+        patches = [getattr(source, "patch", None) for source in self._sources]
+        self.patch: Shape | None = next(filter(None, patches), first and first.patch)
         for source in self._sources:
             if isinstance(source, BatchedData):
                 if first is None:
-                    dataset = source.training_dataset(tops_with_channels_last(layers))
+                    dataset = source.training_dataset(self.channels_last)
                 elif any(source is each for each in first._sources) and not (source.patch and source.phase is None):
                     dataset = first._datasets[source.name]
                 else:
@@ -56,6 +62,8 @@ class Phase:
                 self.shapes[source.tops[0]] = tuple(source.shape)
         if any(source.name in self._datasets and source.phase in (name, None) for source in self._sources):
             self.data = self._joined()
+        self._patched_axes = cut_axes(self.shapes, self.patch, self.channels_last) if self.patch else {}
+        self.shapes = self._as_wired(self.shapes)
         try:
             self.graph = self.wire()
         except Exception:
@@ -63,6 +71,20 @@ class Phase:
                 raise
             self.shapes = {top: capacities(shape) for top, shape in self.shapes.items()}  # each size will be compiled
             self.graph = self.wire()
+
+    @property
+    def patched_tops(self) -> Collection[str]:
+        return self._patched_axes.keys()
+
+    def _as_wired(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
+        """For testing, cut to the patch; or to less, if all the training rows are smaller than that."""
+        if not (self._first and self.patch):
+            return shapes
+        sizes, first = self.patch, self._first
+        if first.patch == self.patch:
+            for top, axes in list(first._patched_axes.items())[:1]:
+                sizes = tuple(min(n, capacities(first.shapes[top])[k]) for n, k in zip(sizes, axes, strict=True))
+        return shapes | patched({top: shapes[top] for top in self.patched_tops}, sizes, self.channels_last)
 
     def _joined(self) -> Dataset:
         """Several data layers are read as one, so that their rows stay together when shuffled."""
@@ -89,17 +111,20 @@ class Phase:
         if self.data is not None:
             conditions = self.graph.conditions if self.name == "train" else ()  # tests are checked at their capacities
             data = self.data.expecting(tops_with_missing(self.layers), self.graph.tokens, conditions, check=True)
-            self.data = self.prepared(data, self.graph, expected_labels(self.graph, self.classes))
-            if self.data.shapes != data.shapes:
-                self.shapes = self.shapes | {top: s for top, s in self.data.shapes.items() if s != data.shapes[top]}
+            labels, tiled = expected_labels(self.graph, self.classes), bool(self._first and self.patch)
+            self.data = self.prepared(data, self.graph, labels, tiled=tiled)
+            if changed := {top: s for top, s in self.data.shapes.items() if s != data.shapes[top]}:
+                self.shapes = self._as_wired(self.shapes | (self.data.shapes if tiled else changed))
                 self.graph = self.wire()
 
-    def prepared(self, data: Dataset, graph: Graph, labels: Mapping[str, Labels], predicting: bool = False) -> Dataset:
-        """`data` as `graph` must be fed it, with its labels checked."""
+    def prepared(
+        self, data: Dataset, graph: Graph, labels: Mapping[str, Labels], predicting: bool = False, tiled: bool = False
+    ) -> Dataset:
+        """`data` as `graph` must be fed it, whole or `tiled`, with its labels checked."""
 
         def fitted(top: str, each: Labels) -> Labels:
             shape = data.shapes[top]
-            if not ragged.free_axes(shape) and not ragged.free_axes(each.positions):
+            if not (tiled or ragged.free_axes(shape) or ragged.free_axes(each.positions)):
                 return each
             return replace(each, positions=shape[each.soft :])  # the graph has other capacities, or an exact size
 
@@ -136,15 +161,27 @@ class Phase:
 
     def inner_blobs(self, data: Any) -> dict[str, Shape]:
         """The blobs that a caller's dict gives in place of the layers that make them, with their usual row shapes."""
-        names = [name for name in data if name in self.graph.blobs] if isinstance(data, Mapping) else []
-        for key in data.keys() - names if isinstance(data, Mapping) else ():
-            if near := get_close_matches(str(key), self.graph.blobs.keys() - self.shapes, 1, 0.8):
-                warnings.warn(f"The given {key!r} is not used. Did you mean the blob {near[0]!r}?", stacklevel=2)
+        if not isinstance(data, Mapping):
+            return {}
+        names = [name for name in data if name in self.graph.blobs]
+        for key in data.keys() - names:
+            self._refuse_mistyped(key)
         inner = {name: self.row_shape(name) for name in names if name not in self.shapes}
         for name in inner:
             if (source := self.graph.label_sources.get(name)) in self.graph.labels:
                 raise ConfigError(f"{name!r} holds class labels, which are checked as {source!r}. Give that instead.")
         return inner
+
+    def _refuse_mistyped(self, key: Any) -> None:
+        """A dict may hold more than blobs, but a mistyped inner blob would be computed in place of the given one."""
+        if key in size_names(self.all_readings).values() or (self._first and key in self._first.graph.blobs):
+            return
+        inner = {name.casefold(): name for name in self.graph.blobs if name not in self.shapes}
+        near = get_close_matches(str(key).casefold(), [*inner, *map(str.casefold, self.shapes)], 1, 0.75)
+        if near and near[0] in inner:
+            raise ConfigError(
+                f"The given {key!r} is no blob of the net. Did you mean {inner[near[0]]!r}? If not, leave it out."
+            )
 
     def changes(self, given: Mapping[str, Shape]) -> dict[str, Shape]:
         """Of the row shapes `given`, those that need another graph: inner blobs, and inputs of other sizes."""
@@ -164,6 +201,7 @@ class Phase:
         training: bool = False,
         at_top: Callable[[Blob], Blob] = lambda blob: blob,
         will_run: bool = True,
+        sampling: bool = False,
     ) -> Graph:
         """The graph of `layers` with these `changes`. `only` is as in `wire`."""
 
@@ -182,6 +220,7 @@ class Phase:
                 at_top=bound,
                 parameters=self.graph.parameters,
                 will_run=will_run,
+                sampling=sampling,
             )
             refuse_other_parameters(self.graph, graph, "the net", "these rows")
         except ShapeError as error:
@@ -217,7 +256,7 @@ def _why_apart(datasets: Sequence[Dataset]) -> str | None:
 def _refuse_inner_products(layers: Sequence[Layer], resized: set[str], built: Graph) -> None:
     """Even where a stride or a `Flatten` hides that the size has changed."""
     for layer in layers:
-        if resized.isdisjoint(layer.bottoms) or isinstance(layer, Crop | Score):
+        if resized.isdisjoint(layer.bottoms) or isinstance(layer, Crop | Resize | Score):
             continue
         if isinstance(layer, InnerProduct):
             raise VariableSizeError(f"{layer} fits that size alone. For any size, put md.GlobalPooling() before it.")

@@ -40,10 +40,15 @@ P = TypeVar("P", bound=Plan)
 
 
 class Plans(Generic[P]):
-    """`make` gives the plan for some `Phase.changes`."""
+    """`make` gives the plan for some `Phase.changes`.
 
-    def __init__(self, phase: Phase, make: Callable[[dict[str, Shape]], P], predicting: bool = False) -> None:
-        self.phase, self._make, self.predicting = phase, make, predicting
+    Noise depends on a program's capacities. So for `sampling`, earlier calls have no say in the choice.
+    """
+
+    def __init__(
+        self, phase: Phase, make: Callable[[dict[str, Shape]], P], predicting: bool = False, sampling: bool = False
+    ) -> None:
+        self.phase, self._make, self.predicting, self._sampling = phase, make, predicting, sampling
         self._plans: Cache[frozenset, P] = Cache()
         self._rooms: Cache[frozenset, tuple[Shapes, P | None]] = Cache()  # what serves each set of capacities
         self._families: Cache[frozenset, tuple[Shapes, set[tuple[str, int]]]] = Cache()  # see `for_equal_rows`
@@ -57,7 +62,8 @@ class Plans(Generic[P]):
         """For shapes with sizes that vary, if the layers honour them."""
 
         def make() -> tuple[Shapes, P | None]:
-            if kept := [each for each in self._rooms.copy().values() if each[1] and _serves(each[0], shapes)]:
+            kept = [each for each in self._rooms.copy().values() if each[1] and _serves(each[0], shapes)]
+            if kept and not self._sampling:
                 return min(kept, key=lambda each: _values(each[0]))
             with suppress(Exception):  # users' code may fail in any way; at the exact size, the error will show
                 return shapes, self.of(shapes)
@@ -72,7 +78,7 @@ class Plans(Generic[P]):
         have differed from that first one are free.
         """
         key = frozenset((changes := self.phase.changes(shapes)).items())
-        if not changes or key in self._plans:
+        if not changes or key in self._plans or self._sampling:
             return self.of(shapes), {}
         shapes = {top: changes.get(top) or self.phase.row_shape(top) for top in shapes}
         family = frozenset((top, len(shape)) for top, shape in shapes.items())
@@ -116,6 +122,12 @@ def _freed(shapes: Shapes, free: set[tuple[str, int]]) -> tuple[Shapes, dict[str
     return ragged.roomy(freed), {name: n for (_, n), name in names.items()}
 
 
+def with_sizes(chunk: Chunk, sizes: Mapping[str, int]) -> Chunk:
+    """With a feed for each symbol, which is the same in all rows."""
+    feeds = {name: np.full(chunk.rows, n, np.int32) for name, n in sizes.items()}
+    return replace(chunk, arrays=chunk.arrays | feeds) if feeds else chunk
+
+
 class Pass(Generic[P]):
     """One dataset on its way through some plans. `plan` is that of its largest rows."""
 
@@ -135,9 +147,14 @@ class Pass(Generic[P]):
         self._dataset = dataset.shifted(weights.offsets_among(self.plan.centres))
 
     def __iter__(self) -> Iterator[tuple[P, Chunk]]:
-        for chunk in self._dataset.chunks(self._plan_for, self._plans.phase.seed, self.is_exact):
-            sizes = {name: np.full(chunk.rows, n, np.int32) for name, n in self.sizes.items()}
-            yield self._plan_for(chunk.shapes), replace(chunk, arrays=chunk.arrays | sizes) if sizes else chunk
+        return map(self.fed, self.chunks())
+
+    def chunks(self) -> Iterator[Chunk]:
+        return self._dataset.chunks(self._plan_for, self._plans.phase.seed, self.is_exact)
+
+    def fed(self, chunk: Chunk) -> tuple[P, Chunk]:
+        """The plan for a chunk, and the chunk with all that this must be fed."""
+        return self._plan_for(chunk.shapes), with_sizes(chunk, self.sizes)
 
     def _plan_for(self, shapes: Shapes) -> P:
         if not self.is_exact:

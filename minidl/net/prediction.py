@@ -1,7 +1,9 @@
 """`predict` and `classify`: which layers they run, and the way from the caller's rows to the results."""
 
+import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,36 +11,41 @@ from typing import Any
 
 import numpy as np
 
-from minidl.arguments import require
-from minidl.data import as_dataset, ragged
-from minidl.data.ragged import Arrays
-from minidl.errors import ConfigError, ShapeError, did_you_mean
-from minidl.graph import Shape, Step
+from minidl.arguments import require, whole
+from minidl.data import Chunk, Dataset, as_dataset, ragged
+from minidl.data.ragged import Shapes
+from minidl.errors import ConfigError, DataError, did_you_mean
+from minidl.graph import Shape, Step, hashing
+from minidl.graph.primitives import Uniform
 from minidl.graph.shapes import with_rows
 from minidl.interop.imported.layer import ImportedModel
-from minidl.layers import Softmax
+from minidl.layers.class_losses import ClassLoss
 from minidl.layers.scores import Loss, Metric, Score
 from minidl.net.cache import Cache, ProgramCache
-from minidl.net.classes import classes_of, expected_labels, label_array
+from minidl.net.classes import expected_labels
+from minidl.net.classifying import Heads
 from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase
 from minidl.net.plans import Pass, Plan, Plans
+from minidl.net.runner import Draw
+from minidl.net.shortcut import Shortcut
+from minidl.net.tiles import OVERLAP, Tiles, Tiling, whole_rows
 from minidl.system import enough_memory
 from minidl.wiring import Graph, needed_for
 
 Names = tuple[str, ...]  # of blobs or losses
-Results = dict[str, Any]  # each an array, or a list of rows whose sizes may differ
+Results = dict[Any, Any]  # each an array, or a list of rows whose sizes may differ
 Piece = tuple[np.ndarray, Results]  # the places of some rows, and their results
+Finish = Callable[[Results, np.ndarray, bool], Results]  # of predictions, their rows' places, and whether tiles are on
 
 
 class Predictor:
     def __init__(self, train: Phase, test: Phase, parameters: Parameters, programs: ProgramCache) -> None:
         self._test, self._parameters, self._programs = test, parameters, programs
         self._labels = expected_labels(train.graph, test.classes) | expected_labels(test.graph, test.classes)
-        self._label_sources = train.graph.label_sources | test.graph.label_sources
-        self._plans: Cache[Names, Plans[Plan]] = Cache()
-        self._array_plans: Cache[tuple[Names, Shape], tuple[Plan, str]] = Cache()  # for one plain array, by row shape
-        self._class_arrays: Cache[str | None, np.ndarray] = Cache()  # by label blob
+        self._plans: Cache[tuple[Names, bool], Plans[Plan]] = Cache()  # also by whether they sample
+        self._shortcuts: Cache[tuple[Names, Shape], Shortcut] = Cache()  # by row shape
+        self._probes: Cache[tuple[Names, frozenset], Shapes] = Cache()
 
         # A loss that only trains still says what the net predicts.
         taken = {name for layer in test.layers for name in (layer.name, *layer.tops)}
@@ -59,35 +66,74 @@ class Predictor:
         last = [layer for layer in test.layers if not isinstance(layer, Score)][-1]
         is_imported = isinstance(last, ImportedModel)  # whose outputs all count
         self._default = tuple(test.graph.losses or self._losses or last.tops[: None if is_imported else 1])
-        if self._losses:
-            self._classifiers = tuple(k for k in self._default if type(self._losses[k]).classify is not Loss.classify)
-        else:
-            y = test.graph.blobs[last.tops[0]]
-            over_classes = isinstance(last, Softmax) and last.axis % y.ndim == 1 and y.shape[1] > 1
-            over_classes |= is_imported and y.shape[1:2] == (len(test.classes or ()),)
-            self._classifiers = self._default[:1] if over_classes else ()
+        self._heads = Heads(train, test, self._losses, self._default, last)
 
-    def predict(self, x: Any, top: str | None, sizes: Any = None) -> Any:
-        names = self._names(top)
-        results = (sizes is None and self._of_plain_array(x, names)) or _joined(*self._pieces(x, names, sizes))
+    def predict(self, x: Any, top: str | None, sizes: Any = None, tile: Any = None, overlap: Any = OVERLAP) -> Any:
+        names, results = self._default if top is None else self._names(top), None
+        if type(x) is np.ndarray and sizes is None and tile is None and overlap is OVERLAP and x.ndim:
+            results = (shortcut := self._shortcuts.get((names, x.shape[1:]))) and shortcut.run(x)
+        results = results or _joined(*self._pieces(x, names, sizes, tile, overlap))
         return results if len(names) > 1 else results[names[0]]
 
-    def classify(self, x: Any, sizes: Any = None) -> Any:
-        names = self._classifiers if self._losses else self._default
-        if not names:
-            raise ConfigError(f"classify needs a loss for classes, and the net has {[*self._default]}. Use predict.")
-        if results := sizes is None and self._of_plain_array(x, names):
-            results = self._classes(results, names)
+    @enough_memory()
+    def sample(self, x: Any, top: str | None, sizes: Any, tile: Any, overlap: Any, samples: Any, seed: Any) -> Any:
+        """As `predict`, with an axis of draws in front."""
+        names, samples, seed = self._names(top), whole(None, "samples", samples), whole(None, "seed", seed, -np.inf)
+        step = self._plans_of(names, sampling=True).of(self._test.inner_blobs(x)).step
+        if not any(isinstance(blob.primitive, Uniform) for blob in step.blobs()):
+            warnings.warn(
+                'All the samples are the same: no dropout or noise leads to the result, unless it has phase="train".',
+                stacklevel=5,
+            )
+        weights = self._parameters.snapshot()
+
+        def drawn(number: int) -> Piece:
+            draw = Draw(hashing.key_of(seed, number) >> 2)  # leaves room for the blocks of rows, which count on from it
+            found = _joined(*self._pieces(x, names, sizes, tile, overlap, draw=draw, weights=weights))
+            return np.array([number]), {name: [y] if isinstance(y, list) else y[None] for name, y in found.items()}
+
+        results = _joined(samples, map(drawn, range(samples)))
+        return results if len(names) > 1 else results[names[0]]
+
+    def classify(self, x: Any, top: str | None, sizes: Any = None, tile: Any = None, overlap: Any = OVERLAP) -> Any:
+        names, results = self._heads.named(None if top is None else self._names(top)[0]), None
+        if type(x) is np.ndarray and sizes is None and tile is None and overlap is OVERLAP and x.ndim:
+            results = (shortcut := self._shortcuts.get((names, x.shape[1:]))) and shortcut.run(x)
+        if results:
+            results = self._heads.classes(results, np.arange(len(x)), self._test.patch is not None)
         else:  # the scores of all rows may be far larger than their classes
-            rows, pieces = self._pieces(x, names, sizes)
-            results = _joined(rows, ((places, self._classes(each, names)) for places, each in pieces))
+            results = _joined(*self._pieces(x, names, sizes, tile, overlap, self._heads.classes))
         return results if len(names) > 1 else results[names[0]]
 
-    def in_chunks(self, x: Any, top: str | None = None) -> tuple[int, Iterator[tuple[np.ndarray, Results, Results]]]:
-        """The number of rows; and for some of them at a time, their places, predictions and a classifier's classes."""
-        rows, pieces = self._pieces(x, self._names(top), None)
-        names = self._classifiers if top is None else ()
-        return rows, ((places, each, self._classes(each, names)) for places, each in pieces)
+    def in_chunks(
+        self, x: Any, top: str | None = None, tile: Any = None, overlap: Any = OVERLAP, scores: bool = True
+    ) -> tuple[int, Iterator[tuple[np.ndarray, Results, Results]]]:
+        """The number of rows; and for some of them at a time, their places, predictions and a classifier's classes.
+
+        Without `scores`, a classifier gives its classes alone.
+        """
+        heads = self._heads.default if top is None else ()
+        names = self._names(top) if scores or not heads else heads
+
+        def finish(found: Results, places: np.ndarray, tiled: bool) -> Results:
+            classes = self._heads.classes({name: y for name, y in found.items() if name in heads}, places, tiled)
+            return (found if scores or not heads else {}) | {("class", name): y for name, y in classes.items()}
+
+        rows, pieces = self._pieces(x, names, None, tile, overlap, finish)
+        return rows, (
+            (places, {name: each[name] for name in names if name in each}, {k: each["class", k] for k in heads})
+            for places, each in pieces
+        )
+
+    def tiles(
+        self, names: Names, tiling: Tiling, shapes: Shapes, weights: Weights, draw: Draw | None = None, **options: bool
+    ) -> Tiles:
+        """For the blobs `names`, from those of `shapes` that they need."""
+        plans = self._plans_of(names, draw is not None)
+        feeds = plans.of({top: self._test.row_shape(top) for top in shapes}).step.feeds()
+        tiling = replace(tiling, axes={top: axes for top, axes in tiling.axes.items() if top in feeds} or tiling.axes)
+        needed = {top: shape for top, shape in shapes.items() if top in feeds or top in tiling.axes}
+        return Tiles(plans, partial(self._probe, names), tiling, needed, weights, draw, **options)
 
     def files_of(self, x: Any, top: str | None = None) -> list[Path]:
         """Those that `predict(x, top)` reads."""
@@ -105,57 +151,83 @@ class Predictor:
             raise ConfigError(f"top={top!r} is no blob or loss of the test phase. {did_you_mean(top, self._tops)}")
         return (top,)
 
-    def _of_plain_array(self, x: Any, names: Names) -> Arrays | None:
-        """The fast path, which makes no dataset. It gives None for whatever needs one, as any error does."""
-        if type(x) is not np.ndarray or not x.ndim or not (found := self._array_plans.get((names, x.shape[1:]))):
-            return None
-        (plan, top), given = found, x
-        if not 0 < len(x) <= plan.chunk_rows or x.dtype.kind not in "biuf":
-            return None
-        weights = self._parameters.snapshot()
-        if plan.centres and weights.offsets_among(plan.centres):
-            return None
-        if x.dtype != np.float32 or not x.flags.c_contiguous:
-            with np.errstate(over="ignore"):
-                x = x.astype(np.float32, order="C")
-        if np.count_nonzero(np.isfinite(x)) < x.size:  # twice as fast as all() on a small array
-            return None
-        if top in plan.graph.tokens:
-            if x.min() < 0 or x.max() >= plan.graph.tokens[top]:
-                return None
-            if not np.array_equal(given, x := x.astype(np.int32)):
-                return None
-        results = plan.run({top: x}, len(x), weights)
-        for y in results.values():
-            if np.count_nonzero(np.isnan(y)):
-                return None
-        return results
-
     def _inputs(self, x: Any, names: Names) -> list[str]:
         """A constant result still needs the number of rows."""
         test = self._test
         return test.inputs(self._plans_of(names).of(test.inner_blobs(x)).step) or list(test.shapes)[:1]
 
-    def _pieces(self, x: Any, names: Names, sizes: Any) -> tuple[int, Iterator[Piece]]:
-        """The number of rows, and their results for some rows at a time."""
-        inputs, plans = self._inputs(x, names), self._plans_of(names)
+    def _pieces(
+        self,
+        x: Any,
+        names: Names,
+        sizes: Any,
+        tile: Any,
+        overlap: Any,
+        finish: Finish = lambda found, places, tiled: found,
+        draw: Draw | None = None,
+        weights: Weights | None = None,
+    ) -> tuple[int, Iterator[Piece]]:
+        """The number of rows, and what `finish` makes of their predictions, for some rows at a time."""
+        inputs, plans, test = self._inputs(x, names), self._plans_of(names, draw is not None), self._test
         given: dict[str, Any] = {top: x.get(top) if isinstance(x, Mapping) else x for top in inputs}
         if all(map(_is_empty, given.values())):
-            outputs = plans.of({top: np.shape(each)[1:] or self._test.row_shape(top) for top, each in given.items()})
+            outputs = plans.of({top: np.shape(each)[1:] or test.row_shape(top) for top, each in given.items()})
             empty = {name: np.zeros(with_rows(y.shape, 0), np.float32) for name, y in outputs.step.outputs.items()}
-            return 0, iter([(np.arange(0), empty)])
-        dataset, weights = as_dataset(x, inputs, self._test.all_readings, sizes=sizes), self._parameters.snapshot()
+            return 0, iter([(np.arange(0), finish(empty, np.arange(0), False))])
+        dataset = as_dataset(x, inputs, test.all_readings, sizes=sizes)
+        tiling = Tiling.of(tile, overlap, test, dataset.shapes)
+        weights = self._parameters.snapshot() if weights is None else weights
+        if tiling and tiling.cuts(dataset.shapes):
+            return len(dataset), self._tiled(dataset, names, tiling, finish, weights, draw)
         chunks = Pass(plans, dataset, weights)
-        if type(x) is np.ndarray and not (chunks.plan.labels or chunks.varies or chunks.sizes):
-            self._array_plans.get_or_make((names, x.shape[1:]), lambda: (chunks.plan, inputs[0]))
-        return len(dataset), _results(chunks, weights, alone=len(dataset) == 1)
+        is_plain = type(x) is np.ndarray and tile is None and draw is None
+        if is_plain and not (chunks.plan.labels or chunks.varies or chunks.sizes):
+            self._shortcuts.get_or_make((names, x.shape[1:]), lambda: Shortcut(chunks.plan, *inputs, self._parameters))
+        pieces = _results(chunks, weights, len(dataset) == 1, draw)
+        return len(dataset), ((places, finish(found, places, tiling is not None)) for places, found in pieces)
 
-    def _plans_of(self, names: Names) -> Plans[Plan]:
-        make = partial(Predictor._plan, weakref.proxy(self), names)  # no cycle, so a dropped net is freed at once
-        return self._plans.get_or_make(names, lambda: Plans(self._test, make, predicting=True))
+    def _tiled(
+        self, dataset: Dataset, names: Names, tiling: Tiling, finish: Finish, weights: Weights, draw: Draw | None
+    ) -> Iterator[Piece]:
+        """Scores are blended before they become probabilities, as in `evaluate`."""
+        losses = {name: loss for name in names if (loss := self._class_loss(name))}
+        sources = {name: losses[name].bottoms[0] if name in losses else name for name in names}
+        tiles = self.tiles(tuple(dict.fromkeys(sources.values())), tiling, dataset.shapes, weights, draw)
+        dataset = self._test.prepared(dataset, tiles.plan.graph, tiles.plan.labels, predicting=True, tiled=True)
+        varies = ragged.varies(dataset.shapes)
 
-    def _plan(self, names: Names, changes: Mapping[str, Shape]) -> Plan:
-        graph, step = self._wired(names, changes)
+        def finished(rows: Chunk, source: str, y: np.ndarray) -> Results:
+            found = {k: _probabilities(losses[k], y) if k in losses else y for k in names if sources[k] == source}
+            for name, each in found.items():
+                if np.isnan(each.max()):
+                    row = int(np.isnan(each).reshape(len(y), -1).any(1).argmax())
+                    raise DataError(f"{rows.where(row)} is finite, but {name!r} is NaN: {source!r} holds infinity.")
+            return finish(found, rows.places, True)
+
+        for rows in whole_rows(dataset.shifted(weights.offsets_among(tiles.plan.centres)), self._test.seed):
+            results = tiles.run(rows, partial(finished, rows))
+            yield rows.places, {key: list(y) if varies and key in tiles.spatial else y for key, y in results.items()}
+
+    def _class_loss(self, name: str) -> ClassLoss | None:
+        """The loss that predicts `name`, if it does so by a softmax or sigmoid."""
+        loss = next((each for each in self._losses.values() if each.tops[0] == self._tops[name]), None)
+        return loss if isinstance(loss, ClassLoss) and type(loss).predict is ClassLoss.predict else None
+
+    def _probe(self, names: Names, shapes: Shapes) -> Shapes | None:
+        def wired() -> Shapes:
+            with suppress(Exception):  # the net may fit one size alone, and users' code may fail in any way
+                step = self._wired(names, self._test.changes(shapes), will_run=False)[1]
+                return {name: y.shape[1:] for name, y in step.outputs.items()}
+            return {}
+
+        return self._probes.get_or_make((names, frozenset(shapes.items())), wired) or None
+
+    def _plans_of(self, names: Names, sampling: bool = False) -> Plans[Plan]:
+        make = partial(Predictor._plan, weakref.proxy(self), names, sampling)  # no cycle, so a dropped net is freed
+        return self._plans.get_or_make((names, sampling), lambda: Plans(self._test, make, True, sampling))
+
+    def _plan(self, names: Names, sampling: bool, changes: Mapping[str, Shape]) -> Plan:
+        graph, step = self._wired(names, changes, sampling=sampling)
         labels = {
             top: replace(each, positions=changes[top][each.soft :]) if top in changes else each
             for top, each in self._labels.items()
@@ -163,31 +235,26 @@ class Predictor:
         }
         return Plan(graph, step, labels, self._parameters, self._programs)
 
-    def _wired(self, names: Names, changes: Mapping[str, Shape], will_run: bool = True) -> tuple[Graph, Step]:
+    def _wired(
+        self, names: Names, changes: Mapping[str, Shape], will_run: bool = True, sampling: bool = False
+    ) -> tuple[Graph, Step]:
         graph, tops = self._test.graph, [self._tops[name] for name in names]
-        if changes or graph.conditions or not graph.blobs.keys() >= set(tops):
+        if changes or sampling or graph.conditions or not graph.blobs.keys() >= set(tops):
             only = needed_for(tops, self._layers, predicting=True)
-            graph = self._test.rewired(self._layers, changes, only, will_run=will_run)
+            graph = self._test.rewired(self._layers, changes, only, will_run=will_run, sampling=sampling)
         return graph, Step({name: graph.blobs[top] for name, top in zip(names, tops, strict=True)})
 
-    def _classes(self, results: Results, names: Names) -> Results:
-        found = {name: self._classes_from(name, np.asarray(results[name])) for name in names}
-        return {name: list(each) if isinstance(results[name], list) else each for name, each in found.items()}
 
-    def _classes_from(self, name: str, y: np.ndarray) -> Any:
-        if loss := self._losses.get(name):
-            indices, label = loss.classify(y), self._label_sources.get(loss.bottoms[-1])
-            classes = classes_of(label, self._test.classes) if label else None
-        elif y.ndim < 2 or y.shape[1] < 2:
-            raise ShapeError(f"classify needs a score for each class, and the last blob has the shape {y.shape}.")
-        else:
-            indices, label, classes = y.argmax(1), None, classes_of(None, self._test.classes)
-            if classes and len(classes) != y.shape[1]:
-                raise ConfigError(f"classes names {len(classes)} classes, but the last blob has {y.shape[1]} scores.")
-        return self._class_arrays.get_or_make(label, lambda: label_array(classes))[indices] if classes else indices
+@np.errstate(all="ignore")
+def _probabilities(loss: ClassLoss, scores: np.ndarray) -> np.ndarray:
+    """`ClassLoss.predict`, on an array."""
+    if loss.one_score_each(scores.shape):
+        return 1 / (1 + np.exp(-scores))
+    powers = np.exp(scores - scores.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
 
 
-def _results(chunks: Pass[Plan], weights: Weights, alone: bool) -> Iterator[Piece]:
+def _results(chunks: Pass[Plan], weights: Weights, alone: bool, draw: Draw | None = None) -> Iterator[Piece]:
     """The rows of one piece have one shape."""
 
     def is_list(name: str, y: np.ndarray) -> bool:
@@ -197,7 +264,7 @@ def _results(chunks: Pass[Plan], weights: Weights, alone: bool) -> Iterator[Piec
         return chunks.varies and bool(ragged.free_axes(largest))
 
     for plan, chunk in chunks:
-        for index, results in plan.by_size(plan.run(chunk.arrays, chunk.rows, weights, alone), chunk.arrays):
+        for index, results in plan.by_size(plan.run(chunk.arrays, chunk.rows, weights, alone, draw), chunk.arrays):
             plan.refuse_nan(results, chunk, index, weights)
             yield chunk.places[index], {name: list(y) if is_list(name, y) else y for name, y in results.items()}
 
@@ -206,6 +273,9 @@ def _results(chunks: Pass[Plan], weights: Weights, alone: bool) -> Iterator[Piec
 def _joined(rows: int, pieces: Iterable[Piece]) -> Results:
     results: Results = {}
     for places, piece in pieces:
+        if rows == 1:  # which may be large
+            results = piece
+            continue
         for name, y in piece.items():
             if name not in results:
                 results[name] = [None] * rows if isinstance(y, list) else np.empty((rows, *y.shape[1:]), y.dtype)

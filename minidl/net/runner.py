@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 from minidl.data import Chunk
 from minidl.data.ragged import Arrays
 from minidl.errors import DataError
-from minidl.graph import Step
+from minidl.graph import Shape, Step
 from minidl.graph.padding import symbols
 from minidl.graph.shapes import capacities, row_size
-from minidl.graph.sizes import Condition, sizes_in
+from minidl.graph.sizes import Condition, Size, sizes_in
 from minidl.net.cache import ProgramCache
 from minidl.net.parameters import BoundProgram, Weights
 from minidl.system import at_fork
@@ -24,6 +25,14 @@ BLOCK_VALUES = 2**25  # in all the blobs of a block
 CHUNK_VALUES = 2**22  # in the feeds and outputs of one call
 
 _runners: "weakref.WeakSet[Runner]" = weakref.WeakSet()
+
+
+@dataclass
+class Draw:
+    """One draw of a net's noise, as if in that `iteration`. It counts the `rows` so far, so that each gets its own."""
+
+    iteration: int
+    rows: int = 0
 
 
 class Runner:
@@ -51,9 +60,14 @@ class Runner:
         _runners.add(self)
 
     def run(
-        self, arrays: Mapping[str, np.ndarray], rows: int, weights: Weights | None = None, alone: bool = True
+        self,
+        arrays: Mapping[str, np.ndarray],
+        rows: int,
+        weights: Weights | None = None,
+        alone: bool = True,
+        draw: Draw | None = None,
     ) -> Arrays:
-        """The outputs, at their capacities, for `rows` rows of C-contiguous feeds. Several blocks need `weights`.
+        """The outputs, at their capacities, for `rows` rows of feeds. Several blocks need `weights`.
 
         A single row gets a program of its own if it is `alone`, and not one of a larger set.
         """
@@ -61,13 +75,22 @@ class Runner:
         if self._sizes:
             arrays = {name: _padded(arrays[name], shape) for name, shape in self._shapes.items()}
         if rows <= block:
-            return self._run(arrays, 1, rows, 1 if rows == 1 and alone else block, weights)
+            return self._run(arrays, 1, rows, 1 if rows == 1 and alone else block, weights, draw)
         steps, left = divmod(rows, block)
-        whole = self._run({name: x[: rows - left] for name, x in arrays.items()}, steps, block, block, weights)
+        whole = self._run({name: x[: rows - left] for name, x in arrays.items()}, steps, block, block, weights, draw)
         if not left:
             return whole
-        rest = self._run({name: x[-left:] for name, x in arrays.items()}, 1, left, block, weights)
+        rest = self._run({name: x[-left:] for name, x in arrays.items()}, 1, left, block, weights, draw)
         return {name: np.concatenate([whole[name], rest[name]]) for name in whole}
+
+    def result_shapes(self, sizes: Mapping[str, int]) -> dict[str, Shape]:
+        """Of a row of each output, given the value of each symbol."""
+        return {
+            name: tuple(
+                int(n.evaluate(lambda each: sizes[each.name])) if isinstance(n, Size) else n for n in y.shape[1:]
+            )
+            for name, y in self.step.outputs.items()
+        }
 
     def by_size(self, outputs: Arrays, feeds: Mapping[str, np.ndarray]) -> Iterator[tuple[Any, Arrays]]:
         """For each set of rows whose outputs have the same shapes: its index, and those outputs without padding."""
@@ -111,13 +134,25 @@ class Runner:
         return f"NaN first appears in the layer {nan or result.origin.layer!r}{after}."
 
     def _run(
-        self, arrays: Mapping[str, np.ndarray], steps: int, rows: int, most_rows: int, weights: Weights | None
+        self,
+        arrays: Mapping[str, np.ndarray],
+        steps: int,
+        rows: int,
+        most_rows: int,
+        weights: Weights | None,
+        draw: Draw | None,
     ) -> Arrays:
-        feeds = {name: arrays[name].reshape((steps, rows, *shape)) for name, shape in self._shapes.items()}
+        feeds, iteration, first_row = {}, 0, 0
+        for name, shape in self._shapes.items():  # loops, which are quicker than comprehensions before Python 3.12
+            feeds[name] = arrays[name].reshape((steps, rows) + shape)  # noqa: RUF005
+        if draw:
+            iteration, first_row, draw.rows = draw.iteration, draw.rows, draw.rows + steps * rows
         with self._lock:
             program, _ = self._programs.get((self._key, most_rows)) or self._new_program(most_rows)
-            outputs = program.run(feeds, steps, rows, weights=weights)
-        return {name: y[0] if steps == 1 else y.reshape(-1, *y.shape[2:]) for name, y in outputs.items()}
+            outputs = program.run(feeds, steps, rows, iteration, first_row, weights)
+        for name, y in outputs.items():
+            outputs[name] = y[0] if steps == 1 else y.reshape(-1, *y.shape[2:])
+        return outputs
 
     def _new_program(self, rows: int) -> tuple[BoundProgram, int]:
         values = rows * self.row_values + sum(map(prod, self.variables.values()))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from minidl import system
 from minidl.atomic import PARTIAL, free_name, refuse_input
 from minidl.errors import SnapshotError
 from minidl.snapshots import file
@@ -135,9 +136,9 @@ class Folder:
         if len(snapshots) > keep:
             for path in [path for _, path in snapshots if self._is_whole(path)][keep:]:
                 if path not in spare:
-                    with self._changing():
+                    with self._changing(), system.unless_in_use():  # which leaves it for the next time
                         path.unlink(missing_ok=True)
-                    self._written.discard(path)
+                        self._written.discard(path)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

@@ -124,9 +124,10 @@ def test_export_replaces_only_an_export(tmp_path, suffix):
     assert path.read_bytes() != data
 
 
-def test_a_mistyped_blob_is_pointed_out():
-    with pytest.warns(UserWarning, match="'block.ipp' is not used. Did you mean the blob 'block.ip'"):
-        block().predict({"data": X, "block.ipp": X, "patient": X})
+def test_a_mistyped_blob_is_refused_and_other_keys_are_not():
+    with pytest.raises(md.ConfigError, match=r"'block.ipp' is no blob.*Did you mean 'block.ip'"):
+        block().predict({"data": X, "block.ipp": X})
+    assert np.array_equal(block().predict({"data": X, "patient": X, "labels": Y}), block().predict(X))
 
 
 def test_gradients_name_a_row_whose_loss_is_nan():

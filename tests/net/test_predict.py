@@ -278,3 +278,32 @@ def test_a_transposed_image_is_refused_behind_a_layer_of_ones_own_that_flattens(
     net = md.Net([md.Input(shape=(1, 4, 6)), Unroll(), md.InnerProduct(output_dim=2)], "reference")
     with pytest.raises(md.ShapeError, match="fits that size alone"):
         net.predict(np.zeros((3, 1, 6, 4)))
+
+
+def test_losses_on_the_same_scores_are_one_head_and_top_picks_among_several():
+    x, on = noise(4, 2, 5), {"bottoms": ["scores", "label"]}
+    layers = [
+        rows(x, np.full((4, 5), 7), np.zeros(4), tops=["data", "label", "kind"]),
+        md.Convolution(name="scores", n_filter=3, kernel=(1,)),
+        md.SoftmaxLoss(name="loss", **on),
+        md.DiceLoss(name="dice", **on),
+    ]
+    built = net(*layers, classes=[7, 8, 9])
+    expected = 7 + built.predict(x, "scores").argmax(1)
+    assert np.array_equal(built.classify(x), expected)
+    kind = [md.InnerProduct(name="ip", bottoms=["scores"], output_dim=2), md.HingeLoss(bottoms=["ip", "kind"])]
+    built = net(*layers, *kind, md.SquareLoss(name="square", bottoms=["ip", "ip"]), classes={"label": [7, 8, 9]})
+    assert list(built.classify(x)) == ["loss", "hingeloss1"]
+    assert all(np.array_equal(built.classify(x, top), expected) for top in ("dice", "scores"))
+    with pytest.raises(md.ConfigError, match="'square' is none"):
+        built.classify(x, "square")
+
+
+def test_scores_that_overflow_alike_have_no_class():
+    built, x = (
+        net(md.Input(shape=(3,)), md.Rescale(scale=1e30), backend="cpu"),
+        np.float32([[1, 1e20, 2], [1, 1e20, 1e30]]),
+    )
+    assert built.classify(x[:1]) == [1]
+    with pytest.raises(md.DataError, match=r"Row 1 .* all infinite"):
+        built.classify(x)
