@@ -87,7 +87,9 @@ def pack(
 
 @app.command()
 def inspect(
-    path: Annotated[Path, argument("A data file, a list or quoted glob of HDF5 files, a model or a run's folder.")],
+    path: Annotated[
+        Path, argument("Data (a file, a folder, or a list or quoted glob of HDF5 files), a model or a run.")
+    ],
     json: Json = False,
 ) -> None:
     """Describe data, a model or a run.

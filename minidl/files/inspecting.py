@@ -12,7 +12,7 @@ import numpy as np
 from minidl.arguments import PathLike, as_path, checked
 from minidl.data import from_hdf5, kinds, ragged
 from minidl.data.checks import missing
-from minidl.data.column import Column
+from minidl.data.column import READ_VALUES, Column
 from minidl.data.files import find_files
 from minidl.data.labels import count_values
 from minidl.data.moments import Moments
@@ -22,6 +22,7 @@ from minidl.errors import DataError, SnapshotError
 from minidl.files import frames
 from minidl.files.arrays import column_blocks
 from minidl.files.columns import UnknownLabel
+from minidl.files.folders import is_folder
 from minidl.files.output import Advance, bar
 from minidl.files.packing import is_table, pack
 from minidl.interop.caffe import from_caffe
@@ -53,11 +54,13 @@ class Facts(dict[str, Any]):
 def inspect(path: PathLike, progress: bool = True) -> Facts:
     """Describe data (shapes, types, ranges, class balance and bad rows, from all rows), a model or a run's folder.
 
-    Data is anything that `HDF5Data` takes as its source, or a file that `pack` reads, as it would pack it.
+    Data is anything that `HDF5Data` takes as its source, or a file or folder that `pack` reads, as it would pack it.
     """
     path = as_path(path)
-    if path.is_dir():
+    if path.is_dir() and (Folder(path).snapshots() or Folder(path).best.exists()):
         return _run(path)
+    if path.is_dir() and any(path.glob("*.h5")):
+        find_files(path)  # says how to read a folder of such files
     kind = kinds.kind_of(path) if path.is_file() else None
     if kind == kinds.HDF5:
         with opened(path) as hdf5:
@@ -71,7 +74,8 @@ def inspect(path: PathLike, progress: bool = True) -> Facts:
         facts = {"kind": "onnx" if kind == kinds.ONNX else "caffe", "path": str(path)}
         return Facts(facts | _net_facts(net), [net.summary()])
     is_idx = path.is_file() and (path.suffix.lower() == ".idx" or "ubyte" in path.name)
-    if kind == kinds.HDF5 or not (is_table(path) or is_idx or kind in (kinds.NPY, kinds.ZIP, kinds.GZIP)):
+    is_packable = is_table(path) or is_idx or is_folder(path) or kind in (kinds.NPY, kinds.ZIP, kinds.GZIP)
+    if kind == kinds.HDF5 or not is_packable:
         return describe_data(path, [], progress)
     options: dict[str, Any] = {"on_bad_row": "keep"} if is_table(path) else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -104,9 +108,8 @@ def describe_data(source: Path, notes: list[str], progress: bool, name: Path | N
         ranges = iter(facts.get("sizes", ()))
         shape = tuple("{} to {}".format(*next(ranges)) if size is None else size for size in facts["shape"])
         rows.append([each, str(shape).replace("'", ""), facts["type"], *figures, f"{facts['bad_rows']:,}"])
-        details += _balance(each, facts["classes"]) + [
-            f"A missing value or infinity in {at}" for at in facts["first_bad_rows"]
-        ]
+        details += _balance(each, facts["classes"]) if each != "file" else []
+        details += [f"A missing value or infinity in {at}" for at in facts["first_bad_rows"]]
     title = shown(name or source) + (f": {len(files):,} files" if len(files) > 1 else "")
     facts = {"kind": "data", "path": str(name or source), "files": len(files), "datasets": datasets}
     lines = [title, table(rows, "<<<>>>>>", indent=2), *details, *problems, *notes]
@@ -124,9 +127,10 @@ def _measured(column: Column, advance: Advance) -> dict[str, Any]:
         values = values[~_absent(values)] if len(bad) else values
         start += len(block)
         advance(start / len(column))
-        if values.size and values.dtype != TEXT:
-            moments = Moments.of(values) if moments is None else moments + Moments.of(values)
-            least, most = min(least, values.min().item()), max(most, values.max().item())
+        for first in range(0, values.size * (values.dtype != TEXT), READ_VALUES):  # one row may be a whole scan
+            piece = values[first : first + READ_VALUES]
+            moments = Moments.of(piece) if moments is None else moments + Moments.of(piece)
+            least, most = min(least, piece.min().item()), max(most, piece.max().item())
         if classes is not None:
             classes += count_values(values)
             if len(classes) > MOST_CLASSES or any(isinstance(each, float) for each in classes):
@@ -201,8 +205,6 @@ def _net_facts(net: Net) -> dict[str, Any]:
 def _run(path: Path) -> Facts:
     folder = Folder(path)
     snapshots, has_best = [each.name for _, each in folder.snapshots()], folder.best.exists()
-    if not snapshots and not has_best:
-        find_files(path)  # says how to read a folder of data
     newest, (model, _) = folder.newest(warnings.warn), folder.model(lambda message: None)
     inner = _model(newest[0] if newest else model)
     facts = {"kind": "run", "path": str(path), "snapshots": snapshots, "best": has_best}

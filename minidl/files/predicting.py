@@ -4,19 +4,26 @@ import csv
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from minidl.arguments import PathLike, checked
+from minidl.arguments import PathLike, as_path, checked, listed
 from minidl.atomic import replacing
-from minidl.data import ragged
+from minidl.data import from_hdf5, packed, ragged, selection
+from minidl.data.checks import missing
+from minidl.data.column import Column
+from minidl.data.files import find_files
+from minidl.data.opening import opened
+from minidl.data.sources import is_source
 from minidl.errors import ConfigError, DataError
 from minidl.files.feeding import data_layer, needs_packing, packed_for
+from minidl.files.folders import is_folder, write_masks
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
+from minidl.layers import HDF5Data
 from minidl.net import Net, core_of
 
 FORMATS = (".csv", ".npy", *HDF5_SUFFIXES)
@@ -27,28 +34,49 @@ Block = dict[str, np.ndarray]
 
 @checked
 def write_predictions(
-    net: Net, data: Any, output: PathLike, top: str | None = None, *, force: bool = False, progress: bool = True
+    net: Net,
+    data: Any,
+    output: PathLike,
+    top: str | None = None,
+    *,
+    keep: str | Sequence[str] | Mapping[str, str] = (),
+    tile: Any = None,
+    overlap: float = 0.5,
+    force: bool = False,
+    progress: bool = True,
 ) -> int:
     """Write `net.predict(data, top)` as .csv, .npy or .h5, in constant memory, and give the number of rows.
 
-    `data` may also be the path of a table, whose columns are matched by name.
-    For a classifier, .csv and .h5 also get `class`, as `net.classify` gives it.
+    `data` may also be the path of a table, whose columns are matched by name, or of a folder of images or sound.
+    For a classifier, .csv and .h5 also get `class`, as `net.classify` gives it. They begin with a folder's `file`,
+    and with the columns of a table or the datasets of an HDF5 file that `keep` names.
     Results of different sizes need .h5, and go into a group with a dataset for each row.
+
+    For a folder of images, an `output` with another ending is a folder. It gets a mask for each image, in that image's
+    format, size and geometry.
     """
-    core = core_of(net)
-    is_path = isinstance(data, str | os.PathLike)
+    core, is_path, tiling = core_of(net), isinstance(data, str | os.PathLike), {"tile": tile, "overlap": overlap}
+    keep = keep if isinstance(keep, Mapping) else {name: name for name in listed(keep)}
+    has_images = is_path and is_folder(data)
+    if has_images and not keep and as_path(output, "output").suffix.lower() not in FORMATS:
+        return write_masks(net, as_path(data), as_path(output), top, force, progress, **tiling)
     path = free_path(output, FORMATS, force, [*core.files, *[data] * is_path])
+    suffix = path.suffix.lower()
+    if keep and suffix == ".npy":
+        raise ConfigError("An .npy file holds the predictions alone. To keep columns beside them, write .csv or .h5.")
     if is_path and needs_packing(layer := data_layer(net, data)):
-        with packed_for(net, layer, labelled=False, progress=progress) as packed:
-            return write_predictions(net, packed, path, top, force=force, progress=progress)
+        with packed_for(net, layer, labelled=False, progress=progress) as layer:
+            return write_predictions(net, layer, path, top, keep=keep, force=force, progress=progress, **tiling)
     reads = core.predictor.files_of(data, top) if path.exists() else []
-    suffix, (rows, chunks) = path.suffix.lower(), core.predictor.in_chunks(data, top)
+    rows, chunks = core.predictor.in_chunks(data, top, **tiling)
+    beside = _beside(data, keep, rows) if suffix != ".npy" else lambda places: {}
 
     def blocks(advance: Advance) -> Iterator[Block]:
         """Rows of different sizes come by size, and wait here until none before them is missing."""
         done, last, waiting = 0, 0, []
         for places, predictions, classes in chunks:
             block = _named({} if suffix == ".npy" else classes, "class") | _named(predictions, top or "prediction")
+            block = {f"{name} (kept)" if name in block else name: y for name, y in beside(places).items()} | block
             if suffix not in HDF5_SUFFIXES and any(y.dtype == ragged.RAGGED for y in block.values()):
                 raise ConfigError(f"The results differ in size from row to row, which {suffix} cannot hold. Write .h5.")
             waiting.append((places, block))
@@ -65,6 +93,31 @@ def write_predictions(
         else:
             (_write_npy if suffix == ".npy" else _write_hdf5)(partial, blocks(advance), rows)
     return rows
+
+
+def _beside(data: Any, keep: Mapping[str, str], rows: int) -> Callable[[np.ndarray], Block]:
+    """What is copied from the source, given the places of some rows. `keep` has the datasets by their titles."""
+    source, chosen = (data.source, data.rows) if isinstance(data, HDF5Data) else (data, None)
+    if not is_source(source):
+        if keep:
+            raise ConfigError("keep= names columns or datasets of a file, and these rows come from arrays.")
+        return lambda places: {}
+    with opened(find_files(source)[0]) as file:
+        if "file" in file and "data" in file and packed.ATTRIBUTE in file["data"].attrs:
+            keep = {"file": "file", **keep}
+    if not keep:
+        return lambda places: {}
+    dataset = from_hdf5(source, list(keep), keep, rows=chosen)
+    columns = {title: column.widened() for title, column in dataset.columns.items()}
+    for column in columns.values():
+        if len(dataset) != rows or column.size != 1:
+            raise DataError(f"{column.parts[0].name} cannot be kept: it needs one value for each row.")
+
+    def taken(column: Column, places: np.ndarray) -> np.ndarray:
+        values = column.take(selection.pick(dataset.selected, places)).reshape(-1)
+        return np.where(missing(values), "", values).astype(str) if values.dtype == object else values
+
+    return lambda places: {title: taken(column, places) for title, column in columns.items()}
 
 
 def _named(results: dict[str, Any], kind: str) -> Block:
@@ -89,7 +142,7 @@ def _write_csv(path: Path, blocks: Iterator[Block], classes: Any) -> None:
 
 def _cells(column: np.ndarray) -> Iterator[Any]:
     if column.dtype.kind == "f":
-        return map("{:.9g}".format, column.tolist())  # enough to give back each float32
+        return map(("{:.9g}" if column.itemsize <= 4 else "{}").format, column.tolist())  # enough to give each back
     return map(_as_text if column.dtype.kind == "U" else int, column.tolist())
 
 
