@@ -87,7 +87,7 @@ are otherwise a `ShapeError`:
 
 | layer | when | instead |
 |---|---|---|
-| `InnerProduct` | an axis of its input varies | `GlobalPooling` or `Crop` first, or a `Convolution` with `kernel=1` |
+| `InnerProduct` | an axis of its input varies | `GlobalPooling`, `Crop` or `Resize` first, or a `Convolution` with `kernel=1` |
 | `Reshape` | `shape` has no -1 for what varies | a -1 |
 | `Scale`, `Rescale` | it has a value for each position | one for each channel |
 
@@ -100,15 +100,41 @@ upsampled and joined to itself; `Crop(like=…)` makes those match. See [sequenc
 Class labels may pass through layers on their way to a loss or metric. They are checked, and `classes=` and
 `ignore_label` apply, as long as those layers keep their values:
 
-- `Identity`, `Reshape`, `Flatten`, `Permute`, `Channels`, `Crop`, and your own layer if its class sets
-  `keeps_values = True`;
+- `Identity`, `Reshape`, `Flatten`, `Permute`, `Channels`, `Crop`, `RandomFlip`, `Resize(mode="nearest")`, and your own
+  layer if its class sets `keeps_values = True`;
+- `RandomAffine` and `Resize`, as any bottom but the first;
 - `Pooling`, `ChannelPooling`, `GlobalPooling` and `Reduction` by the maximum, which is that of the stored values, and
   `Pooling` with a kernel of 1;
 - `Upsample(mode="nearest")`, and `Pad`, whose `value` must be a class or the `ignore_label`;
 - `Slice`, if every piece is read as labels of the same classes, and `Concat` of such pieces. With `classes=`, pieces
   may also go unread.
 
-After any other layer, labels must be 0 … K−1 or the `ignore_label`. Another value stops training with an error."""
+After any other layer, labels must be 0 … K−1 or the `ignore_label`. Another value stops training with an error.
+
+## Augmenting an image with its mask
+
+The augmentation layers run inside the training step. What they draw for a row follows from the seed and the iteration,
+so a run resumes exactly. In `predict`, `evaluate` and exports they do nothing, also with `samples=`. A layer that moves
+positions takes the mask as one more bottom, and the loss reads the moved mask:
+
+```python
+import numpy as np
+
+images = np.random.default_rng(0).normal(size=(8, 1, 21, 30))
+net = md.Net([
+    md.MemoryData(data=[images, images[:, 0] > 0], batch_size=4),
+    md.RandomFlip(bottoms=["data", "label"], tops=["flipped", "flipped_mask"], axes=-1),
+    md.RandomAffine(bottoms=["flipped", "flipped_mask"], tops=["moved", "mask"], rotate=15, scale=0.1),
+    md.RandomIntensity(scale=0.1, noise=0.05),
+    md.models.UNet(name="unet", output_dim=2, depth=2, n_filter=8),
+    md.SoftmaxLoss(bottoms=["unet", "mask"]),
+    md.DiceLoss(bottoms=["unet", "mask"]),
+])
+```
+
+A loss whose labels missed a `RandomFlip`, `RandomAffine` or random `Crop` of its input is a `WiringError`. For a target
+that is no label it is a warning, since a net may be meant to undo the move. Distances count in positions, so turn
+volumes with thick slices only within the slices. [images.md](images.md) has the rest of the way from files to masks."""
 
 FAMILIES = {
     "Data": ["data"],
@@ -146,7 +172,7 @@ def entry(kind: type, title: str) -> str:
     bases = [base for base in SHARED if issubclass(kind, base) and base is not kind]
     arguments = (
         [f"`{listed}`"]
-        if (listed := signature(kind, [md.Layer, *bases, *[md.Block] * (md.Block in kind.__bases__)]))
+        if (listed := signature(kind, [md.Layer, *bases, *[md.Block] * (md.Block in kind.__mro__[1:])]))
         else []
     )
     arguments += [f"[{SHARED[base].lower()}](#{SHARED[base].lower().replace(' ', '-')})" for base in bases]
@@ -169,6 +195,8 @@ def page() -> str:
     for family, files in FAMILIES.items():
         members = [kind for kind in layers if kind.__module__.rpartition(".")[2] in files]
         parts += [f"## {family}", *(entry(kind, kind.__name__) for kind in members)]
+    parts += ["## Models", "In `md.models`. " + md.models.__doc__]
+    parts += [entry(getattr(md.models, name), name) for name in md.models.__all__]
     parts += ["## Shared options", *(entry(base, title) for base, title in SHARED.items())]
 
     neurons = [[f'`"{name}"`', *described(kind)] for name, kind in md.neurons.BY_NAME.items()]

@@ -217,7 +217,7 @@ class RandomErase(Augmentation):
 
         def in_box(axis: int) -> Blob:
             length = cells(x, axis)
-            past_start = ops.positions(x, axis) + 0.5 - per_row(scope.uniform((ROWS,)), x) * (1 - side) * length
-            return (past_start >= 0) * (past_start < length * side)
+            start = per_row(scope.uniform((ROWS,)), x) * (length * (1 - side) + 1) - 1  # each whole place as likely
+            return (ops.positions(x, axis) > start) * (ops.positions(x, axis) <= start + length * side)
 
         return ops.where(reduce(Blob.__mul__, map(in_box, range(-rank, 0))), 0, x)

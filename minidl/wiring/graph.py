@@ -31,7 +31,7 @@ from minidl.wiring.labels import (
 from minidl.wiring.moves import check_targets_move
 
 MOST_ROW_VALUES = 2**31
-_ONE_SIZE = "To give all rows one size, put md.GlobalPooling() or md.Crop(size=…) before that layer."
+_ONE_SIZE = "To give all rows one size, put md.GlobalPooling(), md.Crop(size=…) or md.Resize(size=…) before that layer."
 
 
 class Scoring(NamedTuple):

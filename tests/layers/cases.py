@@ -303,3 +303,48 @@ case(md.SquareLoss, [TABLE, GAPS], square_loss_with_gaps, skip_missing=True)
 case(md.FillMissing, GAPS, lambda x, mean: torch.cat([torch.where(x.isnan(), mean, x), x.isnan()], 1), indicator=True)
 case(md.GaussianKLLoss, [TABLE, TABLE], gaussian_kl)
 case(md.ContrastiveLoss, [TABLE, TABLE, np.array([0, 1, 0, 1, 0])], contrastive, margin=3)
+
+
+def focal(scores, label):
+    p = scores.softmax(1)
+    return p, ((1 - p.gather(1, label[:, None])[:, 0]) ** 1.5 * F.cross_entropy(scores, label, reduction="none")).mean()
+
+
+def weighted_rows(scores, label, weights):
+    losses = F.cross_entropy(scores, label, reduction="none").flatten(1).mean(1)
+    return scores.softmax(1), (losses * weights).sum() / weights.sum()
+
+
+def binary_mean(scores, label):
+    weights = channel(torch.tensor(WEIGHTS), scores)
+    return scores.sigmoid(), F.binary_cross_entropy_with_logits(scores, label.double(), pos_weight=weights)
+
+
+def overlapping_dice(scores, masks):
+    p = scores.sigmoid()
+    return p, (1 - (2 * (p * masks).sum((2, 3)) + 1) / ((p + masks).sum((2, 3)) + 1))[:, 1:].mean()
+
+
+def square_mean_with_gaps(a, b):
+    return a, F.mse_loss(a[~b.isnan()], b[~b.isnan()]) / 2
+
+
+case(md.SoftmaxLoss, [IMAGE, labels(4, 3, 2, 5)], focal, focal=1.5)
+case(md.SoftmaxLoss, [IMAGE, labels(4, 3, 2, 5), positive(3)], weighted_rows)
+case(md.BinaryCrossEntropyLoss, [IMAGE, labels(2, *IMAGE)], binary_mean, positive_weight=WEIGHTS, reduction="mean")
+case(md.DiceLoss, [IMAGE, labels(2, *IMAGE)], overlapping_dice, multilabel=True, background=False)
+case(md.AbsoluteLoss, [IMAGE, IMAGE], lambda a, b: (a, F.l1_loss(a, b)), reduction="mean")
+case(md.SquareLoss, [TABLE, GAPS], square_mean_with_gaps, skip_missing=True, reduction="mean")
+case(md.HingeLoss, [TABLE, labels(4, 5)], lambda x, y: (x, hinge(x, y, 1)[1] / 4), reduction="mean")
+case(md.GaussianKLLoss, [TABLE, TABLE], lambda a, b: (a, gaussian_kl(a, b)[1] / 4), reduction="mean")
+
+for rank, linear in enumerate(["linear", "bilinear", "trilinear"], start=1):
+    shape, size = (3, 2, *(6, 5, 4)[:rank]), (11, 3, 1)[:rank]
+    case(md.Resize, shape, partial(F.interpolate, size=size, mode=linear), size=size)
+case(md.Resize, IMAGE, partial(F.interpolate, size=(3, 4), mode="nearest-exact"), size=(3, 4), mode="nearest")
+case(md.Resize, [IMAGE, (3, 1, 7, 2)], lambda x, y: F.interpolate(x, (7, 2), mode="bilinear"), like="y", bottoms="x")
+# What these draw in training is in test_augmentation.py.
+case(md.RandomFlip, IMAGE, lambda x: x, training=False)
+case(md.RandomAffine, [IMAGE, (3, 2, 5)], lambda *x: x, training=False, rotate=30, tops=["a", "b"])
+case(md.RandomIntensity, IMAGE, lambda x: x, training=False, scale=0.5, noise=1)
+case(md.RandomErase, IMAGE, lambda x: x, training=False, share=0.5)

@@ -6,7 +6,7 @@ import pytest
 import minidl as md
 from minidl.testing import Trial
 from minidl.wiring import arrange, wire
-from tests.export.runtime import check_export
+from tests.export.runtime import check_export, opened
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -89,14 +89,14 @@ def test_eegnet(shape):
     check(md.models.EEGNet(name="m", output_dim=4, kernel=10, dropout=0), shape, twin)
 
 
-@pytest.mark.parametrize("depth", [18, 50])
-def test_resnet(depth):
+@pytest.mark.parametrize(("depth", "small"), [(18, False), (50, False), (18, True)])
+def test_resnet(depth, small):
     def twin(x, take):
         def layer(x, name, stride=1):
             weight = take(f"{name}/weight")
             return normed(F.conv2d(x, weight, stride=stride, padding=weight.shape[2] // 2), take, f"{name}_norm")
 
-        x = F.max_pool2d(layer(x, "stem", 2).relu(), 3, 2, 1)
+        x = layer(x, "stem").relu() if small else F.max_pool2d(layer(x, "stem", 2).relu(), 3, 2, 1)
         for stage, count in enumerate((2, 2, 2, 2) if depth == 18 else (3, 4, 6, 3), 1):
             for n in range(1, count + 1):
                 at, stride = f"stage{stage}/block{n}/", 2 if n == 1 < stage else 1
@@ -105,13 +105,57 @@ def test_resnet(depth):
                 x = (y + (x if x.shape == y.shape else layer(x, at + "shortcut", stride))).relu()
         return linear(x.mean((2, 3)), take)
 
-    check(md.models.ResNet(name="m", output_dim=3, depth=depth, n_filter=2), (3, 2, 38, 70), twin)
+    shape = (3, 2, 10, 18) if small else (3, 2, 38, 70)
+    check(md.models.ResNet(name="m", output_dim=3, depth=depth, n_filter=2, small=small), shape, twin)
 
 
 @pytest.mark.parametrize(("depth", "count"), [(18, 11_689_512), (34, 21_797_672), (101, 44_549_160), (152, 60_192_808)])
 def test_resnet_has_as_many_parameters_as_torchvisions(depth, count):
     layers = arrange([md.Input(shape=(3, 64, 64)), md.models.ResNet(output_dim=1000, depth=depth)], "train")
     assert sum(np.prod(each.shape) for each in wire(layers, {"data": (3, 64, 64)}).learnt) == count
+
+
+@pytest.mark.parametrize(("size", "stride"), [((21,), (2,)), ((12, 9), (2, 2)), ((3, 7, 10), (1, 2, 3))])
+def test_unet(size, stride):
+    conv, deconv = getattr(F, f"conv{len(size)}d"), getattr(F, f"conv_transpose{len(size)}d")
+
+    def twin(x, take):
+        def pair(x, at, stride=1):
+            for name, step in (f"{at}/first", stride), (f"{at}/second", 1):
+                x = conv(x, take(f"{name}/weight"), stride=step, padding=1)
+                x = F.leaky_relu(F.instance_norm(x, weight=take(f"{name}_norm/scale"), bias=take(f"{name}_norm/bias")))
+            return x
+
+        first = pair(x, "down1")
+        x = pair(second := pair(first, "down2", stride), "down3", stride)
+        for at, skip in ("up2", second), ("up1", first):
+            x = deconv(x, take(f"{at}/grown/weight"), take(f"{at}/grown/bias"), stride)
+            x = pair(torch.cat([x[tuple(map(slice, skip.shape))], skip], 1), at)
+        return conv(x, take("scores/weight"), take("scores/bias"))
+
+    model = md.models.UNet(name="m", output_dim=3, rank=len(size), depth=3, n_filter=2, stride=stride)
+    check(model, (2, 2, *size), twin)
+
+
+@pytest.mark.slow
+def test_unet_has_the_filters_of_monais_nnunet():
+    nets = pytest.importorskip("monai.networks.nets")
+    theirs = nets.DynUNet(3, 2, 4, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, trans_bias=True)
+    layers = arrange([md.Input(shape=(2, 9, 9, 9)), md.models.UNet(output_dim=4, rank=3)], "train")
+    ours = wire(layers, {"data": (2, 9, 9, 9)}).learnt
+    assert sorted(each.shape for each in ours) == sorted(tuple(each.shape) for each in theirs.parameters())
+
+
+@pytest.mark.parametrize("last", [md.Identity(), md.Resize(size=(5, 8)), md.Resize(like="data", bottoms="m/down2")])
+def test_unet_exports_for_any_size(last, tmp_path):
+    net = md.Net(
+        [md.Input(shape=(1, 8, 8)), md.models.UNet(name="m", output_dim=2, depth=3, n_filter=2), last], "reference"
+    )
+    pytest.importorskip("onnx")
+    net.export(tmp_path / "model.onnx", shapes={"data": (1, None, None)})
+    _, session = opened((tmp_path / "model.onnx").read_bytes())
+    x = np.random.default_rng(0).standard_normal((2, 1, 13, 18), np.float32)
+    np.testing.assert_allclose(session.run(None, {"data": x})[0], net.predict(x), atol=1e-4)
 
 
 SMALL = {
@@ -153,6 +197,7 @@ def test_a_wrong_argument_is_named(kind, wrong):
     [
         *((SMALL[name][0], [(2,), (40,), (13,)]) for name in ["FCN", "InceptionTime", "TCN", "ResNet 1"]),
         (md.models.ResNet(output_dim=2, n_filter=2), [(5, 40), (37, 9)]),
+        (md.models.UNet(output_dim=2, n_filter=2, depth=3), [(5, 16), (15, 9), (1, 2)]),
         (md.Block(layers=[md.GroupNorm(n_group=1), md.Transformer(n_head=2, hidden_dim=3)]), [(2, 5), (4, 3)]),
         (md.Block(layers=[md.Pooling(kernel=12, pad="same"), md.GroupNorm(n_group=1)]), [(9,), (4,), (11,)]),
     ],

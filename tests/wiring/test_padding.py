@@ -124,6 +124,20 @@ def test_check_layer_finds_a_layer_that_depends_on_the_padding():
 SIGNALS = [np.ones((2, n), np.float32) for n in (9, 4, 12)]
 
 
+class Middle(md.Metric):
+    def forward(self, scope, x):
+        return x[:, :, int(x.shape[2] / 2)]
+
+
+def test_a_metric_that_cannot_honour_sizes_leaves_training_alone():
+    rows = [np.arange(n, dtype=np.float32)[None] for n in (9, 4, 12)]
+    layers = [md.Standardize(name="x"), md.Scale(name="y"), md.SquareLoss(bottoms=["y", "x"])]
+    data = md.MemoryData(data=[rows], tops="data", batch_size=3)
+    net = md.Net([data, *layers, Middle(name="middle", bottoms="data")], "reference")
+    md.Solver(net, md.SGD(0.1), progress=False).solve(max_iter=1)
+    assert net.evaluate({"data": rows})["middle"] == pytest.approx((4 + 2 + 6) / 3)
+
+
 @pytest.mark.parametrize("layer", [md.LSTM(output_dim=2), md.Convolution(n_filter=2, kernel=(2,))], ids=str)
 def test_a_wide_and_short_row_is_doubted_only_when_the_net_is_built(layer):
     with pytest.raises(md.ShapeError, match="its 3 channels come last"):
