@@ -14,7 +14,7 @@ from minidl.layers.fields import Count, Fraction, Integer, NonNegative, Positive
 from minidl.layers.metrics import Confusion
 from minidl.layers.neurons import softplus
 from minidl.layers.scope import Scope, channels_first
-from minidl.layers.scores import Loss, Metric, SummedLoss, binary_labels, class_labels, matched, row_sum
+from minidl.layers.scores import Loss, Metric, SummedLoss, binary_labels, class_labels, matched, one_hot, row_sum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +37,7 @@ class ClassLoss(Loss):
         label = class_labels(scope, scores, label, self.ignore_label)
         if label.shape == scores.shape:
             return label, ops.sum(label, 1, keepdims=True) > 0
-        one_hot = ops.equal(label, ops.positions(scores, 1))
-        return one_hot if scope.labels_checked else one_hot + (label - label), label >= 0  # keeps a NaN
+        return one_hot(scope, label, ops.positions(scores, 1)), label >= 0
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         return ops.sigmoid(inputs[0]) if self.one_score_each(inputs[0].shape) else ops.softmax(inputs[0])

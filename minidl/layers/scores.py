@@ -167,15 +167,15 @@ def class_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = 
             f"or one-hot {describe(scores.shape)}, and got {describe(label.shape)}. The bottoms are [scores, label], "
             f"with one score for each class.{_pooling_hint(scores)}"
         )
-    return _indices(scope, hard, count, ignored)
+    return class_indices(scope, hard, count, ignored)
 
 
 def binary_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = None) -> Blob:
     """A label of 0 or 1 for each score. An ignored label becomes -1."""
-    return _indices(scope, matched(label, scores, scope), 2, ignored)
+    return class_indices(scope, matched(label, scores, scope), 2, ignored)
 
 
-def _indices(scope: Scope, label: Blob, count: int, ignored: int | None) -> Blob:
+def class_indices(scope: Scope, label: Blob, count: int, ignored: int | None = None) -> Blob:
     scope.labels = Labels(count, ignore=ignored)
     if scope.labels_checked:
         return label
@@ -183,3 +183,9 @@ def _indices(scope: Scope, label: Blob, count: int, ignored: int | None) -> Blob
     valid = (label >= 0) * (label < count) * ops.equal(label, ops.floor(label))
     label_or_nan = ops.stop_gradient(label * valid / valid)
     return label_or_nan if ignored is None else ops.where(ops.equal(label, ignored), IGNORED, label_or_nan)
+
+
+def one_hot(scope: Scope, indices: Blob, classes: Blob | np.ndarray) -> Blob:
+    """Of `class_indices`, whose NaN it keeps."""
+    matches = ops.equal(indices, classes)
+    return matches if scope.labels_checked else matches + (indices - indices)

@@ -10,7 +10,6 @@ from typing import Literal
 
 import numpy as np
 
-from minidl.data import Labels
 from minidl.errors import ShapeError, TooShort
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
@@ -19,6 +18,7 @@ from minidl.layers.base import Layer
 from minidl.layers.fields import Count, Integer, Integers, Number
 from minidl.layers.neurons import WithNeuron
 from minidl.layers.scope import Scope
+from minidl.layers.scores import class_indices, one_hot
 from minidl.layers.spatial import along, per_axis, with_sizes
 
 _OPERATIONS: dict[str, Callable[[Blob, Blob], Blob]] = {
@@ -257,7 +257,7 @@ class OneHot(Layer):
     fixes_channels = True
 
     def forward(self, scope: Scope, label: Blob) -> Blob:
-        scope.labels = Labels(self.n_class)
         spatial = label.shape[2:] if label.shape[1:2] == (1,) else label.shape[1:]
         classes = np.arange(self.n_class).reshape(-1, *[1] * len(spatial))
-        return ops.equal(ops.reshape(label, (ROWS, 1, *spatial)), classes)
+        label = class_indices(scope, ops.reshape(label, (ROWS, 1, *spatial)), self.n_class)
+        return one_hot(scope, label, classes)

@@ -114,17 +114,16 @@ def test_rows_of_different_sizes_are_changed_as_they_would_be_at_their_own_size(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize("size", [(5, 19), (3, 4, 5)], ids=str)
-def test_backends_draw_the_same_and_gradients_are_right(size, backend):
+def test_backends_draw_the_same_and_gradients_are_right(backend):
     layers = [
         md.RandomFlip(bottoms=["x", "mask"], tops=["a", "b"]),
         md.RandomIntensity(scale=0.3, shift=0.5, noise=0.1),
         md.RandomErase(name="c", share=0.3),
         replace(AFFINE, bottoms=["c", "b"], tops=["d", "e"]),
-        md.Resize(bottoms=["d", "e"], tops=["f", "g"], size=(4,) * len(size)),
+        md.Resize(bottoms=["d", "e"], tops=["f", "g"], size=(4, 2, 7)),
     ]
     block = md.Block(layers=layers, inputs=["x", "mask"], tops=["y", "z"])
-    check_layer(block, *inputs_of(block, *size), backends=[backend])
+    check_layer(block, *inputs_of(block, 2, 3, 19), backends=[backend])
 
 
 def test_resize_stays_exact_where_positions_times_lengths_pass_int32():

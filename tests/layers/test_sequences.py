@@ -209,6 +209,13 @@ def test_a_computed_value_that_is_no_token_gives_no_result(wrong):
         net.predict(np.array([[4], [wrong]]))
 
 
+def test_a_computed_value_that_is_no_class_has_no_one_hot_row():
+    net = md.Net([md.Input(shape=(1,)), md.Power(scale=0.5), md.OneHot(n_class=3)], "reference")
+    assert net.predict(np.array([[4]])).tolist() == [[0, 0, 1]]
+    with pytest.raises(md.DataError, match=r"row 1.*onehot1"):
+        net.predict(np.array([[4], [6]]))
+
+
 def test_learnt_positions_reach_to_the_longest_training_row(tmp_path):
     everything("reference").save(tmp_path / "m.h5")
     for net in everything("reference"), md.load(tmp_path / "m.h5", backend="reference"):
