@@ -134,7 +134,7 @@ net = md.Net([
 
 A loss whose labels missed a `RandomFlip`, `RandomAffine` or random `Crop` of its input is a `WiringError`. For a target
 that is no label it is a warning, since a net may be meant to undo the move. Distances count in positions, so turn
-volumes with thick slices only within the slices. [images.md](images.md) has the rest of the way from files to masks."""
+volumes with thick slices only within the slices."""
 
 FAMILIES = {
     "Data": ["data"],

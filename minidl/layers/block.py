@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import ClassVar
 
 from minidl.graph import Blob
@@ -82,7 +82,7 @@ def named(layers: Sequence[Layer]) -> list[Layer]:
 
 def with_blobs(layer: Layer, rename: Callable[[str], str]) -> Layer:
     """With new names for its bottoms, its tops and the blobs that it consults."""
-    arguments = {field.name: getattr(layer, field.name) for field in fields(layer) if field.name != "name"}
+    arguments = {key: getattr(layer, key, None) for key in ("like", "row_weights")}
     consulted = {key: rename(x) for key, x in arguments.items() if isinstance(x, str) and x in layer.consults}
     return changed(layer, bottoms=tuple(map(rename, layer.bottoms)), tops=tuple(map(rename, layer.tops)), **consulted)
 

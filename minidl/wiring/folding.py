@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from minidl.layers.base import Layer
 from minidl.layers.block import BlockEnd, changed
 from minidl.layers.saved import type_name
+from minidl.layers.scores import Loss
 
 
 def shown_names(layers: Sequence[Layer], depth: int) -> dict[str, str]:
@@ -19,7 +20,8 @@ def folded(layers: Sequence[Layer], depth: int) -> list[Layer]:
     stands_for: dict[str, str] = {}  # for each blob that is not shown, one that is
     for layer in layers:
         name = names[layer.name]
-        bottoms = [stands_for.get(bottom, bottom) for bottom in layer.bottoms]
+        weights = layer.consults if isinstance(layer, Loss) else ()
+        bottoms = [stands_for.get(bottom, bottom) for bottom in (*layer.bottoms, *weights)]
         reads[name] += [bottom for bottom in bottoms if bottom not in ends[name].tops]
         if name != layer.name:
             stands_for |= dict.fromkeys(layer.tops, ends[name].tops[0])
