@@ -29,7 +29,7 @@ def loss_gradients(
     layers, inner = needed_for(losses, phase.layers), phase.inner_blobs(data)
     graph = phase.rewired(layers, inner) if inner else phase.graph
     dataset = as_dataset(data, phase.inputs(Step(graph.losses)), core.readings, sizes=sizes)
-    graph = phase.rewired(layers, phase.changes(dataset.shapes), training=training, at_top=_own_node)
+    graph = phase.rewired(layers, phase.changes(dataset.shapes), training=training, at_top=own_node)
     assert graph.loss is not None
 
     blobs = graph.blobs | {each.name: each.blob for each in graph.learnt}
@@ -76,6 +76,6 @@ def loss_gradients(
     return {name: as_given(name, g[0]) for name, g in outputs.items()}
 
 
-def _own_node(blob: Blob) -> Blob:
+def own_node(blob: Blob) -> Blob:
     """The same values, in a node that no later layer can look through, and that no other name shares."""
     return ops.with_gradient(blob, [blob], lambda gradient: [gradient])

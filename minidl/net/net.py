@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,21 +14,21 @@ from minidl.interop.imported.layer import ImportedModel
 from minidl.layers import Layer, Neuron
 from minidl.layers.data import BatchedData
 from minidl.net.core import NetCore
-from minidl.net.exporting import export
 from minidl.net.gradients import loss_gradients
 from minidl.net.loading import load_weights, misfits
 from minidl.net.parameters import Parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
-from minidl.net.summary import summary
+from minidl.net.summary import outline, summary
 from minidl.net.tiles import OVERLAP
-from minidl.pictures import Diagram, plot_filters
 from minidl.snapshots import file, model as snapshots
 from minidl.snapshots.probes import refuse_changed
 from minidl.system import enough_memory
 from minidl.text import brief
 from minidl.wiring import named
-from minidl.wiring.folding import shown_names
+
+if TYPE_CHECKING:  # pictures, exports and explanations load when first used
+    from minidl.pictures import Diagram
 
 
 class Net(Checked):
@@ -134,23 +134,81 @@ class Net(Checked):
         return loss_gradients(self._core, data, of, training, sizes)
 
     @checked
+    def explain(
+        self,
+        x: Any,
+        method: str = "gradient",
+        target: Any = None,
+        layer: str | None = None,
+        *,
+        top: str | None = None,
+        sizes: Any = None,
+        steps: int = 50,
+    ) -> Any:
+        """For each row of `x`, what the score of `target`, before any softmax or sigmoid, owes to each input value.
+
+        `"gradient"` is the signed derivative. `"integrated"` is integrated gradients from zeros, at `steps` points.
+        `"gradcam"` is a map of `layer`, by default the last with spatial axes, at the input's size, with one channel.
+        `target` is a class or an output's number, or one for each row; by default it is the predicted one. `x`, `top`
+        and `sizes` are as in `predict`. The result has the form of `x`, and is a dict if the net has several inputs.
+        """
+        from minidl.net.explaining import Explanation, explain
+
+        return explain(self._core, Explanation(self._core, x, method, target, layer, top, sizes, steps), x)
+
+    @checked
+    def plot_explanation(
+        self,
+        x: Any,
+        method: str = "gradient",
+        target: Any = None,
+        layer: str | None = None,
+        *,
+        top: str | None = None,
+        sizes: Any = None,
+        steps: int = 50,
+        rows: int = 8,
+    ) -> Any:
+        """`explain` for the first `rows` rows, over the signal, image, volume or columns, as a matplotlib figure."""
+        from minidl.net.explaining import Explanation
+        from minidl.net.viewing import plot_explanation
+
+        run = Explanation(self._core, x, method, target, layer, top, sizes, steps, whole(None, "rows", rows, most=64))
+        return plot_explanation(self._core, run)
+
+    @checked
+    def plot_batch(self, iteration: int = 0, rows: int = 8, top: str | None = None) -> Any:
+        """The first `rows` rows that training sees at that iteration, with their labels or masks, as a figure.
+
+        It draws the blob `top`, by default what the first layer that learns is given: after patches and augmentation.
+        """
+        from minidl.net.viewing import plot_batch
+
+        iteration, rows = whole(None, "iteration", iteration, 0, 2**31 - 1), whole(None, "rows", rows, most=64)
+        return plot_batch(self._core, iteration, rows, top)
+
+    @checked
     def summary(self, depth: int = 0) -> str:
-        """Each layer's output shape, parameters, work and memory, as a table. `depth` levels of blocks are opened."""
-        train = self._core.train
-        return summary(train.layers, train.wire(training=False), self._core.batch_size, _depth(depth))
+        """Each layer's output shape, parameters, work and memory, as a table.
+
+        `depth` levels of blocks, and of an imported model's submodules, are opened.
+        """
+        return summary(self._core.train, self._core.batch_size, _depth(depth))
 
     @checked
     def profile(self, rows: int | None = None, show: bool = True, depth: int = 0) -> Profile:
-        """Time each layer, forward and backward, on `rows` rows (by default a batch), and print the table."""
-        train, rows = self._core.train, self._core.batch_size if rows is None else whole(None, "rows", rows)
-        found = profile(train.graph, shown_names(train.layers, _depth(depth)), self.backend, rows)
-        if show:
-            print(found)
-        return found
+        """Time each layer, forward and backward, on `rows` rows (by default a batch), and print the table if `show`.
+
+        `depth` is as in `summary`. The result has `timings` and their total, `milliseconds`.
+        """
+        rows = self._core.batch_size if rows is None else whole(None, "rows", rows)
+        return profile(outline(self._core.train, _depth(depth), training=True), self.backend, rows, show)
 
     @checked
-    def diagram(self, phase: str = "train", depth: int = 0) -> Diagram:
+    def diagram(self, phase: str = "train", depth: int = 0) -> "Diagram":
         """The layers of one phase with their shapes. It shows in a notebook, and has `save(path)`."""
+        from minidl.pictures import Diagram
+
         one_of(None, "phase", phase, "train", "test")
         chosen = self._core.train if phase == "train" else self._core.test
         return Diagram(chosen.layers, chosen.graph, self._core.files, _depth(depth))
@@ -161,6 +219,8 @@ class Net(Checked):
     @checked
     def plot_filters(self, layer: str | None = None) -> Any:
         """The weights of `layer`, by default the first that has some, as a matplotlib figure."""
+        from minidl.pictures import plot_filters
+
         return plot_filters(self._core.train.layers, self._core.train.graph, self.parameters, layer)
 
     @checked
@@ -174,14 +234,25 @@ class Net(Checked):
 
     @checked
     def export(
-        self, path: PathLike, top: str | None = None, shapes: Mapping[str, Any] | None = None, force: bool = False
+        self,
+        path: PathLike,
+        top: str | None = None,
+        shapes: Mapping[str, Any] | None = None,
+        force: bool = False,
+        *,
+        opset: int | None = None,
+        output_name: str | Sequence[str] | Mapping[str, str] | None = None,
     ) -> None:
         """Write what `predict(x, top)` computes as `.onnx`, or the parameters as `.npz` or `.mat`.
 
         `shapes` gives an input, by name, another row shape than the net was built for. None in it leaves an axis free,
         as is each that differed among the rows that the net was built on. Without `force`, it replaces only an export.
+        `opset` is 18 by default, and at least 11. Outputs are named after their loss or blob, unless `output_name`
+        gives a name, a list of them, or a dict from old names to new.
         """
-        export(self._core, as_path(path), top, shapes, force)
+        from minidl.net.exporting import export
+
+        export(self._core, as_path(path), top, shapes, force, opset, output_name)
 
     @checked
     @enough_memory()

@@ -2,9 +2,8 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from minidl.graph.padding import symbols
 from minidl.graph.passes import simplified
 from minidl.graph.primitives import Feed, multiply_adds
 from minidl.graph.shapes import with_rows
+from minidl.net.summary import Outline
 from minidl.text import table
-from minidl.wiring import Graph
 
 _SECONDS = 0.5
 
@@ -34,6 +33,7 @@ class Timing(NamedTuple):
 class Profile:
     rows: int
     timings: list[Timing]
+    is_printed: bool = False
 
     @property
     def milliseconds(self) -> float:
@@ -41,6 +41,10 @@ class Profile:
 
     def __repr__(self) -> str:
         return f"<Profile: {self.milliseconds:.3g} ms for {self.rows:,} rows>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A notebook shows the table, but not twice."""
+        printer.text(repr(self) if self.is_printed else str(self))
 
     def __str__(self) -> str:
         cells: dict[str, dict[str, list[str]]] = defaultdict(lambda: {"forward": [""] * 3, "backward": [""] * 3})
@@ -54,11 +58,9 @@ class Profile:
         )
 
 
-def profile(graph: Graph, shown: Mapping[str, str], backend: Backend, rows: int) -> Profile:
-    """Runs on zeros, in a program of its own: the time does not depend on the values, and the net stays as it is.
-
-    `shown` has the name that each layer's time goes to.
-    """
+def profile(outline: Outline, backend: Backend, rows: int, show: bool) -> Profile:
+    """Runs on zeros, in a program of its own: the time does not depend on the values, and the net stays as it is."""
+    graph, lines, shown, _ = outline
 
     def place(blob: Blob) -> Origin:
         return blob.origin._replace(layer=shown.get(blob.origin.layer, ""))
@@ -66,8 +68,8 @@ def profile(graph: Graph, shown: Mapping[str, str], backend: Backend, rows: int)
     if graph.loss is None:
         step = Step({"last": list(graph.blobs.values())[-1]})
     else:
-        found = zip(graph.learnt, gradients(graph.loss, [each.blob for each in graph.learnt]), strict=True)
-        step = Step({"loss": graph.loss}, {f"{each.name}:gradient": g for each, g in found if g is not None})
+        pairs = zip(graph.learnt, gradients(graph.loss, [each.blob for each in graph.learnt]), strict=True)
+        step = Step({"loss": graph.loss}, {f"{each.name}:gradient": g for each, g in pairs if g is not None})
     program = backend.compile(step, rows)
     types = {blob.primitive.name: blob.dtype for blob in step.blobs() if isinstance(blob.primitive, Feed)}
     feeds = {name: np.zeros((1, *with_rows(shape, rows)), types[name]) for name, shape in step.feeds().items()}
@@ -85,8 +87,11 @@ def profile(graph: Graph, shown: Mapping[str, str], backend: Backend, rows: int)
     for blob in simplified(step).blobs():
         operations[place(blob)] += 2 * multiply_adds(blob.primitive, rows) * blob.repeats
 
-    origins = [Origin(layer, part) for layer in shown.values() for part in ("forward", "backward")]
+    origins = [Origin(layer, part) for layer in lines for part in ("forward", "backward")]
     spent = {origin: seconds[origin] for origin in origins if seconds[origin]}
     total = sum(spent.values())
     timings = [Timing(*origin, 1e3 * s, s / total, operations[origin] / s / 1e9) for origin, s in spent.items()]
-    return Profile(rows, timings)
+    found = Profile(rows, timings, is_printed=show)
+    if show:
+        print(found)
+    return found

@@ -9,7 +9,7 @@ import numpy as np
 from minidl.errors import UnknownKey, did_you_mean
 from minidl.layers.metrics import Accuracy, Confusion, Detailed, Dice, Fit, ratio
 from minidl.net.classes import Classes, classes_of
-from minidl.pictures import plot_confusion
+from minidl.net.summary import writable
 from minidl.text import brief, printable, table
 from minidl.wiring.graph import Graph, Scoring
 
@@ -151,6 +151,8 @@ class Report(Mapping[str, Any]):
 
     def plot(self) -> Any:
         """The confusion matrix, as a matplotlib figure."""
+        from minidl.pictures import plot_confusion
+
         return plot_confusion({label: part.confusion for label, part in self._classified.items()}, self.classes)
 
     def __repr__(self) -> str:
@@ -161,7 +163,7 @@ class Report(Mapping[str, Any]):
             if part.scores if part.confusion is None else part.confusion.sum():
                 (before if part.overlaps else after).extend(part.lines(f" of {label}" * (len(self.breakdowns) > 1)))
                 after += part.guesses()
-        return "\n".join(filter(None, before + after))
+        return writable("\n".join(filter(None, before + after)))
 
     @property
     def _classified(self) -> dict[str, Breakdown]:

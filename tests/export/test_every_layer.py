@@ -13,8 +13,9 @@ from tests.layers.cases import CASES
 from tests.net.random_nets import random_nets
 
 
+@pytest.mark.parametrize("opset", [None, pytest.param(11, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_each_layer(case, tmp_path):
+def test_each_layer(case, opset, tmp_path):
     random, consulted = np.random.default_rng(0), case.layer.consults
     bottoms = case.layer.bottoms or [f"input{index}" for index in range(len(case.inputs) - len(consulted))]
     arrays = [
@@ -24,7 +25,7 @@ def test_each_layer(case, tmp_path):
     data = md.MemoryData(data=arrays, tops=[*bottoms, *consulted], batch_size=37)
     net = shaken(md.Net([data, replace(case.layer, bottoms=bottoms)], "reference"))
     for top in case.layer.tops:
-        check_export(net, dict(zip(data.tops, arrays, strict=True)), tmp_path, top=top)
+        check_export(net, dict(zip(data.tops, arrays, strict=True)), tmp_path, top=top, opset=opset)
 
 
 @pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.slow)])

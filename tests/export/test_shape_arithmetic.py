@@ -8,8 +8,7 @@ import pytest
 from minidl.backends import Reference
 from minidl.graph import ROWS, Blob, Step, Window, gradients, ops, primitives as p
 from minidl.graph.padding import conditions
-from minidl.interop.export import free_size
-from minidl.interop.export.onnx_model import onnx_bytes
+from minidl.interop.export.onnx_model import free_size, onnx_bytes
 from tests.backends.graphs import feed
 from tests.export.runtime import opened, operators
 from tests.graph import test_sizes as nets

@@ -327,3 +327,27 @@ def test_an_imported_net_has_the_graph_of_the_declared_one():
         md.Pooling(kernel=2),
         md.InnerProduct(name="model", output_dim=2),
     )
+
+
+def test_summary_and_profile_open_the_submodules():
+    x = torch.randn(4, 2, 8)
+    net = classifier(md.from_torch(small(), x), x, "cpu")
+    lines = [{line.split()[0]: line.split()[1:] for line in net.summary(depth).splitlines()} for depth in range(3)]
+    assert lines[0]["total"] == lines[1]["total"] == lines[2]["total"]
+    assert list(lines[1])[2:6] == ["model/one", "model/two", "model/fc", "model"]
+    assert lines[2]["model/two.0"][:6] == ["Conv1d", "(rows,", "4,", "8)", str(4 * 4 * 3 + 4), str(4 * 4 * 3 * 8)]
+    timed = {timing[:2] for timing in net.profile(show=False, depth=1).timings}
+    assert {("model/one", "forward"), ("model/two", "backward")} <= timed
+
+
+@pytest.mark.parametrize("ends_in_softmax", [False, True])
+def test_samples_have_dropout_and_the_statistics_of_testing(ends_in_softmax):
+    def forward(self, x):
+        y = self.drop(self.norm(x))
+        return y.softmax(1) if ends_in_softmax and not self.training else y
+
+    x = torch.rand(4, 8) + 1
+    net = predicting(md.from_torch(Calls(forward, norm=nn.BatchNorm1d(8), drop=nn.Dropout(0.5)), x), x)
+    draws = net.predict(x.numpy(), samples=3)
+    assert not np.allclose(draws[0], draws[1])
+    np.testing.assert_allclose(draws.sum(2) if ends_in_softmax else np.where(draws, draws / 2 / x.numpy(), 1), 1, 1e-3)

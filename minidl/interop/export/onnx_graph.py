@@ -20,6 +20,7 @@ Axes = Sequence[Sequence[Hashable]]
 """For each axis of a value, the labels that run along it, in C order. An axis of size 1 has none."""
 
 TYPES = {"float32": 1, "int32": 6, "int64": 7, "float64": 11}  # ONNX's numbers for them
+_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}  # from that opset on
 
 
 class Node(NamedTuple):
@@ -53,8 +54,9 @@ class Graph:
     """`values` names each blob translated so far. The `fixed` ones depend on no data and become constants."""
 
     def __init__(
-        self, inputs: Mapping[str, Blob], outputs: Iterable[str], parameters: Mapping[str, np.ndarray]
+        self, inputs: Mapping[str, Blob], outputs: Iterable[str], parameters: Mapping[str, np.ndarray], opset: int
     ) -> None:
+        self.opset = opset
         self.values: dict[Blob, str] = {}
         self.fixed: set[Blob] = set()
         self.layer = ""  # new nodes are named after it
@@ -70,8 +72,19 @@ class Graph:
         return self._names.new(f"{self.layer}/{kind}")
 
     def node(self, operator: str, *inputs: Input, **attributes: Any) -> str:
+        """Takes each operator in its form of opset 18, and writes the older one where that is asked for."""
+        if self.opset < _AXES_AS_INPUT.get(operator, 0) and len(inputs) == 2:
+            inputs, attributes = inputs[:1], {"axes": list(inputs[1])}  # type: ignore[arg-type]
+        elif operator == "Resize" and self.opset < 13:
+            inputs = (inputs[0], np.zeros(0, np.float32), inputs[2])
+        elif operator == "LessOrEqual" and self.opset < 12:
+            return self.node("Or", self.node("Less", *inputs), self.node("Equal", *inputs))
         self.nodes.append(Node(operator, list(map(self.name, inputs)), [self.new_name(operator)], attributes))
         return self.nodes[-1].outputs[0]
+
+    def larger(self, a: Input, b: Input) -> str:
+        """Of two integers."""
+        return self.node("Max", a, b) if self.opset >= 12 else self.node("Where", self.node("Less", a, b), b, a)
 
     def cast(self, x: Input, dtype: str) -> str:
         return self.node("Cast", x, to=TYPES[dtype])
@@ -116,9 +129,11 @@ class Graph:
                     x = self.node("Sub", x, self.node("Mod", x, [divisor]))
                 return self.node("Div", x, [divisor])
             case Positive(of):
-                return self.node("Max", self.size(of), [0])
+                return self.larger(self.size(of), [0])
         wanted = varying(*size) if isinstance(size, Symbol) else size
         name, axis = next((name, x.shape.index(wanted)) for name, x in self._inputs.items() if wanted in x.shape)
+        if self.opset < 15:
+            return self.node("Gather", self.node("Shape", name), [axis])
         return self.node("Shape", name, start=axis, end=axis + 1)
 
     def _constant(self, array: np.ndarray, name: str = "") -> str:
@@ -179,7 +194,7 @@ class Graph:
             return self.name(x)
         return self.node("Expand", x, [self.size(ROWS) if size == ROWS else size for size in shape])
 
-    def sliced(self, x: Input, have: Shape, view: p.Slice, fill: Input = 0.0) -> str:
+    def sliced(self, x: Input, have: Shape, view: p.Slice, fill: np.number) -> str:
         """For a value of the shape `have`: padded until it holds the view, which is then cut out."""
         cuts, before, after = [], [], []
         for axis, (n, first, by, size) in enumerate(zip(have, view.start, view.step, view.shape, strict=True)):
@@ -191,6 +206,8 @@ class Graph:
                 end = before[-1] + (high + 1 if by > 0 else low - 1 - whole)
                 cuts.append((before[-1] + first, end, axis, by))
         if set(before + after) != {0}:
-            # Unless the axes are named, ONNX Runtime 1.20 merges this into a pooling after it, and gets another result.
-            x = self.node("Pad", x, [*before, *after], fill, range(len(have)))
+            # ONNX Runtime 1.20 merges this into a pooling after it, and gets another result, unless the axes are named
+            # or the fill has a bit set, as -0 does.
+            rest = [np.asarray(fill), range(len(have))] if self.opset >= 18 else [np.asarray(fill or -fill)]
+            x = self.node("Pad", x, [*before, *after], *rest)
         return self.node("Slice", x, *zip(*cuts, strict=True)) if cuts else self.name(x)

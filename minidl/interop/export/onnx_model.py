@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.arguments import whole
 from minidl.errors import ConfigError, import_extra
 from minidl.graph import ROWS, Blob, Step, primitives as p
 from minidl.graph.padding import symbols
@@ -20,7 +21,8 @@ from minidl.interop.export.onnx_primitives import translated
 from minidl.interop.export.onnx_recurrent import recurrent
 from minidl.layers.dot_product import unblocked
 
-OPSET = 18  # runtimes refuse an opset newer than they are, so this is the oldest with the operators in use
+OPSET = 18  # the default. Runtimes refuse an opset newer than they are, and this has all the operators in use.
+OLDEST_OPSET = 11
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a file, less room for the nodes
 
 _FAR = 2**16 * 3**4 * 5**2 * 7  # about a billion, and a multiple of any likely product of strides
@@ -45,18 +47,20 @@ def onnx_bytes(
     conditions: Iterable[Condition] = (),
     tokens: Mapping[str, int] | None = None,
     columns: Mapping[str, Any] | None = None,
+    opset: int | None = None,
 ) -> bytes:
     """`order` is that of the inputs. One with an offset is float64, and is rounded only after that is subtracted.
 
     The model checks the `conditions`, and that each input in `tokens` has only values from 0 to below that number.
     """
     onnx = import_extra("onnx", "onnx")
+    opset = OPSET if opset is None else whole(None, "opset", opset, OLDEST_OPSET, onnx.defs.onnx_opset_version())
     feeds = {blob.primitive.name: blob for blob in step.blobs() if isinstance(blob.primitive, p.Feed)}
     inputs, step = {name: feeds[name] for name in order if name in feeds}, simplified(step.rewritten(unblocked))
     if not inputs:
         raise ConfigError(f"{list(step.outputs)} does not depend on the data, so there is nothing to export.")
     outputs = _outputs(step, inputs)
-    graph = Graph(inputs, outputs, variables)
+    graph = Graph(inputs, outputs, variables, opset)
     known = symbols(inputs.values())
     zero = _checked_sizes(graph, [each for each in conditions if each.size.symbols <= known])
     for blob in step.blobs():
@@ -73,7 +77,7 @@ def onnx_bytes(
             graph.values[blob] = x
     _translate(graph, with_loops(step.blobs()))
     graph.nodes += [Node("Identity", [graph.name(blob)], [name], {}) for name, blob in outputs.items()]
-    whole, used = Body(graph.size_nodes + graph.nodes, inputs, outputs).pruned()
+    main, used = Body(graph.size_nodes + graph.nodes, inputs, outputs).pruned()
     arrays = {name: array for name, array in graph.arrays.items() if name in used}
     if (size := sum(array.nbytes for array in arrays.values())) > _MOST_BYTES:
         raise ConfigError(f"The parameters take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export to .npz.")
@@ -94,7 +98,7 @@ def onnx_bytes(
         return onnx.helper.make_graph(nodes, "minidl", *ends, tensors)
 
     model = onnx.helper.make_model_gen_version(  # with the oldest IR version that has the opset
-        encoded(whole, arrays), opset_imports=[onnx.helper.make_opsetid("", OPSET)], producer_name="minidl"
+        encoded(main, arrays), opset_imports=[onnx.helper.make_opsetid("", opset)], producer_name="minidl"
     )
     notes = {"classes": classes, "columns": {name: x for name, x in (columns or {}).items() if name in inputs} or None}
     onnx.helper.set_model_props(model, {key: json.dumps(x, default=str) for key, x in notes.items() if x is not None})

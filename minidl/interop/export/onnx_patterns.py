@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from minidl.graph import ROWS, Blob, Shape, Step, ops, primitives as p
-from minidl.graph.passes import simplified
+from minidl.graph import ROWS, Blob, Shape, ops, primitives as p
+from minidl.graph.patterns import arguments
 from minidl.graph.sizes import Size
 from minidl.interop.export.onnx_graph import Graph
 from minidl.interop.export.onnx_products import pooled, product
+from minidl.layers import Upsample
 from minidl.layers.group_norm import group_norm
 from minidl.layers.neurons import ELU
-from minidl.layers.pooling import Upsample
 from minidl.layers.spatial import MAX_RANK
 
 _NO_SCOPE: Any = None  # the layers used here have no parameters
@@ -57,7 +57,8 @@ def _mean_pooling(graph: Graph, blob: Blob) -> str | None:
 def _softmax(graph: Graph, blob: Blob) -> str | None:
     match blob.inputs[1].primitive:
         case p.Reduce("sum", (axis,)) if x := arguments(blob, partial(ops.softmax, axis=axis), blob.shape):
-            return graph.node("Softmax", *x, axis=axis)
+            # Before opset 13, the operator takes all axes from `axis` on as one.
+            return graph.node("Softmax", *x, axis=axis) if graph.opset >= 13 or axis == blob.ndim - 1 else None
     return None
 
 
@@ -134,30 +135,6 @@ def _linear_upsampling(graph: Graph, blob: Blob) -> str | None:
         if x := arguments(blob, partial(layer.forward, _NO_SCOPE), repeated.inputs[0].shape):
             return graph.node("Resize", *x, "", np.array([1, 1, *window.kernel], np.float32), mode="linear")
     return None
-
-
-def arguments(blob: Blob, function: Callable[..., Blob], *shapes: Shape) -> list[Blob]:
-    """Blobs of these `shapes` of which `blob` is the `function`, or nothing if there are none."""
-    unknowns = [Blob(p.Feed(shape, str(number))) for number, shape in enumerate(shapes)]
-    pattern = simplified(Step({"y": function(*unknowns)})).outputs["y"]
-    pending, found = [(pattern, blob)], dict[Blob, Blob]()
-    while pending:
-        wanted, actual = pending.pop()
-        if wanted in found:
-            fits = found[wanted] is actual
-        elif fits := (wanted.shape, wanted.dtype) == (actual.shape, actual.dtype) and (
-            wanted in unknowns or _kind(wanted) == _kind(actual)
-        ):
-            found[wanted] = actual
-            pending.extend(zip(wanted.inputs, actual.inputs, strict=False))
-        if not fits:
-            return []
-    return [found[x] for x in unknowns] if found.keys() >= set(unknowns) else []
-
-
-def _kind(blob: Blob) -> Any:
-    """What it does to its inputs, in whichever scan."""
-    return type(blob.primitive), len(blob.inputs), vars(blob.primitive) | {"scan": None}
 
 
 def _concatenation(graph: Graph, total: Blob) -> str | None:

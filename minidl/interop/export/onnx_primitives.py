@@ -36,7 +36,7 @@ def translated(graph: Graph, blob: Blob) -> str:
             y = graph.regrouped(x, have, [[] if a is None else have[a] for a in axes], dict(enumerate(x.shape)))
             return y if prod(shape) == prod(x.shape) else graph.expanded(y, shape)
         case p.Slice() as view, (x,):
-            return graph.sliced(x, x.shape, view, np.zeros((), x.dtype))
+            return graph.sliced(x, x.shape, view, np.dtype(x.dtype).type(0))
         case p.Gather(axis), (x, index):
             return _gathered(graph, x, index, axis, blob.shape)
         case p.ScatterAdd(axis, shape), (values, index):
@@ -64,6 +64,8 @@ def _mapped(graph: Graph, function: str, x: Blob, *others: Blob) -> str:
             return graph.node("Where", graph.node(operator, *x.inputs), a, b)
         case "where", (a, b):
             return graph.node("Where", graph.node("Equal", x, 0.0), b, a)
+        case "relu" | "maximum", _ if x.dtype == "int32":
+            return graph.larger(x, *others or [graph.integer(0)])
         case "to_float", _:
             return graph.cast(x, "float32")
         case "to_int", _:  # ONNX leaves the cast of other numbers undefined
@@ -100,6 +102,8 @@ def _gathered(graph: Graph, x: Blob, index: Blob, axis: int, shape: Shape) -> st
 
 
 def _scattered(graph: Graph, values: Blob, index: Blob, axis: int, shape: Shape) -> str:
+    if graph.opset < 16:
+        raise ConfigError(f"The layer {graph.layer!r} adds values at indices, which needs opset=16 or newer.")
     safe, inside = _clipped(graph, index, shape[axis])
     wide = (*values.shape[:axis], shape[axis], *values.shape[axis + 1 :])
     arrays = graph.expanded(0.0, wide), graph.expanded(safe, values.shape), graph.node("Where", inside, values, 0.0)
@@ -110,5 +114,9 @@ def _scattered(graph: Graph, values: Blob, index: Blob, axis: int, shape: Shape)
 
 def _clipped(graph: Graph, index: Blob, size: int) -> tuple[str, str]:
     """The nearest index that is in range, and whether that is the index itself."""
-    safe = graph.node("Clip", index, graph.integer(0), graph.integer(size - 1))
+    first, last = graph.integer(0), graph.integer(size - 1)
+    if graph.opset >= 12:
+        safe = graph.node("Clip", index, first, last)
+    else:
+        safe = graph.node("Where", graph.node("Less", last, index), last, graph.larger(index, first))
     return safe, graph.node("Equal", safe, index)

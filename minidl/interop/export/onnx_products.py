@@ -86,7 +86,9 @@ def _windowed(graph: Graph, x: Blob, window: Window, fill: float, pools: bool = 
     limits = window.kernel * 2 if pools else [np.inf] * len(pads)  # runtimes refuse more
     if all(0 <= pad < limit for pad, limit in zip(pads, limits, strict=True)):
         return graph.name(x), options | {"pads": pads}
-    return graph.sliced(x, x.shape, _box(x.shape[1], tuple(-pad for pad in window.pad), reach), fill), options
+    return graph.sliced(
+        x, x.shape, _box(x.shape[1], tuple(-pad for pad in window.pad), reach), np.float32(fill)
+    ), options
 
 
 def _transposed(graph: Graph, y: Blob, weight: Blob | np.ndarray, window: Window, groups: int, *bias: str) -> str:
@@ -97,7 +99,7 @@ def _transposed(graph: Graph, y: Blob, weight: Blob | np.ndarray, window: Window
         return graph.node("ConvTranspose", y, weight, *bias, **options, pads=pads)
     # Beyond the last window the result is the bias alone.
     x = graph.node("ConvTranspose", y, weight, **options)
-    x = graph.sliced(x, (ROWS, channels, *reach), _box(channels, window.pad, window.size))
+    x = graph.sliced(x, (ROWS, channels, *reach), _box(channels, window.pad, window.size), np.float32(0))
     return graph.node("Add", x, graph.node("Reshape", *bias, [channels] + [1] * window.rank)) if bias else x
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from minidl.graph import Blob, primitives as p
+from minidl.graph.patterns import arguments
 from minidl.graph.scans import Loop
 from minidl.interop.export.onnx_graph import Graph, Node
-from minidl.interop.export.onnx_patterns import arguments
 from minidl.layers.recurrent import Cell, recur
 
 _CELLS: dict[Cell, tuple[str, list[int], dict[str, Any]]] = {  # with our gates in ONNX's order

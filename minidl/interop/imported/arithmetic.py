@@ -94,8 +94,13 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
-    shifted = x - each(ops.stop_gradient, reduce(ops.max, x, axis, keepdims=True))
-    return shifted - each(ops.log, reduce(ops.sum, each(ops.exp, shifted), axis, keepdims=True))
+    x, at = x.single(axis)
+    return Tensor(log_softmax_of(x.blob, at), x.axes)
+
+
+def log_softmax_of(x: Blob, axis: int) -> Blob:
+    shifted = x - ops.stop_gradient(ops.max(x, axis, keepdims=True))
+    return shifted - ops.log(ops.sum(ops.exp(shifted), axis, keepdims=True))
 
 
 def cumulative_sum(x: Tensor, axis: int) -> Tensor:

@@ -449,7 +449,7 @@ def instance_norm(
     x: Tensor, scale: Any, bias: Any, mean: Any, var: Any, own: bool, momentum: float, eps: float, cudnn: bool
 ) -> Tensor:
     if mean is not None:
-        if not own or CONTEXT.get().scope.is_frozen(mean.name):
+        if not (own and networks.is_training()) or CONTEXT.get().scope.is_frozen(mean.name):
             return networks.batch_norm(x, scale, bias, mean, var, eps, 1, training=False)
         axes = list(range(2, x.ndim))
         for state, new in ((mean, reduce(ops.mean, x, axes)), (var, variance(x, axes))):
@@ -464,7 +464,7 @@ def rms_norm(x: Tensor, shape: Ints, scale: Any, eps: float | None) -> Tensor:
 
 
 def alpha_dropout(x: Tensor, ratio: float, training: bool, axes: int | None = None) -> Tensor:
-    if not (training and ratio):
+    if not networks.drops(ratio, training):
         return x
     alpha, like = 1.7580993408473766, x if axes is None else along(full(x.shape[:axes], 0.0), axes - 1, x)
     scale = ((1 - ratio) * (1 + ratio * alpha**2)) ** -0.5
@@ -510,7 +510,7 @@ def recur(
         raise Unsupported("proj_size is not supported.")
     x = x if batch_first else transpose(x, 0, 1)
     for layer in range(layers):
-        x, sequences = networks.dropout(x, dropout, training and layer > 0), []
+        x, sequences = networks.dropout(x, dropout * (layer > 0), training), []
         for n in range(layer * directions, (layer + 1) * directions):
             own, first = weights[n * each_has : (n + 1) * each_has], [select(state, 0, n) for state in start]
             sequence, final = networks.recur(cell, x, own, first, reverse=n % directions == 1)

@@ -77,9 +77,14 @@ def kept(like: Tensor, ratio: float) -> Tensor:
     return each(lambda draws: draws >= round(ratio * 2**24) / 2**24, random(like))
 
 
+def drops(ratio: float, training: bool) -> bool:
+    """Dropout also acts when `predict` is asked for samples."""
+    return bool(ratio and (training or CONTEXT.get().scope.sampling))
+
+
 def dropout(x: Tensor, ratio: float, training: bool, axes: int | None = None) -> Tensor:
     """With `axes`, it draws for that many first axes only, and so drops whole channels."""
-    if not (training and ratio):
+    if not drops(ratio, training):
         return x
     like = x if axes is None else full([*x.shape[:axes], *[1] * (x.ndim - axes)], 0.0)
     return x * kept(like, ratio) * (1 / (1 - ratio) if ratio < 1 else 0.0)

@@ -1,16 +1,18 @@
 """Runs a model's operations on blobs."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError
-from minidl.graph import ROWS, Blob, Shape, ops
+from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops
 from minidl.graph.shapes import describe
 from minidl.interop.imported.arithmetic import cast
 from minidl.interop.imported.context import CONTEXT, Context
+from minidl.interop.imported.parts import RECORDED, Part
 from minidl.interop.imported.records import Array, Input, Operation
 from minidl.interop.imported.tensor import BATCH, Stored, Tensor, Unsupported, spelled, tensor
 from minidl.layers.scope import Scope
@@ -93,10 +95,34 @@ def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError
     values |= {each.name: _entering(each, x, model.batch) for each, x in zip(model.inputs, bottoms, strict=True)}
     token = CONTEXT.set(Context(scope, model.batch))
     try:
-        replay(model.training if scope.training and model.training is not None else model.operations, values, on_error)
+        operations = _chosen(model, scope)
+        if (recorded := RECORDED.get()) is None:
+            replay(operations, values, on_error)
+        else:
+            recorded[model.name] = [_recorded(model.name, Operation._make(each), values) for each in operations]
     finally:
         CONTEXT.reset(token)
     return [_leaving(name, values.get(name)) for name in model.outputs if values.get(name) is not _FAILED]
+
+
+def _chosen(model: Any, scope: Scope) -> Sequence[Any]:
+    """Samples have the noise of training, unless the model does more outside it, such as a last softmax."""
+    if model.training is None or not scope.noisy:
+        return model.operations
+    testing, training = (
+        Counter((name, where) for name, *_, where in each) for each in (model.operations, model.training)
+    )
+    return model.training if scope.training or testing <= training else model.operations
+
+
+def _recorded(layer: str, operation: Operation, values: dict[str, Any]) -> Part:
+    part = Part.of(layer, operation)
+    with made_by(Origin(part.name)):
+        replay([operation], values)
+    y = next((values[name] for name in operation.outputs if name), None)
+    if type(y) is Tensor and y.has_rows:
+        part.blob, part.shape = y.blob, spelled(y.shape)
+    return part
 
 
 def _stored(model: Any, scope: Scope, array: Array, shape: Shape) -> Blob:

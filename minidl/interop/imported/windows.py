@@ -13,7 +13,7 @@ from minidl.graph.sizes import Size, capacity, lesser
 from minidl.interop.imported.arithmetic import along, cast, clip, reduce, where, with_bias
 from minidl.interop.imported.structure import arange, pad, sliced, take
 from minidl.interop.imported.tensor import Tensor, Unsupported, by_rows, divided, each, spelled, tensor
-from minidl.layers.pooling import Upsample
+from minidl.layers import Upsample
 from minidl.layers.spatial import MAX_RANK
 
 Ints = Sequence[int]
