@@ -195,8 +195,14 @@ def test_numbers_as_classes_and_no_classes():
 def test_folders_that_are_not_classes():
     for name in ("in/train/a/1.png", "in/test/a/1.png", "zip/all/a/1.png"):
         picture(name)
-    refused("do not look like classes.*train")
-    refused("do not look like classes.*all", "zip")
+    refused("subfolders .*train.* would be mixed")
+    refused("one class. Pack .*all", "zip")
+    for name in ("t1", "t2", "seg"):
+        scan(f"brats/a/a_{name}.nii")
+    refused("a_seg.nii is a mask, but no image", "brats")
+    for name in ("faces/mask/1.png", "faces/no_mask/1.png", "faces/with mask/1.png"):
+        picture(name)
+    assert packed("faces")["label"] == ["mask", "no_mask", "with mask"]
     made("dicom/1.dcm").touch()
     refused("only 1 .dcm.*dcm2niix", "dicom")
     refused("--drop is for tables", drop="a", error=md.ConfigError)
@@ -241,6 +247,9 @@ def test_scans_get_one_spacing():
         places = (np.indices((24 // step, 6, 8))[0] + np.float32(0.5)) * step
         scan(f"in/{name}.nii", places.astype(np.float32), np.diag([step, 1, 1, 1]), "SLP")
     assert "from 1×1×1 to 2×1×1 mm" in packed()["notes"]
+    packed("in/a.nii", output="fine.h5")
+    assert "the net's own from 1×1×1" in packed("in/b.nii", like="fine.h5")["notes"]
+    assert "voxels" not in packed("in/a.nii", like="fine.h5")["notes"]
     found = packed(spacing="median")["data"]
     assert found.shape == (3, 1, 12, 6, 8)
     np.testing.assert_allclose(found[:, 0, 1:-1, 2, 3], [np.arange(3, 22, 2)] * 3, 1e-6)
@@ -254,16 +263,17 @@ def test_scans_get_one_spacing():
         ("img007.png", "label007.tif"),
         ("case_7_0000.png", "case_7.png"),
         ("frame_0000.png", "frame_0000.png"),
+        ("1TP_6.png", "1TP_6_L.png"),
         ("ISIC_7.png", "ISIC_7_Segmentation.png"),
     ],
 )
 def test_masks_pair_by_name(image, mask):
     picture(f"in/{image}")
     picture(f"masks/{mask}", LABELS)
-    picture("masks/0 spare.png")
+    picture("masks/0 spare_L.png")
     found = packed("in", "masks")
     same(found["label"], LABELS[None])
-    assert found["file"] == [image] and "0 spare.png" in found["notes"]
+    assert found["file"] == [image] and "0 spare_L.png" in found["notes"]
 
 
 @pytest.mark.parametrize(
@@ -314,6 +324,7 @@ def test_a_mask_that_is_missing_or_does_not_fit():
 WHITE = (LABELS > 0) * np.uint8(255)
 MASKS = {
     "palette": ([(LABELS, COLOURS[::-1]), (LABELS // 2, COLOURS[::-1])], [LABELS, LABELS // 2]),
+    "a black palette": ([(LABELS, 0 * COLOURS), (0 * LABELS,)], [LABELS, 0 * LABELS]),
     "palette beside grey": ([(LABELS, COLOURS), (LABELS,)], [LABELS, LABELS]),
     "0 and 255": ([(WHITE,), (np.dstack([WHITE] * 3),), (LABELS > 0,)], [WHITE] * 3),
     "1 bit": ([(LABELS > 0,), (LABELS > 9,)], [WHITE // 255, 0 * WHITE]),
@@ -344,6 +355,9 @@ def test_masks_whose_labels_are_in_doubt():
         picture(f"in/{name}.png")
         picture(f"masks/{name}.png", LABELS, palette)
     refused("palettes differ: index", "in", "masks")
+    picture("masks/a.png", WHITE // 255)
+    picture("masks/b.png", WHITE)
+    refused("a.png marks with 1 and .*b.png with 255", "in", "masks")
 
 
 def test_test_rows_must_be_packed_as_the_training_rows():

@@ -101,7 +101,7 @@ def form_for(
         dtype = np.dtype(np.float32)
     own = {"kind": widest.kind, "rank": len(widest.shape) - 1, "channels": widest.shape[0], "mixable": widest.mixable}
     own |= {"type": dtype.name, "depth": _depth(widest._replace(dtype=dtype) if widest.rate else widest)}
-    own |= {"rate": widest.rate, "split": any(row.stem != row.files[0].stem for row in rows[:1])}
+    own |= {"rate": widest.rate, "split": any(row.stem != row.files[0].stem for row in rows)}
     own |= {"resize": resize, "spacing": spacing}
     given = {each.name: like[each.name] for each in fields(Form) if each.name in like}
     if widest.kind != "sound":  # only sound is scaled to another type
@@ -116,12 +116,24 @@ def form_for(
     return form
 
 
-def spacing_note(headers: Sequence[Header]) -> list[str]:
-    spacings = np.array([header.spacing or 1.0 for header in headers])
-    if (spacings.max(axis=0) <= spacings.min(axis=0) * (1 + _SAME_SPACING)).all():
+def voxel_range(headers: Sequence[Header]) -> list[list[float]]:
+    """The least and the most spacing along each axis."""
+    spacings = np.array([header.spacing for header in headers])
+    return [spacings.min(axis=0).tolist(), spacings.max(axis=0).tolist()]
+
+
+def spacing_notes(headers: Sequence[Header], trained_on: Any) -> list[str]:
+    """For scans that are not resampled. `trained_on` is the `voxel_range` of a net's own."""
+    least, most = voxel_range(headers)
+    low, high = trained_on or (most, least)
+    if (np.divide([low, most], [least, high]) <= 1 + _SAME_SPACING).all():
         return []
-    least, most = (by(each.tolist()) for each in (spacings.min(axis=0), spacings.max(axis=0)))
-    return [f"The voxels differ in size, from {least} to {most} mm. To make them equal, give --spacing median."]
+    note = f"The voxels measure from {by(least)} to {by(most)} mm"
+    if trained_on:
+        return [
+            f"{note}, and the net's own from {by(low)} to {by(high)}. One trained with --spacing would resample them."
+        ]
+    return [f"{note}. To make them equal, give --spacing median."]
 
 
 def _depth(header: Header) -> str | None:

@@ -54,7 +54,7 @@ class Legend:
             return [f"The masks' colours are the labels {brief(dict(enumerate(self.colours)))}."]
         if self.values is None or self.values == list(range(len(self.values))):
             return [f"The masks hold the labels 0 to {self.values[-1]}."] if self.values else []
-        return [f"The masks hold {brief(self.values)}. As class labels, these need md.Net(layers, classes=[…])."]
+        return [f"As class labels, the masks' values need md.Net(layers, classes={brief(self.values)})."]
 
 
 def contents_of(path: str) -> Contents:
@@ -88,15 +88,12 @@ def legend_for(masks: Sequence[Contents], like: Mapping[str, Any]) -> Legend:
     if like.get("colours") or not all(map(_is_grey, looks["colour"])):
         return _by_colour({look: path for pairs in seen.values() for (_, look), path in pairs.items()}, like)
 
-    # A program that shrinks files may have made palettes or one bit of some grey masks.
-    greys = (
-        looks["plain"]
-        | looks["colour"]
-        | {_GREY * each for each in like.get("values") or () if not like.get("palette")}
-    )
-    palette = dict(seen["palette"].keys())
+    greys, palette = looks["plain"] | looks["colour"], dict(seen["palette"].keys())
+    greys |= set() if like.get("palette") else {_GREY * each for each in like.get("values") or ()}
     is_mixed = len(palette) < len(seen["palette"])
-    if all(map(_is_grey, looks["palette"])) and (is_mixed or looks["palette"] - {0} <= greys):
+    # A program that shrinks files may have given some grey masks a palette, or one bit.
+    were_grey = greys and looks["palette"] - {0} <= greys and len(looks["palette"]) == len(palette)
+    if all(map(_is_grey, looks["palette"])) and (is_mixed or were_grey):
         palette, greys = {}, greys | looks["palette"]
     elif is_mixed:
         index, look = next(pair for pair in seen["palette"] if palette[pair[0]] != pair[1])
@@ -106,6 +103,15 @@ def legend_for(masks: Sequence[Contents], like: Mapping[str, Any]) -> Legend:
             "labels, save the masks as RGB. If the indices are, save them with one palette."
         )
     values = sorted({*palette, *(grey // _GREY for grey in greys)})
+    if (
+        values == [0, 1, 255]
+        and not any({1, 255} <= {*(mask.colours or ())} for mask in masks)
+        and not like.get("values")
+    ):
+        one, white = (
+            next((shown(m.path) for m in masks if value in (m.colours or ())), "a mask") for value in (1, 255)
+        )
+        raise DataError(f"{one} marks with 1 and {white} with 255, and no mask has both. Save them all with one value.")
     types = {narrowest(values[0], values[-1]) if each.kind == "f" else each for each in types}
     dtype = np.result_type(*types)
     named = {str(index): _name(look) for index, look in sorted(palette.items())}

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,9 @@ _IMAGE_WORDS = {
     "scans",
 }
 _MASK_WORDS = {"mask", "masks", "label", "labels", "labelstr", "labelsts", "seg", "segmentation", "segmentations", "gt"}
+_MAYBE_MASK = re.compile("|".join(_MASK_WORDS), re.IGNORECASE)  # faster than splitting each name
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_SUFFIX = re.compile(r"[_. -]\d*[^\W\d_][^\W_]*$")  # such as _L or _1stHO, where all masks have it
 _CHANNEL = re.compile(r"_\d{4}$")  # nnU-Net keeps each channel in a file of its own: case_0000, case_0001
 
 
@@ -64,18 +67,30 @@ def find_rows(
         sources = inner
         notes.append(f"The images are in {shown(inner[0])}, and their masks in {shown(inner[1])}.")
     files, masks = _files(sources[0], notes), None
-    if len(sources) == 2 and sources[0].resolve() != sources[1].resolve():
-        inside = os.path.join(os.path.relpath(*(each.resolve() for each in sources[::-1])), "")  # noqa: PTH118
-        files = [file for file in files if not file.name.startswith(inside.replace(os.sep, "/"))] or files
-        masks = _files(sources[1], notes) if labelled else None
+    first, last = sources[0].resolve(), sources[-1].resolve()
+    if first != last:
+        if last.is_relative_to(first):
+            prefix = f"{last.relative_to(first).as_posix()}/"
+            files = [file for file in files if not file.name.startswith(prefix)] or files
+        masks = _files(sources[1], notes)
     elif named := [file for file in files if _is_named_mask(file)]:
         others = [file for file in files if not _is_named_mask(file)]
-        if others and (len(sources) == 2 or {_words(f.stem) for f in named} & {_words(f.stem) for f in others}):
+        cases = {_words(stem) for file in others for stem in (file.stem, _CHANNEL.sub("", file.stem))}
+        if others and (sources[1:] or any(_words(file.stem) in cases for file in named)):
             files, masks = others, named
-            notes.append(f"{len(named):,} files, such as {shown(named[0].name)}, are masks by their names.")
+            notes.append(f"By their names, {shown(named[0].name)} and its like are masks.")
+        elif labelled and others and {_top(file.name) for file in named} == {_top(file.name) for file in others}:
+            raise DataError(
+                f"By its name, {shown(named[0].path)} is a mask, but no image has the rest of that name. Name them as "
+                "a.png and a_mask.png, with any channels as a_0000, a_0001; or give --no-label."
+            )
+    if labelled and len(_SPLITS & (tops := {_top(file.name).lower() for file in files})) > 1:
+        raise DataError(
+            f"{shown(sources[0])} has the subfolders {brief(sorted(tops))}, which would be mixed. Pack each by itself."
+        )
     if labelled and masks:
         return _paired(files, masks, split, refuse, notes)
-    if labelled and len(sources) == 2:
+    if labelled and sources[1:]:
         raise DataError(f"{shown(sources[0])} is given twice, and no names such as a_mask.png tell masks from images.")
     rows = _rows(files, sources[0].name.lower() in ("imagestr", "imagests") if split is None else split)
     return _classed(sources[0], rows, notes) if labelled else rows
@@ -160,17 +175,18 @@ def _classed(folder: Path, rows: list[Row], notes: list[str]) -> list[Row]:
             f"{shown(loose[0].files[0].path)} has no class: it lies beside the classes' subfolders. Move it into one, "
             "or give --no-label."
         )
-    tops = [row.stem.partition("/")[0] for row in rows]
+    tops = [_top(row.stem) for row in rows]
     classes = {top: as_text(normal(top)) for top in dict.fromkeys(tops)}
-    is_wrapped = len(classes) == 1 and all(row.stem.count("/") > 1 for row in rows)
-    if is_wrapped or len(_SPLITS & {name.lower() for name in classes}) > 1:
-        raise DataError(
-            f"The subfolders of {shown(folder)}, {brief(list(classes))}, do not look like classes. Pack one of them, "
-            f"such as {shown(folder / tops[-1])}; or give --no-label."
-        )
+    if len(classes) == 1 and all(row.stem.count("/") > 1 for row in rows):  # as when an archive is unpacked
+        raise DataError(f"All files would have one class. Pack {shown(folder / tops[0])}, or give --no-label.")
     if empty := [entry.name for entry in _entries(folder) if entry.is_dir() and entry.name not in classes]:
         notes.append(f"The subfolders {brief(empty)} hold nothing to pack, so they are not classes.")
     return [Row(row.files, row.stem, classes[top]) for row, top in zip(rows, tops, strict=True)]
+
+
+def _top(name: str) -> str:
+    """The first subfolder, if there is one."""
+    return name[: name.find("/")] if "/" in name else ""
 
 
 def _all_words(stem: str) -> list[str]:
@@ -183,10 +199,11 @@ def _words(stem: str) -> tuple[str, ...]:
 
 
 def _is_named_mask(file: File) -> bool:
-    name = file.name.lower()
-    return any(map(name.__contains__, ("mask", "label", "seg", "gt"))) and not _MASK_WORDS.isdisjoint(
-        _all_words(file.stem)
-    )
+    """A subfolder such as `with_mask` is a class."""
+    if not _MAYBE_MASK.search(file.name):
+        return False
+    *folders, name = file.stem.lower().split("/")
+    return not _MASK_WORDS.isdisjoint([*folders, *_all_words(name)])
 
 
 def _paired(
@@ -199,14 +216,16 @@ def _paired(
         split = split and not any(_words(file.stem) in stems for file in files)
     rows = _rows(files, split)
 
-    def alone(key: Callable[[str], Any]) -> int:
-        keys = {key(mask.stem) for mask in masks}
-        return sum(key(row.stem) not in keys for row in rows)
+    def by_keys(key: Callable[[str], Any], suffix: str) -> tuple[Callable[[str], Any], dict[Any, list[File]]]:
+        found = defaultdict[Any, list[File]](list)
+        for mask in masks:
+            found[key(mask.stem.removesuffix(suffix))].append(mask)
+        return key, found
 
-    key = min((normal, _words), key=alone)
-    by_key, used = defaultdict[Any, list[File]](list), dict[File, Row]()
-    for mask in masks:
-        by_key[key(mask.stem)].append(mask)
+    suffixes = {match and match[0] for match in (_SUFFIX.search(mask.stem) for mask in masks)}
+    rules = [(normal, ""), (_words, ""), *((normal, each) for each in suffixes if each and len(suffixes) == 1)]
+    key, by_key = max(starmap(by_keys, rules), key=lambda rule: sum(rule[0](row.stem) in rule[1] for row in rows))
+    used: dict[File, Row] = {}
     for row in rows:
         image, found = shown(row.files[0].path), by_key[key(row.stem)]
         if not found:

@@ -17,7 +17,7 @@ from minidl.atomic import replacing
 from minidl.data import packed
 from minidl.data.opening import opened
 from minidl.errors import ConfigError, DataError
-from minidl.files.folders.form import Form, form_for, header_of, spacing_note, values_of
+from minidl.files.folders.form import Form, form_for, header_of, spacing_notes, values_of, voxel_range
 from minidl.files.folders.legend import Contents, Legend, contents_of, legend_for
 from minidl.files.folders.listing import Row, as_text, find_rows
 from minidl.files.folders.media import Header, by
@@ -58,8 +58,9 @@ def pack_folder(
         form, legend = survey.check(pool, resize, spacing)
         rows, sizes = survey.rows, [form.size_for(header) for header in survey.headers]
         with temporary.open("w+b") as stream, h5py.File(stream, "w", libver=("v108", "v108")) as file:
-            size = sizes[0] if len(set(sizes)) == 1 else None
-            outputs = [_Output(file, "data", (form.channels,), sizes, asdict(form) | {"size": size})]
+            facts: dict[str, Any] = {"size": sizes[0] if len(set(sizes)) == 1 else None}
+            facts |= {"voxels": voxel_range(survey.headers)} if form.kind == "scan" else {}
+            outputs = [_Output(file, "data", (form.channels,), sizes, asdict(form) | facts)]
             if legend:
                 outputs.append(
                     _Output(file, "label", (legend.channels,) * (legend.channels > 1), sizes, asdict(legend))
@@ -127,8 +128,8 @@ class Survey:
         legend = legend_for(masks, self._like.get("label", {})) if self.rows[0].mask else None
         self.notes += [f"Left out: {error}" for error in self._errors]
         self.notes += legend.notes() if legend else []
-        if form.kind == "scan" and not (form.spacing or form.resize or self._like):
-            self.notes += spacing_note(self.headers)
+        if form.kind == "scan" and not (form.spacing or form.resize):
+            self.notes += spacing_notes(self.headers, self._like.get("data", {}).get("voxels"))
         return form, legend
 
     def each(self, pool: Workers, function: Callable[[Row, Header], Any], doing: str, form: Form) -> Iterator[Any]:
