@@ -53,7 +53,7 @@ class Evaluator:
             raise ConfigError("The test phase has no loss or metric to evaluate. Add one, such as md.Accuracy.")
         if data is None and sizes is not None:
             raise ConfigError("sizes= is for the rows that evaluate is given. Give those too, or leave it out.")
-        inputs = test.inputs(self._plans.of(test.inner_blobs(data)).step)
+        inputs = self._plans.inputs(data)
         dataset = test.data if data is None else as_dataset(data, inputs, test.all_readings, scoring=True, sizes=sizes)
         if dataset is None:
             raise ConfigError(
@@ -132,7 +132,7 @@ class _TiledPass:
     def __init__(self, plans: Plans[_Plan], tiles: Tiles, dataset: Dataset, weights: Weights, is_checked: bool) -> None:
         self._plans, self._tiles, test = plans, tiles, plans.phase
         blended = tiles.result_shapes()
-        feeds = plans.of({name: test.row_shape(name) for name in blended}).step.feeds()
+        feeds = plans.inputs(blended)
         self._targets = [top for top in dataset.shapes if top in feeds and top not in blended]
         self.plan = plans.of(blended | {top: capacities(dataset.shapes[top]) for top in self._targets})
         if not is_checked:

@@ -132,6 +132,10 @@ class Parameters(MutableMapping[str, np.ndarray]):
             self._fetch()
         return Weights(self, *self._present)
 
+    def offsets_among(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """As in `Weights`. Training changes no offset, so this copies nothing out of its program."""
+        return Weights(self, *self._present).offsets_among(names)
+
     def compile(self, step: Step, rows: int, backend: Backend | None = None) -> "BoundProgram":
         return BoundProgram(self, step, rows, backend)
 
@@ -214,9 +218,11 @@ class Parameters(MutableMapping[str, np.ndarray]):
 
     def _fetch(self) -> None:
         with _lock:
-            if self._newer is not None:
-                self._newer._hand_over()
+            if (newer := self._newer) is not None:
+                newer._hand_over()
                 self._newer = None
+        if newer is not None and newer.on_copy is not None:
+            newer.on_copy()
 
     def _make_start(self, name: str, values: Mapping[str, _Value]) -> None:
         """Measuring one statistic gives others too. Of two threads that both come here, the first to finish counts."""
@@ -293,6 +299,8 @@ class BoundProgram:
 class TrainingProgram(BoundProgram):
     """Its updates become the net's. Run `program` between `begin` and `commit`, for whole iterations."""
 
+    on_copy: Callable[[], None] | None = None  # called if the weights are copied out before the next `begin`
+
     def __init__(self, parameters: Parameters, step: Step, rows: int, exchange: Exchange | None = None) -> None:
         self._exchange = exchange
         super().__init__(parameters, step, rows)
@@ -305,6 +313,7 @@ class TrainingProgram(BoundProgram):
     def begin(self) -> None:
         """Take in what was assigned meanwhile. From now on, no other thread reads from the program."""
         with _lock:
+            self.on_copy = None
             if self._parameters._newer is self:
                 self._parameters._newer = None
             weights, self._parameters._asked = self._parameters.snapshot(), False
@@ -316,16 +325,13 @@ class TrainingProgram(BoundProgram):
         if self._parameters._asked:
             self._parameters._fetch()
 
-    def lend(self, names: Mapping[str, str] = MappingProxyType({})) -> Weights:
-        """The present weights, with no copy made. They hold only until this program runs again.
-
-        `names` gives some parameters the values of other variables of the step.
-        """
-        if self._parameters._newer not in (None, self):
-            self._parameters._fetch()
+    def lend(self) -> Weights:
+        """As `Parameters.snapshot`, with no copy made. So these weights hold only until this program runs again."""
+        if self._parameters._newer is not self:
+            return self._parameters.snapshot()
         present = self._parameters._present[1]
         weights = Weights(self._parameters, next(_serials), present)
-        weights.lender, weights.lent = self.program, {name: name for name in self._kept(present)} | dict(names)
+        weights.lender, weights.lent = self.program, {name: name for name in self._kept(present)}
         return weights
 
     def _kept(self, present: Mapping[str, _Value]) -> list[str]:

@@ -50,6 +50,7 @@ class Plans(Generic[P]):
     ) -> None:
         self.phase, self._make, self.predicting, self._sampling = phase, make, predicting, sampling
         self._plans: Cache[frozenset, P] = Cache()
+        self._inputs: Cache[frozenset, list[str]] = Cache()  # by the inner blobs that are given
         self._rooms: Cache[frozenset, tuple[Shapes, P | None]] = Cache()  # what serves each set of capacities
         self._families: Cache[frozenset, tuple[Shapes, set[tuple[str, int]]]] = Cache()  # see `for_equal_rows`
         self._work: dict[frozenset, int] = {}  # done on each of the recent sizes, the latest last
@@ -57,6 +58,11 @@ class Plans(Generic[P]):
     def of(self, shapes: Shapes) -> P:
         changes = self.phase.changes(shapes)
         return self._plans.get_or_make(frozenset(changes.items()), lambda: self._make(changes))
+
+    def inputs(self, data: Any) -> list[str]:
+        """The blobs that must be read from what the caller gave."""
+        inner = self.phase.inner_blobs(data)
+        return self._inputs.get_or_make(frozenset(inner), lambda: self.phase.inputs(self.of(inner).step))
 
     def with_room(self, shapes: Shapes) -> P | None:
         """For shapes with sizes that vary, if the layers honour them."""

@@ -130,7 +130,7 @@ class Predictor:
     ) -> Tiles:
         """For the blobs `names`, from those of `shapes` that they need."""
         plans = self._plans_of(names, draw is not None)
-        feeds = plans.of({top: self._test.row_shape(top) for top in shapes}).step.feeds()
+        feeds = plans.inputs(shapes)
         tiling = replace(tiling, axes={top: axes for top, axes in tiling.axes.items() if top in feeds} or tiling.axes)
         needed = {top: shape for top, shape in shapes.items() if top in feeds or top in tiling.axes}
         return Tiles(plans, partial(self._probe, names), tiling, needed, weights, draw, **options)
@@ -153,8 +153,7 @@ class Predictor:
 
     def _inputs(self, x: Any, names: Names) -> list[str]:
         """A constant result still needs the number of rows."""
-        test = self._test
-        return test.inputs(self._plans_of(names).of(test.inner_blobs(x)).step) or list(test.shapes)[:1]
+        return self._plans_of(names).inputs(x) or list(self._test.shapes)[:1]
 
     def _pieces(
         self,

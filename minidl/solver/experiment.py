@@ -84,13 +84,16 @@ class Experiment:
         """Whether the batches that are ready do not fit the usual shapes."""
         return self.usual[0] not in (None, stream.shapes)
 
-    def begin(self, has_trained: bool) -> None:
-        """Before each `solve`, since the data may have changed."""
+    @cached_property
+    def _feeds(self) -> Shapes:
         graph = self.recipe.graph
         assert graph.loss is not None
+        return Step({"loss": graph.loss}, graph.updates).feeds()
+
+    def begin(self, has_trained: bool) -> None:
+        """Before each `solve`, since the data may have changed."""
         self.test_data = self.core.test.data and self.core.test.data.current()
-        offsets = self.core.parameters.snapshot().offsets_among(graph.parameters)
-        self.data.refresh(offsets, Step({"loss": graph.loss}, graph.updates).feeds())
+        self.data.refresh(self.core.parameters.offsets_among(self.recipe.graph.parameters), self._feeds)
         if self._recorded and has_trained and self._fingerprint and (found := self.data.differences(self._fingerprint)):
             raise SnapshotError(
                 f"The training data has changed since this run was saved: {'; '.join(found)}. To start afresh, choose "

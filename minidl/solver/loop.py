@@ -36,7 +36,7 @@ class Loop:
             try:
                 with self._ranks.together(), self._progress:
                     finished = self._iterate(signals)
-                    self._trainer.checkpoint()
+                    self._trainer.pause()
             except BaseException as error:
                 if self._can_wait(error):
                     self._save_after(error)
@@ -88,12 +88,14 @@ class Loop:
         solver, state = self._solver, self._state
         if not solver.validate_every or state.iteration in state.history.validation_iterations[-1:]:
             return
-        self._trainer.checkpoint()
+        self._trainer.pause()
         if test_data := self._trainer.experiment.test_data:
             test_data.refuse_change()  # or the scores of one run would come from different rows
         with averaged(state.method, solver.net.parameters):
             report = solver.evaluate()
             scores = {name: float(score) for name, score in report.items() if np.ndim(score) == 0}
+            if not np.isfinite(list(scores.values())).all() and self._trainer.experiment.recipe.average is None:
+                self._trainer.checkpoint()  # the weights may be the cause
             self._trainer.add_validation(scores, on_interval=self._is_due(solver.validate_every))
             calls = (partial(each.on_validation, solver, report) for each in solver.callbacks)
             self._call_all([partial(self._progress.validated, state.iteration, scores), *calls])

@@ -208,7 +208,8 @@ class Solver(Checked):
 
     def evaluate(self) -> Mapping[str, Any]:
         """The report of the test phase. The ranks split its rows, so all must call this."""
-        report = self._core.evaluate(None, self.rank, self._ranks.count, self._ranks.all_gather_large, nan_scores=True)
+        ranks, weights = self._ranks, self._trainer and self._trainer.weights()
+        report = self._core.evaluate(None, self.rank, ranks.count, ranks.all_gather_large, True, weights=weights)
         for metric in sorted(self._watched):
             if np.ndim(report[metric]):
                 raise ConfigError(
@@ -271,13 +272,14 @@ class Solver(Checked):
         It gives the parameters that the user has assigned in place of what the last `solve` left.
         """
         parameters, self.stopped = self.net.parameters, False
-        assigned = any(self._ranks.all_gather(parameters.snapshot().version != self._version_left))
+        shared = self._ranks.count > 1  # only then is it worth a copy of the weights to know their version
+        assigned = shared and any(self._ranks.all_gather(parameters.snapshot().version != self._version_left))
         replaced, self._left = self._left.undo() if self._left else [], None
         with ExitStack() as stack:
             stack.callback(self._leave_weights)
             if self._saver:
                 self._saver.begin(self._state, any(isinstance(each, KeepBest) for each in self.callbacks))
-            if assigned and self._ranks.count > 1:  # all start from rank 0's weights
+            if assigned:  # all start from rank 0's weights
                 values, replaced = self._ranks.broadcast(({} if self.rank else dict(parameters.items()), replaced))
                 parameters.update(values)
             with self._ranks.together():
@@ -286,7 +288,8 @@ class Solver(Checked):
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
             yield replaced
-        self._version_left = parameters.snapshot().version
+        if shared:
+            self._version_left = parameters.snapshot().version
 
     def _leave_weights(self) -> None:
         """Put the average into the net, or what a callback wants left there, and set the last weights aside."""

@@ -1,9 +1,11 @@
 """Runs the compiled step over the batches, and keeps the net's weights finite."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from minidl.backends.base import Program
 from minidl.data import Stream
 from minidl.errors import DivergenceError
 from minidl.graph import Step
-from minidl.net.parameters import TrainingProgram
+from minidl.net.parameters import TrainingProgram, Weights
 from minidl.snapshots.file import is_finite
 from minidl.solver.averaging import AVERAGE
 from minidl.solver.divergence import explain
@@ -25,6 +27,8 @@ from minidl.solver.step import TrainingStep
 CALL_SECONDS = 0.05
 CHECK_SECONDS = 1.0
 CHECK_FRACTION = 0.005  # of the time, at most, goes to checkpoints
+FEW_VALUES = 2**18  # in the weights and the method's state, of which a checkpoint takes about 0.3 ms
+ARRAY_VALUES = 2**12  # that take as long to copy and check as an array of one
 
 
 class Trainer:
@@ -59,12 +63,17 @@ class Trainer:
         self._skipped, self._first_skipped = 0, ""
         self._per_call = 1
         self._mid_iteration = False
+        self._thread: int | None = None  # that is running it
+        is_large = sum(prod(shape) + ARRAY_VALUES for shape in step.step.variables().values()) > FEW_VALUES
+        self._defers = is_large and ranks.count == 1 and experiment.recipe.average is None
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        self._thread = threading.get_ident()
         try:
             yield
         finally:
+            self._thread = None
             self._close_stream()
             if self._mid_iteration:
                 self._roll_back()
@@ -89,6 +98,20 @@ class Trainer:
         elif not self._keep_if_finite():
             raise self._diverged(self.state.iteration)
 
+    def pause(self) -> None:
+        """Before a validation, and at the end of a `solve`: make sure that nobody gets weights that are not finite.
+
+        A checkpoint of a large net takes as long as an iteration. So there, the check waits until they are read.
+        """
+        if self._defers and self._bound.is_current():
+            self._bound.on_copy = self._check_copy
+        else:
+            self.checkpoint()
+
+    def weights(self) -> Weights:
+        """The net's, for use before it runs again."""
+        return self._bound.lend() if self._is_still() else self._parameters.snapshot()
+
     def restart_average(self, names: Iterable[str]) -> None:
         """From the present values of these parameters, which someone has assigned."""
         for name in (name for name in names if name + AVERAGE in self.state.method):
@@ -103,12 +126,13 @@ class Trainer:
     def recover(self) -> None:
         """After an error within an iteration, get back to the end of the one before, or else to the checkpoint."""
         if self._mid_iteration:
-            last = self.state.iteration
+            last, history = self.state.iteration, self.state.history
             self._roll_back()
             with suppress(Exception), self.ranks.together():
                 self._advance(last - self.state.iteration)
-        if self._mid_iteration:
-            self._roll_back()
+            if self._mid_iteration:
+                self._roll_back()
+            self.state.history = history.until(self.state.iteration)  # with the validations that were not replayed
 
     def skipped_rows(self) -> str:
         """A sentence on the bad rows passed over since the last call, if there were any."""
@@ -118,6 +142,14 @@ class Trainer:
             return ""
         example = next(filter(None, firsts))
         return f"Training skipped {sum(counts):,} bad rows, counted each time they were due. For one, {example}."
+
+    def _is_still(self) -> bool:
+        """Whether the program cannot run while this thread works."""
+        return self._thread in (None, threading.get_ident())
+
+    def _check_copy(self) -> None:
+        if self._is_still() and not self._parameters.snapshot().are_finite():
+            self.checkpoint()
 
     def _advance(self, iterations: int) -> bool:
         """Whether every loss was finite. If not, the history stops before the first that was not."""
@@ -172,7 +204,7 @@ class Trainer:
             self._stream = None
 
     def _keep_if_finite(self) -> bool:
-        start = time.perf_counter()
+        start, self._bound.on_copy = time.perf_counter(), None
         weights, method = (
             self._parameters.snapshot(),
             {name: self._bound.program.copy(name) for name in self._step.state},
@@ -194,12 +226,13 @@ class Trainer:
 
     def _diverged(self, bad: int) -> DivergenceError:
         """Something is not finite after `bad` iterations. Go back to just before the first of which that is so."""
+        state, history, back = self.state, self.state.history, 1
         self._roll_back()
-        state, back = self.state, 1
         while bad > state.iteration + 1:
             guess = max(bad - back, (state.iteration + bad) // 2)  # it is seldom far back
             if not (self._advance(guess - state.iteration) and self._keep_if_finite()):
                 bad, back = min(guess, state.iteration + 1), 2 * back
                 self._roll_back()
         self._close_stream()
+        state.history = history.until(state.iteration)  # with the validations that were not replayed
         return explain(self.experiment, self.schedule, state)
