@@ -36,7 +36,7 @@ class Loop:
             try:
                 with self._ranks.together(), self._progress:
                     finished = self._iterate(signals)
-                    self._trainer.pause()
+                    self._trainer.end()
             except BaseException as error:
                 if self._can_wait(error):
                     self._save_after(error)

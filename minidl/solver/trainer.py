@@ -27,6 +27,7 @@ from minidl.solver.step import TrainingStep
 CALL_SECONDS = 0.05
 CHECK_SECONDS = 1.0
 CHECK_FRACTION = 0.005  # of the time, at most, goes to checkpoints
+LONG_SOLVE = 100  # iterations, beside which a checkpoint costs little
 FEW_VALUES = 2**18  # in the weights and the method's state, of which a checkpoint takes about 0.3 ms
 ARRAY_VALUES = 2**12  # that take as long to copy and check as an array of one
 
@@ -64,6 +65,7 @@ class Trainer:
         self._per_call = 1
         self._mid_iteration = False
         self._thread: int | None = None  # that is running it
+        self._ended_at = state.iteration - LONG_SOLVE  # the last `solve`. The first one compiles, so it counts as long.
         is_large = sum(prod(shape) + ARRAY_VALUES for shape in step.step.variables().values()) > FEW_VALUES
         self._defers = is_large and ranks.count == 1 and experiment.recipe.average is None
 
@@ -99,12 +101,20 @@ class Trainer:
             raise self._diverged(self.state.iteration)
 
     def pause(self) -> None:
-        """Before a validation, and at the end of a `solve`: make sure that nobody gets weights that are not finite.
+        """Before a validation, and after a short `solve`: make sure that nobody gets weights that are not finite.
 
         A checkpoint of a large net takes as long as an iteration. So there, the check waits until they are read.
         """
         if self._defers and self._bound.is_current():
             self._bound.on_copy = self._check_copy
+        else:
+            self.checkpoint()
+
+    def end(self) -> None:
+        """Of a `solve`."""
+        ended_at, self._ended_at = self._ended_at, self.state.iteration
+        if self._ended_at - ended_at < LONG_SOLVE:
+            self.pause()
         else:
             self.checkpoint()
 

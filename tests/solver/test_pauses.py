@@ -51,9 +51,11 @@ class Overflow(md.schedules.Schedule):
 @pytest.mark.parametrize("validate_every", [None, 1])
 def test_weights_that_are_not_finite_reach_nobody(large, validate_every):
     sound = solver("reference", validate_every=validate_every)
+    sound.solve(1)
     expected = sound.solve(3)
     large()
     each = solver("reference", Overflow(), validate_every=validate_every)
+    each.solve(1)
     with pytest.raises(md.DivergenceError):
         each.solve(4)
         each.net.predict(X)
