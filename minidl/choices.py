@@ -154,9 +154,10 @@ def _training(task: Task, model: str, trained: tuple[int, ...]) -> _Training:
     batch_size = _within(2, _BATCH_POSITIONS // positions, 32)
     if model == "MLP" or not trained:
         batch_size = _within(32, 2 ** round(math.log2(rows / 200)), 512)
-        return _Training(3e-3, 100 / max(rows, 100), batch_size, _within(10, 3000 / math.sqrt(rows), 100))
+        decay = min(150 * math.prod(task.shape), 2000) / max(rows, 100)  # strong with few rows for each feature
+        return _Training(3e-3, decay, batch_size, max(_within(10, 10_000 / math.sqrt(rows), 100), min(300, 1e4 / rows)))
     if model == "MiniRocket":
-        return _Training(5e-4, 0, batch_size, _within(10, 4e7 / (rows * positions), 300))
+        return _Training(2e-4, 0, batch_size, _within(10, 4e7 / (rows * positions), 300))
     if task.masks:
         steps = _within(500, 100 * math.sqrt(rows * math.prod(task.space) / positions), 5000)
         batch_size = min(batch_size, 8, rows)
@@ -174,7 +175,7 @@ def _within(least: int, value: Any, most: int) -> Any:
 
 def _around_model(task: Task, name: str, epochs: float) -> list[Layer]:
     layers = _standardized(task)
-    if task.space:  # so that few times of many channels are not taken for channels that come last
+    if task.space and name != "EEGNet":  # which takes its electrodes for a spatial axis
         layers.append(md.Channels(name="channels", axis=None if len(task.space) == len(task.shape) else 1))
     factors = tuple(math.ceil(size / _SIDE[len(task.space)]) for size in task.space)
     if name == "ResNet" and max(factors) > 1:

@@ -1,4 +1,4 @@
-"""After Dempster, Schmidt and Webb (2021), "MiniRocket", with the differenced signal of Tan and others' MultiRocket."""
+"""After Dempster, Schmidt and Webb (2021), "MiniRocket", with ideas from Tan and others (2022), "MultiRocket"."""
 
 from dataclasses import dataclass
 from itertools import combinations
@@ -6,18 +6,19 @@ from itertools import combinations
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.graph import ROWS, Blob, Window, ops
+from minidl.graph import Blob, Window, ops
 from minidl.graph.shapes import describe
 from minidl.layers import InnerProduct, Layer, Scope
 from minidl.layers.fields import Count
 from minidl.layers.initializers import Draws
-from minidl.layers.spatial import along, padded
+from minidl.layers.spatial import along, cells, padded
 from minidl.models.base import Architecture
 
 _TAPS = 9
 _KERNELS = np.array([[[2 if tap in high else -1 for tap in range(_TAPS)]] for high in combinations(range(_TAPS), 3)])
 _DILATIONS = 12  # at most
 _RAMP = 0.1  # half its width, in mean sizes of the response
+_WEIGHTS = 1, 0.3, 1  # of how often, how late and how far: in many sets it does not matter where a pattern lies
 _LEAST_DEVIATION = 4e-4  # keeps a feature that hardly varied in training from swamping the others in a new row
 
 
@@ -25,13 +26,13 @@ _LEAST_DEVIATION = 4e-4  # keeps a feature that hardly varied in training from s
 class MiniRocket(Architecture):
     """For few signals, of any length: 84 fixed kernels at many dilations, and a learnt last layer.
 
-    The widest kernel spans `length`, which should be that of a usual row. A feature is the share of the times at which
-    a kernel's response, to the signal or to its differences, passes one of its `n_threshold` thresholds. Unlike the
-    paper's, a threshold is a narrow ramp, so that the input has a gradient.
+    The widest kernel spans `length`, which should be that of a usual row. The features say how often, how late and
+    how far a kernel's response to the signal, or to its differences, passes a threshold; each kernel has `n_threshold`
+    for each of those. Unlike the papers', a threshold is a narrow ramp, so that the input has a gradient.
     """
 
     length: Count
-    n_threshold: Count = 60
+    n_threshold: Count = 36
 
     def parts(self) -> list[Layer]:
         return [
@@ -64,12 +65,14 @@ class RocketFeatures(Layer):
         roots = ops.concatenate([ops.mean(ops.sqrt(abs(y)), 2) for y in responses], 1)
         scales = scope.measure("root", "mean", roots) ** 2 * (4 / np.pi) + 1e-12
         gains = ops.reshape(1 / scales, (len(responses), len(_KERNELS), 1))
-        thresholds = np.split(_laplace_quantiles(counts.sum() * len(_KERNELS)), np.cumsum(counts) * len(_KERNELS))
-        shares = [_shares(y * gains[k : k + 1], thresholds[k]) for k, y in enumerate(responses)]
+        ends = np.cumsum(counts) * len(_WEIGHTS) * len(_KERNELS)
+        thresholds = np.split(_laplace_quantiles(ends[-1]), ends)
+        pooled = [each for k, y in enumerate(responses) for each in _pooled(y * gains[k : k + 1], thresholds[k])]
 
-        features = ops.concatenate(shares, 1)
-        mean, deviation = scope.measure("mean", "mean", features), scope.measure("deviation", "deviation", features)
-        return (features - mean) * (1 / (deviation + _LEAST_DEVIATION))
+        features = ops.concatenate(pooled, 2)
+        mean, deviation = (scope.measure(name, name, features, keep=(1, 2)) for name in ("mean", "deviation"))
+        weights = np.concatenate([np.repeat(_WEIGHTS, count) for count in counts])
+        return (features - mean) * (weights / (deviation + _LEAST_DEVIATION))
 
 
 def _response(x: Blob, dilation: int, key: int) -> Blob:
@@ -89,6 +92,14 @@ def _laplace_quantiles(count: int) -> np.ndarray:
     return np.where(share < 0.5, np.log(2 * share), -np.log(2 - 2 * share))
 
 
-def _shares(y: Blob, thresholds: np.ndarray) -> Blob:
-    above = y[:, :, None] - thresholds.reshape(len(_KERNELS), -1, 1)
-    return ops.reshape(ops.mean(ops.minimum(ops.maximum(above, -_RAMP), _RAMP), 3), (ROWS, len(thresholds)))
+def _pooled(y: Blob, thresholds: np.ndarray) -> list[Blob]:
+    """How often, how late and how far `y` passes the thresholds, a third of which serve each question."""
+    often, late, far = thresholds.reshape(3, len(_KERNELS), -1, 1)
+    y = y[:, :, None]
+    time = (ops.positions(y, 3) + 0.5) * (2 / cells(y, 3)) - 1
+
+    def ramp(levels: np.ndarray) -> Blob:
+        return ops.minimum(ops.maximum(y - levels, -_RAMP), _RAMP)
+
+    terms = ramp(often), ramp(late) * time, ops.relu(y * np.sign(far) - abs(far))
+    return [ops.mean(each, 3) for each in terms]

@@ -1,0 +1,121 @@
+"""The estimators, as scikit-learn's tools use them."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import minidl as md
+
+pytest.importorskip("sklearn")
+
+from sklearn import datasets
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from minidl.backends.cpu import compiler
+from minidl.sklearn import Classifier, Regressor
+
+X, Y = datasets.load_wine(return_X_y=True)
+
+
+def tiny(kind=Classifier, **settings):
+    usual = {"layers": [md.InnerProduct(output_dim=8, neuron="relu")], "method": md.Adam(0.02), "epochs": 20}
+    return kind(random_state=0, **usual | settings)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_scikit_learns_own_checks(kind):
+    impossible = {"check_sample_weight_equivalence_on_dense_data": "repeated rows make other random batches"}
+    check_estimator(tiny(kind), expected_failed_checks=impossible)
+
+
+def test_the_defaults_learn_small_tables():
+    assert cross_val_score(Classifier(random_state=0), X, Y, cv=2).mean() > 0.93
+    x, y = datasets.load_diabetes(return_X_y=True)  # so noisy that a net which learns it by heart scores 0.25
+    assert Regressor(random_state=0).fit(x[:300], 1e6 + y[:300]).score(x[300:], 1e6 + y[300:]) > 0.45
+
+
+def test_signals_of_different_lengths():
+    rng = np.random.default_rng(0)
+    pitch = rng.choice([0.5, 1.5], 40)
+    rows = [np.sin(each * np.arange(rng.integers(9, 14)) + rng.uniform(0, 6)) for each in pitch]
+    model = Classifier(epochs=20, random_state=0, backend="reference").fit(rows[:12], pitch[:12] > 1)
+    assert model.score(rows[12:], pitch[12:] > 1) > 0.95 and model.predict(rows[:1]) == [pitch[0] > 1]
+    with pytest.raises(ValueError, match=r"row\.T"):
+        model.fit([np.stack([row, row], 1) for row in rows], pitch > 1)
+
+
+def test_a_search_compiles_only_for_its_first_setting(monkeypatch):
+    names, library = [], compiler.Library.__init__
+
+    def noting(self, routines, *arguments):
+        routines = list(routines)
+        names.append({each.name for each in routines})
+        library(self, routines, *arguments)
+
+    monkeypatch.setattr(compiler.Library, "__init__", noting)
+    tiny(method=md.AdamW(0.0123, weight_decay=0.123), epochs=2).fit(X, Y)
+    first = set().union(*names)
+    tiny(method=md.AdamW(md.schedules.Cosine(0.0321, epochs=3), weight_decay=0.321), epochs=3).fit(X, Y)
+    assert first and set().union(*names) == first
+
+
+def test_a_search_over_a_pipeline_with_groups():
+    grid, groups = {"classifier__method": [md.Adam(1e-6), md.Adam(0.02)]}, np.arange(len(Y)) % 6
+    search = GridSearchCV(make_pipeline(StandardScaler(), tiny()), grid, cv=GroupKFold(2)).fit(X, Y, groups=groups)
+    assert search.best_params_ == {"classifier__method": md.Adam(0.02)} and search.best_score_ > 0.9
+
+
+@pytest.mark.slow
+def test_parallel_jobs_share_the_cores(monkeypatch):
+    import joblib
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    threads = cross_val_score(tiny(), X, Y, cv=2, n_jobs=2, scoring=lambda *_: md.system.default_threads())
+    assert threads.max() <= max(1, joblib.cpu_count() // 2)
+
+
+def test_weights_decide_between_rows_that_disagree():
+    x, y = np.tile(np.eye(2), (30, 1)), np.repeat([0.0, 1.0, 1000.0], 20)
+    weights = np.repeat([1e40, 3e40, 0], 20)
+    model = tiny(Regressor, batch_size=40, epochs=300).fit(x, y, sample_weight=weights)
+    np.testing.assert_allclose(model.predict(x[:2]), 0.75, atol=0.01)
+
+
+def test_a_pickle_holds_no_rows_and_predicts_the_same():
+    x = np.random.default_rng(0).normal(size=(5000, 13))
+    model = tiny(epochs=1).fit(x, np.arange(5000) % 3)
+    assert len(stored := pickle.dumps(model)) < x.nbytes / 20
+    assert np.array_equal(pickle.loads(stored).predict_proba(x), model.predict_proba(x))
+    assert np.array_equal(clone(model).fit(x, np.arange(5000) % 3).predict_proba(x), model.predict_proba(x))
+
+
+def test_a_frame_with_words_and_gaps(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"site": rng.choice(["north", "south"], 200), "dose": rng.normal(size=200)})
+    outcome = np.where((frame["site"] == "north") | (frame["dose"] > 0), "well", "ill")
+    frame.loc[::25, "dose"] = np.nan
+    model = tiny().fit(frame, outcome)
+    assert model.score(frame, outcome) > 0.95 and model.feature_names_in_.tolist() == ["site", "dose"]
+    model.net_.save(tmp_path / "model.h5")
+    assert np.array_equal(md.load(tmp_path / "model.h5").classify(frame[["dose", "site"]]), model.predict(frame))
+    with pytest.raises(ValueError, match="feature names"):
+        model.predict(frame.rename(columns={"dose": "age"}))
+
+
+def test_tokens_are_not_standardized():
+    tokens = np.random.default_rng(0).integers(0, 4, (60, 3))
+    model = tiny(layers=[md.Embedding(n_token=4, output_dim=2)], backend="reference").fit(tokens, tokens[:, 1] % 2)
+    assert model.score(tokens, tokens[:, 1] % 2) == 1
+
+
+def test_a_whole_net_is_no_body():
+    with pytest.raises(md.ConfigError, match="only the body"):
+        tiny(layers=[md.InnerProduct(name="ip", output_dim=3), md.SoftmaxLoss(bottoms=["ip", "label"])]).fit(X, Y)
