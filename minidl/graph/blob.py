@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     """The layer that a blob was made for, and in which part of the step."""
 
     layer: str = ""
-    part: Literal["forward", "backward", "update"] = "forward"
+    part: Literal["forward", "backward", "recompute", "update"] = "forward"
 
 
 _NOWHERE = Origin()

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from minidl.graph import primitives as p
 from minidl.graph.blob import Blob, made_by, ordered
+from minidl.graph.recomputing import RECOMPUTE
 from minidl.graph.scans import Loop, with_loops
 from minidl.graph.shapes import Shape, row_size
 from minidl.graph.sizes import Extent
@@ -63,6 +64,10 @@ class Kernel:
     @property
     def anchor(self) -> Blob | None:
         return self.results[0] if is_anchor(self.results[0]) else None
+
+    @property
+    def is_late(self) -> bool:
+        return self.results[0].origin.part == RECOMPUTE
 
 
 @dataclass(eq=False, kw_only=True)
@@ -223,6 +228,7 @@ class _Grouping:
             if (len(latest) == 1 or (blob.has_rows and self._read.isdisjoint(kernel.results)))
             and len(kernel.results) < _RESULTS_UP_TO
             and self._cost[kernel] + cost <= _JOIN_UP_TO
+            and kernel.is_late == (blob.origin.part == RECOMPUTE)
             and elsewhere.isdisjoint(kernel.results)
             and not isinstance(kernel.results[0].primitive, p.AllReduce | p.ScatterAdd | p.Recurrence)
         ]

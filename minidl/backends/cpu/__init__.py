@@ -10,7 +10,7 @@ from minidl.backends.cpu.tables import MOST_THREADS
 from minidl.errors import BackendError, ConfigError, did_you_mean
 from minidl.graph import Step
 
-OPTIONAL_PASSES = ("fusion", "chains", "reuse", "winograd")
+OPTIONAL_PASSES = ("fusion", "chains", "reuse", "recompute", "winograd")
 
 
 @dataclass(frozen=True)

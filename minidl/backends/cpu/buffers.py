@@ -1,6 +1,7 @@
 """Reading and writing a stored blob from generated code."""
 
 import itertools
+from collections.abc import Mapping
 from functools import reduce
 from typing import NamedTuple
 
@@ -44,14 +45,21 @@ class Buffer:
         self._base = base
         self._exact = exact
         self.layout = layout
+        self._origin = Index(layout.origin)
 
     def shifted(self, offset: Index) -> "Buffer":
         return Buffer(self.code, self.code.pointer(self._base, offset), self.layout, self._exact)
 
+    def holding(self, corner: Mapping[int, Index]) -> "Buffer":
+        """For a buffer that holds only a box of its blob, from `corner` on."""
+        box = self.shifted(ZERO)
+        box._origin -= sum((index * self.layout.strides[axis] for axis, index in corner.items()), ZERO)
+        return box
+
     def locate(self, position: Position) -> tuple[Index, Words | None]:
         """The offset of a position, and more to add in each lane if the lanes may cross from panel to panel."""
         code, layout = self.code, self.layout
-        offset, by_lane = Index(layout.origin), None
+        offset, by_lane = self._origin, None
         for axis, index in enumerate(position):
             if not (layout.panel and axis == layout.order[-1]):
                 offset += index * layout.strides[axis]
@@ -78,7 +86,7 @@ class Buffer:
     def load_merged(self, runs: list[tuple[list[int], Index]], site: Site) -> Vector:
         """Each index counts in C order over a run of axes."""
         code, layout = self.code, self.layout
-        offset, by_lane = Index(layout.origin), []
+        offset, by_lane = self._origin, []
         for axes, index in runs:
             packed = all(layout.strides[a] == layout.strides[b] * layout.shape[b] for a, b in itertools.pairwise(axes))
             if packed and not layout.panel:

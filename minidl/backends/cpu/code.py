@@ -22,11 +22,12 @@ which point at that row already. The last two are those of `Program.run`.
 
 
 class Loop(NamedTuple):
-    """`variable` runs up to `size` in blocks of `step`; the last block may be shorter. A size below 0 means rows."""
+    """`variable` takes `size` values in blocks of `step`, the last maybe shorter. A size below 0 means rows."""
 
     variable: str
     size: int
     step: int = 1
+    start: Index = ZERO
 
     @property
     def blocks(self) -> int:
@@ -85,9 +86,9 @@ class Code(Function):
             yield {}
             return
         loop = loops[0]
-        for block in self._row_blocks(loop.step, usual_rows) if loop.size < 0 else self._blocks(loop, numbers):
+        for at, length in self._row_blocks(loop.step, usual_rows) if loop.size < 0 else self._blocks(loop, numbers):
             for inner in self._nest(loops[1:], numbers, usual_rows):
-                yield {loop.variable: block, **inner}
+                yield {loop.variable: (loop.start + at, length), **inner}
 
     def _blocks(self, loop: Loop, numbers: dict[str, Index]) -> Iterator[tuple[Index, int]]:
         whole, rest = divmod(loop.size, loop.step)

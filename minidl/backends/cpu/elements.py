@@ -1,8 +1,7 @@
 """The element-wise work of a kernel, written out for one vector at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from functools import reduce
+from contextlib import contextmanager
 
 from minidl.backends.cpu import pooling
 from minidl.backends.cpu.buffers import Buffer, Site, inside
@@ -50,21 +49,21 @@ class Elements:
         """Skips and fills a block that starts past its row's end on some axis. `starts` has the axes' sizes too."""
         code = self.code
         tests = [code.test(at, "slt", self.row_end(size, row)) for at, size in starts if isinstance(size, Extent)]
-        live = reduce(lambda a, b: code.value(f"and i1 {a}, {b}"), tests) if tests else None
-        if live:
+        if live := code.all(tests):
             with code.when(code.value(f"xor i1 {live}, true")):
-                for site in sites:
-                    with self.unless_trimmed(site):
+                for guarded in sites:
+                    with self.if_inside(guarded) as site:
                         for blob in self.kernel.writes:
                             if (fill := padding_fill(blob)) is not None:
                                 self.buffers[blob].store(self.stored_at(blob, site), constant(code, fill, blob.dtype))
         with code.when(live):
             yield
 
-    def unless_trimmed(self, site: Site) -> AbstractContextManager[None]:
-        """A transform's first tile may start before the result does."""
-        early = next((index for index in site.position if index.constant < 0), None)
-        return self.code.when(self.code.test(early, "sge", 0) if early else None)
+    @contextmanager
+    def if_inside(self, site: Site) -> Iterator[Site]:
+        """Runs only if the site passes its guards, which must not depend on the lane."""
+        with self.code.when(self.code.all([self.code.test(index, "ult", size) for index, size in site.guards])):
+            yield site._replace(guards=())
 
     def stored_at(self, result: Blob, site: Site) -> Site:
         return site.at((*site.position, self._time)) if isinstance(result.primitive, p.Stack) else site

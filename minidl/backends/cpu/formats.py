@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from minidl.backends.cpu.bands import temporaries
 from minidl.backends.cpu.layout import Border, Layout, MemoryFormat, c_order, channels_last
 from minidl.backends.cpu.primitives import Product, Total, Transform
 from minidl.backends.cpu.processor import Processor
@@ -36,6 +37,7 @@ class Layouts:
         self._formats: dict[Blob, MemoryFormat | None] = dict(needs)
         self._borders: dict[Blob, Border] = {}
         self._layouts: dict[Blob, Layout] = {}
+        self._shapes = {x: shape for each in fused.kernels for x, shape in temporaries(each).items()}
         self._outputs = set(fused.outputs.values())
         formats, blobs = self._formats, ordered([*fused.outputs.values(), *fused.updates.values()])
         self.partial = {blob.inputs[0]: blob.primitive for blob in blobs if isinstance(blob.primitive, Total)}
@@ -77,7 +79,14 @@ class Layouts:
             border = ()
         padded = padded and blob.shape[order[-1]] > self._lanes // 2 and not (border and any(border[order[-1]]))
         copies = self.partial[blob].copies if blob in self.partial else 1
-        return Layout(blob.shape, order, self._lanes if padded else 1, panel if padded else 0, border, copies)
+        return Layout(
+            self._shapes.get(blob, blob.shape),
+            order,
+            self._lanes if padded else 1,
+            panel if padded else 0,
+            border,
+            copies,
+        )
 
 
 def fastest_axis(blob: Blob, found: MemoryFormat) -> int:

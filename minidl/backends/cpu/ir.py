@@ -2,8 +2,9 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
 from minidl.graph.index import ZERO, Index
 
@@ -76,6 +77,9 @@ class Function:
 
     def test(self, a: Index | int, relation: str, b: Index | int) -> str:
         return self.value(f"icmp {relation} i64 {self.integer(a)}, {self.integer(b)}")
+
+    def all(self, tests: Sequence[str]) -> str | None:
+        return reduce(lambda a, b: self.value(f"and i1 {a}, {b}"), tests) if tests else None
 
     def at(self, address: Index) -> str:
         return self.value(f"inttoptr i64 {self.integer(address)} to ptr")

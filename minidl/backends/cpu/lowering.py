@@ -5,15 +5,17 @@ from dataclasses import replace
 from typing import Literal
 
 from minidl.backends.cpu import winograd
+from minidl.backends.cpu.bands import Band, choose_bands
 from minidl.backends.cpu.formats import Formats, border_for, fastest_axis
 from minidl.backends.cpu.lanes import LaneChooser
-from minidl.backends.cpu.layout import MemoryFormat, c_order
-from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, Partition
+from minidl.backends.cpu.layout import MemoryFormat, c_order, channels_last
+from minidl.backends.cpu.partition import MOST_GROUPS, ROWS_FOR_A_WEIGHT, Partition
 from minidl.backends.cpu.primitives import Product, Total, Transform
 from minidl.backends.cpu.processor import Processor
 from minidl.graph import ROWS, Blob, Step, made_by, ops, primitives as p
 from minidl.graph.access import output_nests
 from minidl.graph.index import Index, Nest, Position, variables_in
+from minidl.graph.recomputing import RECOMPUTE
 from minidl.graph.shapes import ceil_div, row_size, size_of
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
@@ -23,7 +25,10 @@ _WORTH_PACKING = 200  # the least side of a matrix that is worth copying into pa
 
 
 class Lowering:
-    """`step` is the result. `needs` holds the formats that blobs must have, and `copies` the blobs made to get one."""
+    """`step` is the result. `needs` holds the formats that blobs must have, and `copies` the blobs made to get one.
+
+    `bands` has the products that go a band at a time.
+    """
 
     def __init__(self, step: Step, processor: Processor, partition: Partition, use_winograd: bool = True) -> None:
         self._processor, self._partition, self._use_winograd = processor, partition, use_winograd
@@ -31,6 +36,7 @@ class Lowering:
         self._made: dict[tuple[object, Blob], Blob] = {}
         self.needs: dict[Blob, MemoryFormat] = {}
         self.copies: set[Blob] = set()
+        self.bands: dict[Blob, tuple[Band, ...]] = {}
         self._formats = Formats(self.needs)
         self._lanes = LaneChooser(processor, partition.rows, self._formats)
         step = step.rewritten(self._lower)
@@ -52,29 +58,42 @@ class Lowering:
         return self._by_groups(blob)
 
     def _convolution(self, blob: Blob) -> Blob:
-        product, inputs, back = blob.primitive, blob.inputs, None
+        product = blob.primitive
         assert isinstance(product, p.Contraction) and product.convolution
-        convolution, plain = product.convolution, product.nest
-        uses = self._partition.rows if self._training else math.inf
-        if way := self._use_winograd and winograd.choose(blob, self._processor, uses):
-            product, back = way.contraction(product), way.back(convolution.roles[2])
-            inputs = tuple(
-                # Transforming the input again costs less than keeping the larger one from the forward pass.
-                Blob(way.to(role), x, other) if role == "x" and other.has_rows else self._once(way.to(role), x)
-                for role, x, other in zip(convolution.roles, inputs, inputs[::-1], strict=False)
-            )
-        if "xyw".index(convolution.roles[0]) > "xyw".index(convolution.roles[1]):
-            product, inputs = _swapped(product), inputs[::-1]
+        convolution, rows = product.convolution, self._partition.rows
         depthwise = 1 < convolution.groups == convolution.channels == convolution.filters
         lanes = "g" if depthwise else "c" if convolution.roles[2] == "x" else "f"
-        result = self._product(product, inputs, lanes, in_scan=blob.scan is not None)
-        if back is None:
-            return result
-        if blob.origin.part != "forward" or convolution.roles != "xwy":
-            return Blob(back, result)
+        way = winograd.choose(blob, self._processor, rows, self._training) if self._use_winograd else None
+        if not way:
+            return self._product(*_input_first(product, blob.inputs), lanes, in_scan=blob.scan is not None)
+
+        shapes, role = (convolution.shapes[each] for each in "xwy"), convolution.roles[2]
+        bands = () if blob.scan else choose_bands(way, *shapes)
+        if role != "y":
+            way = way.for_gradient(role, convolution.channels, bool(bands))
+            bands = bands and choose_bands(way, *(convolution.shapes[each] for each in "xwy"))
+        inputs = tuple(
+            self._transformed(way, convolution.roles, side, x, bool(bands)) for side, x in enumerate(blob.inputs)
+        )
+        result = self._product(*_input_first(way.contraction(product), inputs), lanes, None, bool(blob.scan), bands)
+        if blob.origin.part != "forward" or role != "y":
+            return Blob(way.back(role), result)
         x, weight = blob.inputs
-        weight = self._as(weight, self._format(plain, plain.b, lanes))
-        return Blob(replace(back, direct=convolution.window), result, x, weight)
+        weight = self._as(weight, self._format(product.nest, product.nest.b, lanes))
+        return Blob(replace(way.back(role), direct=convolution.window), result, x, weight)
+
+    def _transformed(self, way: winograd.Winograd, roles: str, side: int, x: Blob, in_bands: bool) -> Blob:
+        role = roles[side]
+        if role == "y" or (role == "x" and not winograd.along_positions(way, x.shape[1]) and x.shape[1] > 1):
+            x = self._as(x, channels_last(x.ndim))
+        if role == "w" and way.mirrored:  # transposed while it is small
+            x = self._as(x, MemoryFormat((*range(2, x.ndim), 0, 1), True, self._processor.panel(x.shape[1])))
+        if in_bands and role != "w":
+            return Blob(way.to(role), x)
+        if role == "x" and roles[2] == "w":  # transforming it again costs less than keeping the larger blob
+            with made_by(x.origin._replace(part=RECOMPUTE)):
+                return Blob(way.to(role), x)
+        return self._once(way.to(role), x)
 
     def _matrix_product(self, blob: Blob) -> Blob:
         product, inputs = blob.primitive, blob.inputs
@@ -122,6 +141,7 @@ class Lowering:
         lanes: str,
         dot: str | None = None,
         in_scan: bool = False,
+        bands: tuple[Band, ...] = (),
     ) -> Blob:
         """With the lanes on the loop `lanes`, which runs over the second input. `dot` names a summed loop for them."""
         nest, (a, b) = product.nest, inputs
@@ -136,6 +156,13 @@ class Lowering:
             a = self._once(p.Map("copy"), a)
         result = Blob(lowered, a, self._as(b, self._format(nest, nest.b, dot or lanes)))
         self.needs[result] = self._format(nest, nest.out, lanes)
+        if bands and all(isinstance(x.primitive, Transform) for x in result.inputs if x.has_rows):
+            self.bands[result] = bands
+            if not result.has_rows:
+                group, most = self._partition.group(1), math.prod(band.tiles.blocks for band in bands)
+                return self._total(
+                    "sum", result, group, min(most, MOST_GROUPS // ceil_div(self._partition.rows, group))
+                )
         terms = -math.prod(nest.summed.values())  # for each row, if rows are summed
         if terms <= 1 or in_scan:
             return result
@@ -144,8 +171,8 @@ class Lowering:
         is_small = row_size(result.shape) <= sum(size_of(x.shape, group) for x in result.inputs)
         return self._total("sum", result, group) if terms * group >= _LONG_SUM and is_small else result
 
-    def _total(self, mode: Literal["sum", "max"], partial: Blob, group: int) -> Blob:
-        return Blob(Total(mode, group, ceil_div(self._partition.rows, group)), partial)
+    def _total(self, mode: Literal["sum", "max"], partial: Blob, group: int, parts: int = 1) -> Blob:
+        return Blob(Total(mode, group, ceil_div(self._partition.rows, group) * parts, parts), partial)
 
     def _by_groups(self, blob: Blob) -> Blob:
         """A reduction over rows and more, as partial results that are then joined. A scan has no barrier for that."""
@@ -193,6 +220,13 @@ class Lowering:
 
     def _once(self, primitive: Transform | p.Map, x: Blob) -> Blob:
         return self._made.setdefault((primitive, x), Blob(primitive, x))
+
+
+def _input_first(product: p.Contraction, inputs: tuple[Blob, ...]) -> tuple[p.Contraction, tuple[Blob, ...]]:
+    """A convolution's "x" comes before its "y", and that before its "w"."""
+    assert product.convolution
+    first, second = ("xyw".index(role) for role in product.convolution.roles[:2])
+    return (product, inputs) if first < second else (_swapped(product), inputs[::-1])
 
 
 def _swapped(product: p.Contraction) -> p.Contraction:

@@ -1,7 +1,7 @@
 """The primitives that only this backend has. Lowering rewrites contractions and sums over rows into them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from minidl.graph import Shape, Window, primitives as p
 from minidl.graph.index import Nest
@@ -26,14 +26,10 @@ class Product(p.Primitive):
         return sum(nest.multiply_adds(rows) for nest in self.nests)
 
 
-@dataclass(frozen=True)
-class Transform(p.Primitive):
+class Along(NamedTuple):
     """A small matrix applied to one tile after another along `axis`, with zeros outside the input:
 
-        result[q * len(matrix) + j - trim] = sum over i of matrix[j][i] * x[q * step + i - pad]
-
-    With `direct`, the result is a convolution by that window, whose input and weight are two more inputs. Otherwise a
-    second input only makes it wait for that blob.
+    result[q * len(matrix) + j - trim] = sum over i of matrix[j][i] * x[q * step + i - pad]
     """
 
     axis: int
@@ -42,16 +38,25 @@ class Transform(p.Primitive):
     step: int
     pad: int = 0
     trim: int = 0
+
+
+@dataclass(frozen=True)
+class Transform(p.Primitive):
+    """With `direct`, the result is a convolution by that window, whose input and weight are two more inputs."""
+
+    axes: tuple[Along, ...]
     direct: Window | None = None
 
     def result(self, *shapes: Shape) -> Shape:
-        return (*shapes[0][: self.axis], self.size, *shapes[0][self.axis + 1 :])
+        sizes = {along.axis: along.size for along in self.axes}
+        return tuple(sizes.get(axis, size) for axis, size in enumerate(shapes[0]))
 
 
 @dataclass(frozen=True)
 class Total(p.Primitive):
-    """Finishes a reduction over rows. Joins in order the input's `copies`, one for each `group` of rows."""
+    """Finishes a reduction over rows. Joins in order the input's `copies`: `parts` for each `group` of rows."""
 
     mode: Literal["sum", "max"]
     group: int
     copies: int
+    parts: int = 1

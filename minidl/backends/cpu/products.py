@@ -5,6 +5,7 @@ vectors of `b` and multiplies them by single values of `a`, read where they lie:
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache
@@ -27,14 +28,16 @@ _SEGMENTS_IN_A_TOTAL = 16  # if there are more, each starts from 0, or its terms
 
 
 class Tiling:
-    """How one nest is cut into tiles, for calls that usually have `rows` rows."""
+    """How one nest is cut into tiles, for calls that usually have `rows` rows. The loops in `box` run only that far."""
 
-    def __init__(self, nest: Nest, dot: bool, processor: Processor, rows: int, may_pause: bool) -> None:
+    def __init__(self, nest: Nest, dot: bool, processor: Processor, rows: int, may_pause: bool, box: Blocks) -> None:
         self.nest = nest
-        sizes, in_result, in_b = nest.sizes, variables_in(nest.out), variables_in(nest.b)
+        in_result, in_b = variables_in(nest.out), variables_in(nest.b)
+        sizes = nest.sizes | {name: length for name, (_, length) in box.items()}
+        starts = defaultdict(Index, {name: start for name, (start, _) in box.items()})
         usual = {name: rows if size == ROWS else size for name, size in sizes.items()}
-        names = [name for name, size in sizes.items() if size != 1 and name != "n"]
-        self.summed = [Loop(name, sizes[name]) for name in names if name not in in_result]
+        names = [name for name, size in sizes.items() if (size != 1 or name in box) and name != "n"]
+        self.summed = [Loop(name, sizes[name], 1, starts[name]) for name in names if name not in in_result]
         batched = [Loop(name, sizes[name]) for name in names if name in in_result and name in in_b]
         self.by_row = [loop for loop in batched if loop.size == ROWS]  # each row has a `b` of its own
         batched = [loop for loop in batched if loop.size != ROWS]
@@ -42,10 +45,12 @@ class Tiling:
 
         width = processor.lanes if dot else processor.panel(sizes["n"])
         vectors = _DOT_COLUMNS if dot else width // processor.lanes
-        varies = any(isinstance(size, Extent) for size in sizes.values())  # then a tile stays within one row
+        varies = any(isinstance(size, Extent) for size in nest.sizes.values())  # then a tile stays within one row
         lengths = tuple(1 if varies and name == "r" else usual[name] for name in free)
         steps = dict(zip(free, _best_tile(lengths, vectors, processor.registers), strict=True))
-        tiled = sorted((Loop(name, sizes[name], steps[name]) for name in free), key=lambda loop: loop.size == ROWS)
+        tiled = sorted(
+            (Loop(name, sizes[name], steps[name], starts[name]) for name in free), key=lambda loop: loop.size == ROWS
+        )
         leading = tiled[:1] if tiled and tiled[0].size != ROWS else []
         rest = sorted(tiled[len(leading) :], key=lambda loop: loop.size != ROWS)
         of_b = [*batched, Loop("n", sizes["n"], width)]
@@ -59,7 +64,7 @@ class Tiling:
         # Narrow tiles get no longer ones, since rounding errors grow with a segment.
         self.segment: Loop | None = None
         self.panel = panel = prod(usual[loop.variable] for loop in self.summed) * max(width, CACHE_LINE)
-        first = next((loop for loop in self.summed if loop.size != ROWS), None)
+        first = next((loop for loop in self.summed if loop.size > 1), None)
         if may_pause and first and not dot and panel > PRIVATE_CACHE // 2:
             self.segment = first._replace(step=ceil_div(first.size, ceil_div(panel, PRIVATE_CACHE // 4)))
 
@@ -91,12 +96,16 @@ def _best_tile(sizes: tuple[int, ...], vectors: int, registers: int) -> tuple[in
 class Products:
     """With `partial`, the result is added to what its buffer holds. With `in_place`, a variable is overwritten."""
 
-    def __init__(self, anchor: Blob, processor: Processor, rows: int, partial: bool, in_place: bool) -> None:
+    def __init__(
+        self, anchor: Blob, processor: Processor, rows: int, partial: bool, in_place: bool, box: Blocks
+    ) -> None:
         assert isinstance(anchor.primitive, Product)
         self._anchor, self._dot = anchor, anchor.primitive.dot
-        self._rows, self._partial = rows, partial
+        self._rows, self._partial, self._in_bands = rows, partial, bool(box)
         nests = anchor.primitive.nests
-        self._tilings = [Tiling(nest, self._dot, processor, 1 if partial else rows, not in_place) for nest in nests]
+        self._tilings = [
+            Tiling(nest, self._dot, processor, 1 if partial else rows, not in_place, box) for nest in nests
+        ]
         # Segments come before rows in a sum's order. So that calls do not change it, they are those of single rows.
         self.rows_at_a_time = max(1, min(PRIVATE_CACHE // 2 // (each.panel or 1) for each in self._tilings))
         self.parts = max(tiling.parts for tiling in self._tilings)
@@ -153,7 +162,8 @@ class Products:
                     earlier = so_far.load(site, reuse=False)
                     total.set(total.get() + earlier if adding else earlier)
 
-        if (self._partial or tiling.segment) and last < _SEGMENTS_IN_A_TOTAL:
+        apart = last >= _SEGMENTS_IN_A_TOTAL or (self._partial and self._in_bands)
+        if (self._partial or tiling.segment) and not apart:
             resume(adding=False)
         for blob in elements.kernel.reads:
             if isinstance(blob.primitive, p.Variable) and blob.shape == self._anchor.shape:
@@ -164,15 +174,15 @@ class Products:
             summed: Values = {}
             for loop in tiling.summed:
                 first, end = self._range(code, tiling, loop, blocks, segment)
-                if isinstance(loop.size, Extent) and "r" in nest.sizes:
-                    end = code.least(end, elements.row_end(loop.size, (cells[0][0] | summed)["r"]))
+                if isinstance(size := nest.sizes[loop.variable], Extent) and "r" in nest.sizes:
+                    end = code.least(end, elements.row_end(size, (cells[0][0] | summed)["r"]))
                 summed[loop.variable] = loops.enter_context(code.loop(end, first))
             for total, (values, count) in zip(totals, cells, strict=True):
                 vector, factor = (
                     x.load(Site(substituted(at, values | summed), count)) for x, at in [(b, nest.b), (a, nest.a)]
                 )
                 total.set(factor.multiply_add(vector, total.get()))
-        if last >= _SEGMENTS_IN_A_TOTAL:
+        if apart:
             resume(adding=True)
 
         pauses = tiling.segment and elements.kernel.results != [self._anchor]
@@ -194,6 +204,7 @@ class Products:
         end: Index | int = loop.size
         if tiling.segment and tiling.segment.variable == loop.variable:
             first, end = segment * tiling.segment.step, code.least((segment + 1) * tiling.segment.step, end)
+        first, end = loop.start + first, loop.start + end
         sizes, corner = tiling.nest.sizes, next(_positions(tiling.nest, blocks))
         for index, size in zip(tiling.nest.a, self._anchor.inputs[0].shape, strict=True):
             if index.factor(loop.variable) != 1 or not loop.size:
@@ -203,7 +214,7 @@ class Products:
             low, high = rest.span(sizes)
             if low + reach < 0:
                 first = code.greatest(first, (rest.at(corner) + reach) * -1)
-            if high - reach + loop.size > size:
+            if high - reach + sizes[loop.variable] > size:
                 end = code.least(end, rest.at(corner) * -1 + size)
         return first, end
 

@@ -2,14 +2,15 @@
 
 import struct
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from minidl.backends.base import Copy, Exchange, Program
 from minidl.backends.cpu import team
+from minidl.backends.cpu.bands import banded
 from minidl.backends.cpu.compiler import Library
 from minidl.backends.cpu.formats import Layouts
 from minidl.backends.cpu.lowering import Lowering
@@ -22,8 +23,12 @@ from minidl.backends.cpu.storage import Storage, Stored
 from minidl.graph import Blob, Step, primitives as p
 from minidl.graph.fusion import fuse
 from minidl.graph.passes import data_parallel, optimized
+from minidl.graph.recomputing import recomputed
 from minidl.graph.shapes import size_of, with_rows
 from minidl.system import default_threads
+
+_NO_LOAN: tuple[Callable[[], Program | None], Mapping[str, str], Mapping[str, str]] = (lambda: None, {}, {})
+"""The last lender, the variables borrowed from it, and those of them that have to be copied each time."""
 
 
 class Segment(NamedTuple):
@@ -43,8 +48,10 @@ class CPUProgram(Program):
         is_small = _work(step, rows) < WORTH_THREADS
         partition = self._partition = Partition(rows, 1 if is_small else threads or default_threads(), is_small)
 
-        lowered = Lowering(step, processor, partition, "winograd" not in without)
-        fused = fuse(lowered.step, "fusion" not in without, lowered.copies)
+        lowered = Lowering(
+            step if "recompute" in without else recomputed(step), processor, partition, "winograd" not in without
+        )
+        fused = banded(fuse(lowered.step, "fusion" not in without, lowered.copies), lowered.bands)
         layouts = Layouts(fused, lowered.needs, processor)
         preparation, stages = (
             schedule(part, layouts, partition, "chains" not in without) for part in split_off_preparation(fused)
@@ -67,6 +74,7 @@ class CPUProgram(Program):
         self._segments = self._segmented(stages)
         self._prepared = False
         self._borrowed: dict[str, np.ndarray] = {}
+        self._loan = _NO_LOAN
         self._last_call = -1, -1
         self._launch = struct.Struct(f"{4 + len(self._storage.feeds) + len(self._outputs)}q").pack
 
@@ -75,21 +83,27 @@ class CPUProgram(Program):
             self._unread[name][...] = np.asarray(value).reshape(self._unread[name].shape)
             return
         if self._borrowed.pop(name, None) is not None:
+            self._loan = _NO_LOAN
             self._point(name, self._storage.region(self._storage.variables[name]))
         self._storage.write(self._storage.variables[name], value)
         self._prepared = False
 
     def borrow(self, other: Program, names: Mapping[str, str]) -> None:
         """Where both lay a variable out alike, this program reads the other's memory."""
-        for name, theirs in names.items():
-            if not isinstance(other, CPUProgram) or name in self._unread or theirs in other._unread:
-                self.write(name, other.copy(theirs))
-            elif (stored := other._stored(theirs)).layout != self._stored(name).layout:
-                self.write(name, stored)
-            elif self._borrowed.get(name) is not stored.memory:
-                self._borrowed[name] = stored.memory
-                self._point(name, stored.memory)
-        self._prepared = False
+        lender, lent, unalike = self._loan
+        if lender() is not other or lent != names:
+            unalike = {name: theirs for name, theirs in names.items() if not self._share(name, other, theirs)}
+        for name, theirs in unalike.items():
+            self.write(name, other.copy(theirs))
+        self._loan, self._prepared = (weakref.ref(other), dict(names), unalike), False
+
+    def _share(self, name: str, other: Program, theirs: str) -> bool:
+        if not isinstance(other, CPUProgram) or name in self._unread or theirs in other._unread:
+            return False
+        if is_alike := (stored := other._stored(theirs)).layout == self._stored(name).layout:
+            self._borrowed[name] = stored.memory
+            self._point(name, stored.memory)
+        return is_alike
 
     def read(self, name: str) -> np.ndarray:
         return self._unread[name].copy() if name in self._unread else np.asarray(self._stored(name))
@@ -97,7 +111,8 @@ class CPUProgram(Program):
     def copy(self, name: str) -> np.ndarray | Copy:
         if name in self._unread:
             return self.read(name)
-        return replace(stored := self._stored(name), memory=stored.memory.copy())
+        stored = self._stored(name)
+        return Stored(stored.layout, stored.memory.copy())
 
     def run(
         self, feeds: Mapping[str, np.ndarray], steps: int, rows: int, iteration: int = 0, first_row: int = 0
@@ -152,7 +167,7 @@ class CPUProgram(Program):
 
     def _stored(self, name: str) -> Stored:
         stored = self._storage.stored(self._storage.variables[name])
-        return replace(stored, memory=self._borrowed[name]) if name in self._borrowed else stored
+        return Stored(stored.layout, self._borrowed[name]) if name in self._borrowed else stored
 
     def _point(self, name: str, memory: np.ndarray) -> None:
         start = memory.ctypes.data - self._storage.memory.ctypes.data

@@ -1,9 +1,11 @@
 """A kernel together with all that shapes its machine code."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from math import prod
 
+from minidl.backends.cpu.bands import Band, BandKernel, temporaries
 from minidl.backends.cpu.buffers import Buffer
 from minidl.backends.cpu.code import Code
 from minidl.backends.cpu.elements import Elements, padding_fill
@@ -19,34 +21,38 @@ from minidl.graph.fusion import Kernel, ScanKernel, operands
 from minidl.graph.index import ZERO, Index
 from minidl.graph.sizes import Extent
 
+Writer = Products | Scatter | Sweep
+
 
 class Routine:
     """`name` is a digest of the arithmetic and the layouts, so equal kernels of any net share their code.
 
     The code takes the buffers of `blobs`, and its work on a row is cut into `parts`. It is tuned for `rows` rows
-    in a call, and works for any number. A scan is one routine, with its kernels in a loop.
+    in a call, and works for any number. A scan is one routine, with its kernels in a loop, and so are bands.
     """
 
     def __init__(
         self, kernel: Kernel, layouts: Layouts, processor: Processor, rows: int, updates: Collection[Blob]
     ) -> None:
-        self.kernel = kernel
-        self.blobs = [*kernel.reads, *kernel.writes]
-        self._processor = processor
-        self._layouts = [(layouts.of(blob), layouts.is_external(blob)) for blob in self.blobs]
+        self.kernel, self._layouts, self._processor, self._updates = kernel, layouts, processor, updates
+        self.blobs = [*kernel.reads, *kernel.writes, *temporaries(kernel)]
         self._total = layouts.partial.get(kernel.results[0])
-        self._carries = kernel.carries if isinstance(kernel, ScanKernel) else {}
-        self._writers: dict[Kernel, Products | Scatter | Sweep] = {}
-        for each in kernel.kernels if isinstance(kernel, ScanKernel) else [kernel]:
-            first = each.results[0]
-            if isinstance(first.primitive, Product):
-                in_place = each.writes[0] in updates or each.writes[0] in self._carries.values()
-                self._writers[each] = Products(first, processor, rows, first in layouts.partial, in_place)
-            elif isinstance(first.primitive, p.ScatterAdd):
-                self._writers[each] = Scatter(first, layouts, processor)
-            else:
-                self._writers[each] = Sweep(each, layouts, processor, rows)
-        self.parts = 1 if isinstance(kernel, ScanKernel) else self._writers[kernel].parts
+        self._carries: dict[Blob, Blob] = {}
+        inner, loop = [kernel], None
+        if isinstance(kernel, ScanKernel):
+            self._carries, inner, loop = (
+                kernel.carries,
+                kernel.kernels,
+                (kernel.scan, len(kernel.before), len(kernel.body)),
+            )
+        elif isinstance(kernel, BandKernel):
+            inner, rows = kernel.body, 1
+        self._writers = {each: self._writer(each, rows) for each in inner}
+        self._bands = kernel.bands if isinstance(kernel, BandKernel) else ()
+        if self._bands:
+            self.parts = self._total.parts if self._total else prod(band.tiles.blocks for band in self._bands)
+        else:
+            self.parts = 1 if loop else self._writers[kernel].parts
 
         numbers = {blob: number for number, blob in enumerate(self.blobs)}
         numbers |= {update: numbers[carry] for carry, update in self._carries.items()}
@@ -54,48 +60,85 @@ class Routine:
             (writer.describe(), _arithmetic(each), [numbers[blob] for blob in each.reads + each.writes])
             for each, writer in self._writers.items()
         ]
-        loop = (kernel.scan, len(kernel.before), len(kernel.body)) if isinstance(kernel, ScanKernel) else None
-        self.name = (
-            "kernel_"
-            + hashlib.sha256(repr((processor, self._layouts, work, loop, self._total)).encode()).hexdigest()[:32]
-        )
+        stored = [(layouts.of(blob), layouts.is_external(blob)) for blob in self.blobs]
+        described = repr((processor, stored, work, loop, self._total, self._bands))
+        self.name = "kernel_" + hashlib.sha256(described.encode()).hexdigest()[:32]
 
     def source(self) -> str:
         """In LLVM IR."""
         code, kernel = Code(self._processor, len(self.blobs)), self.kernel
         buffers = {
-            blob: Buffer(code, base, *layout)
-            for blob, base, layout in zip(self.blobs, code.buffers, self._layouts, strict=True)
+            blob: Buffer(code, base, self._layouts.of(blob), self._layouts.is_external(blob))
+            for blob, base in zip(self.blobs, code.buffers, strict=True)
         }
         buffers |= {update: buffers[carry] for carry, update in self._carries.items()}
         with code.when(code.test(Index.of("%first_part"), "eq", 0)):
             for blob in kernel.writes:
                 buffers[blob].clear_border()
 
+        if isinstance(kernel, ScanKernel):
+            self._write_scan(code, kernel, buffers)
+        elif isinstance(kernel, BandKernel):
+            self._write_bands(code, kernel, buffers)
+        elif self._total:
+            writer = self._writers[kernel]
+            assert not isinstance(writer, Scatter)
+            with _by_groups(code, self._total.group, writer.rows_at_a_time) as (row, group):
+                writer.write(Elements(code, kernel, self._shifted(buffers, row, group)))
+        else:
+            self._writers[kernel].write(Elements(code, kernel, buffers))
+        return code.module(self.name)
+
+    def _writer(self, kernel: Kernel, rows: int, box: Mapping[Band, tuple[Index, int]] = {}) -> Writer:
+        first = kernel.results[0]
+        if isinstance(first.primitive, Product):
+            in_place = kernel.writes[0] in self._updates or kernel.writes[0] in self._carries.values()
+            loops = {band.tiles.variable: block for band, block in box.items()}
+            return Products(first, self._processor, rows, first in self._layouts.partial, in_place, loops)
+        if isinstance(first.primitive, p.ScatterAdd):
+            return Scatter(first, self._layouts, self._processor)
+        return Sweep(kernel, self._layouts, self._processor, rows, {band.axis: block for band, block in box.items()})
+
+    def _shifted(self, buffers: Mapping[Blob, Buffer], row: Index, copy: Index) -> dict[Blob, Buffer]:
+        """From `row` on, and with that copy of a partial sum."""
+        moves = {blob: row for blob in self.kernel.reads + self.kernel.writes if blob.has_rows}
+        moves |= {self.kernel.results[0]: copy} if self._total else {}
+        return {blob: each.shifted(moves.get(blob, ZERO) * each.layout.size) for blob, each in buffers.items()}
+
+    def _write_scan(self, code: Code, kernel: ScanKernel, buffers: Mapping[Blob, Buffer]) -> None:
         def write(kernels: list[Kernel], time: Index = ZERO) -> None:
             for each in kernels:
                 with code.scope():  # so that no load is used again after a carry has changed
                     self._writers[each].write(Elements(code, each, buffers, time))
 
-        if isinstance(kernel, ScanKernel):
-            code.parts = None
-            write(kernel.before)
-            length = _longest(Elements(code, kernel, buffers), kernel.scan.length)
-            with code.loop(length) as step:
-                write(kernel.body, length - 1 - step if kernel.scan.reverse else step)
-            write(kernel.after)
-        elif self._total:
-            writer = self._writers[kernel]
-            assert not isinstance(writer, Scatter)
-            with _by_groups(code, self._total.group, writer.rows_at_a_time) as (row, copy):
-                for blob, buffer in buffers.items():
-                    buffers[blob] = buffer.shifted(
-                        (copy if blob in kernel.writes else row * blob.has_rows) * buffer.layout.size
-                    )
-                write([kernel])
-        else:
-            write([kernel])
-        return code.module(self.name)
+        code.parts = None
+        write(kernel.before)
+        length = _longest(Elements(code, kernel, buffers), kernel.scan.length)
+        with code.loop(length) as step:
+            write(kernel.body, length - 1 - step if kernel.scan.reverse else step)
+        write(kernel.after)
+
+    def _write_bands(self, code: Code, kernel: BandKernel, buffers: Mapping[Blob, Buffer]) -> None:
+        rows, code.rows = code.rows, Index(1)
+        for blob in kernel.temporaries:
+            buffers[blob].clear_border()
+        code.rows, loops = rows, [band.tiles for band in kernel.bands]
+        with (
+            _by_groups(code, self._total.group if self._total else 1, 1) as (row, group),
+            code.loop(code.least(Index.of("%end_part"), self.parts), Index.of("%first_part")) as part,
+        ):
+            buffers, earlier = self._shifted(buffers, row, group * self.parts + part), Counter(code, code.earlier)
+            count = prod(loop.blocks for loop in loops)
+            code.parts = code.divide(part * count, self.parts)[0], code.divide((part + 1) * count, self.parts)[0]
+            for blocks in code.nest(loops, len(loops)):
+                code.parts, code.earlier = None, earlier.get() if self._total else ZERO
+                box = {band: blocks[band.tiles.variable] for band in kernel.bands}
+                corner = {band.axis: start * band.points for band, (start, _) in box.items()}
+                boxed = buffers | {blob: buffers[blob].holding(corner) for blob in kernel.temporaries}
+                for each in kernel.body:
+                    with code.scope():
+                        self._writer(each, 1, box).write(Elements(code, each, boxed))
+                earlier.set(1)
 
 
 @contextmanager

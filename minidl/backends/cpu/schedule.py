@@ -151,26 +151,38 @@ def _prologue(fused: Fused) -> set[Kernel]:
 
 
 def _stage_numbers(fused: Fused, chained: set[Kernel], small: set[Kernel]) -> dict[Kernel, int]:
-    """Each kernel goes as early as it can: into its inputs' stage if they come from the same chain."""
+    """Each kernel goes as early as it can, in its inputs' stage if those come from the same chain.
+
+    One that recomputes goes just before the first that needs it, or that overwrites a variable that it reads.
+    """
     updated = {blob: name for name, blob in fused.updates.items()}
+    maker = {blob: kernel for kernel in fused.kernels for blob in kernel.writes}
     stage: dict[Kernel, int] = {}
-    maker: dict[Blob, Kernel] = {}
-    free_from: dict[str, int] = defaultdict(int)  # the first stage in which a variable may be overwritten
+    readers: dict[str, list[Kernel]] = defaultdict(list)  # of each variable
     prologue, start = _prologue(fused), 0
 
-    def follows(kernel: Kernel, blob: Blob) -> bool:
-        return small.issuperset([kernel, maker[blob]]) or (blob.has_rows and chained.issuperset([kernel, maker[blob]]))
+    def place(kernel: Kernel, earliest: int) -> None:
+        # The kernels that come before it, each with the least distance in stages.
+        before = [
+            (maker[x], not (small >= {kernel, maker[x]} or (x.has_rows and chained >= {kernel, maker[x]})))
+            for x in kernel.reads
+            if x in maker
+        ]
+        before += [(each, True) for x in kernel.writes for each in readers[updated.get(x, "")] if each is not kernel]
+        earliest = max([earliest, *(stage[each] + distance for each, distance in before if each in stage)])
+        for each, distance in before:
+            if each not in stage:
+                place(each, max(0, earliest - distance))
+        stage[kernel] = max([earliest, *(stage[each] + distance for each, distance in before)])
 
     for kernel in sorted(fused.kernels, key=lambda kernel: kernel not in prologue):
-        waits = [stage[maker[blob]] + (not follows(kernel, blob)) for blob in kernel.reads if blob in maker]
-        waits += [free_from[updated[blob]] for blob in kernel.writes if blob in updated]
-        stage[kernel] = max([*waits, start if kernel in chained and kernel not in prologue else 0])
-        if kernel in prologue:
+        if not kernel.is_late:
+            place(kernel, start if kernel in chained and kernel not in prologue else 0)
+        if kernel in prologue and kernel in stage:
             start = max(start, stage[kernel] + 1)
-        maker.update(dict.fromkeys(kernel.writes, kernel))
         for blob in kernel.reads:
             if isinstance(blob.primitive, p.Variable):
-                free_from[blob.primitive.name] = max(free_from[blob.primitive.name], stage[kernel] + 1)
+                readers[blob.primitive.name].append(kernel)
     return stage
 
 

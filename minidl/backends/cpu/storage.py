@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.backends.base import Copy
+from minidl.backends.cpu.bands import temporaries
 from minidl.backends.cpu.formats import Layouts
 from minidl.backends.cpu.layout import Layout
 from minidl.backends.cpu.partition import Partition
@@ -47,6 +48,8 @@ class Stored:
         return values
 
     def is_finite(self) -> bool:
+        if np.isfinite(self.memory).all():  # the quick way, though spare lanes may hold anything
+            return True
         pieces = self.layout.pieces(self.memory, np.broadcast_to(0, self.layout.shape))
         return all(np.isfinite(stored).all() for stored, _ in pieces)
 
@@ -71,6 +74,8 @@ class Storage:
         for number, jobs in enumerate(stages):
             for job in jobs:
                 chunks = {blob: life._replace(size=_room(life.size * job.chunk)) for blob, life in job.scratch.items()}
+                for at, kernel in enumerate(job.kernels):
+                    chunks |= {x: Lifetime(_room(layouts.of(x).size), at, at) for x in temporaries(kernel)}
                 offsets, size = place(chunks, reuse)
                 self._scratch |= offsets
                 self._scratch_size = max(self._scratch_size, size)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from minidl.backends.cpu import pooling
 from minidl.backends.cpu.buffers import Site
@@ -16,7 +16,7 @@ from minidl.backends.cpu.processor import Processor
 from minidl.backends.cpu.transforms import transform_tile
 from minidl.graph import ROWS, Blob, primitives as p
 from minidl.graph.fusion import Kernel
-from minidl.graph.index import ZERO, replaced
+from minidl.graph.index import ZERO, Index, replaced
 from minidl.graph.sizes import Extent
 
 _MODES = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
@@ -25,9 +25,14 @@ _TERMS_IN_A_TOTAL = 1024  # added one by one, a million equal terms would be off
 
 
 class Sweep:
-    """Loops over the result in the order in which it, or a reduction's input, lies in memory."""
+    """Loops over the result in the order in which it, or a reduction's input, lies in memory.
 
-    def __init__(self, kernel: Kernel, layouts: Layouts, processor: Processor, rows: int) -> None:
+    `box` has the first tile and the number of tiles along those axes of a transform that are not swept whole.
+    """
+
+    def __init__(
+        self, kernel: Kernel, layouts: Layouts, processor: Processor, rows: int, box: Mapping[int, tuple[Index, int]]
+    ) -> None:
         self._anchor = kernel.anchor
         primitive = kernel.results[0].primitive
         self._partial = self._anchor in layouts.partial
@@ -37,7 +42,7 @@ class Sweep:
         self._rank = len(shape)
 
         steps = _steps(primitive)
-        trim = {primitive.axis: primitive.trim} if isinstance(primitive, Transform) else {}
+        trim = {along.axis: along.trim for along in primitive.axes} if isinstance(primitive, Transform) else {}
         self._trim = [trim.get(axis, 0) for axis in range(len(shape))]
         order = (axis for axis in layouts.format(guide).order if axis < len(shape))
         axes = [axis for axis in order if shape[axis] != 1 or self._trim[axis]]
@@ -57,6 +62,9 @@ class Sweep:
             steps[self._lane_axis] = several * processor.lanes
 
         loops = {axis: Loop(str(axis), shape[axis] + trim.get(axis, 0), steps.get(axis, 1)) for axis in axes}
+        for axis, (first, count) in box.items():
+            loops[axis] = Loop(str(axis), count * steps[axis], steps[axis], first * steps[axis])
+        self._shape, self._overhanging = shape, {axis for axis in box if shape[axis] % steps[axis]}
         self._inner = [loop for axis, loop in loops.items() if axis in self._reduced]
         outer = [loop for axis, loop in loops.items() if axis not in self._reduced and loop.size != ROWS]
         self._split, self.parts = 0, 1
@@ -85,7 +93,10 @@ class Sweep:
                         elements.finish(site, value)
 
     def _trimmed(self, site: Site) -> Site:
-        return site.at(tuple(index - trim for index, trim in zip(site.position, self._trim, strict=True)))
+        """A transform's first tile may start before the result does, and a band's last may end after it."""
+        position = tuple(index - trim for index, trim in zip(site.position, self._trim, strict=True))
+        doubtful = (axis for axis, index in enumerate(position) if index.constant < 0 or axis in self._overhanging)
+        return site.at(position, *((position[axis], self._shape[axis]) for axis in doubtful))
 
     def _sites(self, code: Code, blocks: Blocks, corner: Site | None = None) -> Iterator[Site]:
         """Each vector in a block. Axes without a loop stay as in `corner`."""
@@ -126,10 +137,10 @@ class Sweep:
                 values = [inputs[0].load(site) for site in sites]
             case Transform() as transform:
                 for site, value in zip(
-                    map(self._trimmed, sites), transform_tile(inputs, transform, sites), strict=True
+                    map(self._trimmed, sites), transform_tile(inputs, x.shape, transform, sites), strict=True
                 ):
-                    with elements.unless_trimmed(site):
-                        yield site, value
+                    with elements.if_inside(site) as unguarded:
+                        yield unguarded, value
                 return
         yield from zip(sites, values, strict=True)
 
@@ -214,8 +225,8 @@ def _contiguous_axis(blob: Blob, kernel: Kernel, layouts: Layouts) -> int | None
 def _steps(anchor: p.Primitive) -> dict[int, int]:
     """The axes that go a block at a time, so that an element's place in its block is a constant. Lanes avoid them."""
     match anchor:
-        case Transform(axis, matrix=matrix):
-            return {axis: len(matrix)}
+        case Transform(axes):
+            return {along.axis: len(along.matrix) for along in axes}
         case p.Unpool(window):
             unrolled = math.prod(window.stride) <= 16
             return {2 + axis: step if unrolled else 1 for axis, step in enumerate(window.stride) if step > 1}
@@ -226,7 +237,7 @@ def _total(elements: Elements, partial: Blob, total: Total, sites: list[Site]) -
     code, buffer = elements.code, elements.buffers[partial]
     join, neutral = _monoid(code, total.mode, partial)
     sums = [Accumulator(code, neutral) for _ in sites]
-    with code.loop(code.divide(code.rows + (total.group - 1), total.group)[0]) as copy:
+    with code.loop(code.divide(code.rows + (total.group - 1), total.group)[0] * total.parts) as copy:
         for each, site in zip(sums, sites, strict=True):
             each.set(join(each.get(), buffer.load(site, copy * buffer.layout.size)))
     return [each.get() for each in sums]

@@ -1,12 +1,13 @@
 """Winograd's transforms, for one tile of vectors."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import reduce
 
 from minidl.backends.cpu.buffers import Buffer, Site, inside
 from minidl.backends.cpu.code import Accumulator, Code, Vector
-from minidl.backends.cpu.primitives import Transform
-from minidl.graph import Window
+from minidl.backends.cpu.primitives import Along, Transform
+from minidl.graph import Shape, Window
 from minidl.graph.access import under_tap
 from minidl.graph.index import replaced
 
@@ -15,27 +16,46 @@ from minidl.graph.index import replaced
 _LOST_IN_ONE, _LOST_IN_ALL = 2**-20, 2**-8
 
 
-def transform_tile(inputs: list[Buffer], transform: Transform, sites: list[Site]) -> list[Vector]:
-    code, axis, x = inputs[0].code, transform.axis, inputs[0]
-    size = x.layout.shape[axis]
-    tile, _ = code.divide(sites[0].position[axis], len(transform.matrix))
-    last_tile = (transform.size + transform.trim - 1) // len(transform.matrix)
-    columns = []
-    for first in range(-transform.pad, len(transform.matrix[0]) - transform.pad):
-        index = tile * transform.step + first
-        guards = [] if first >= 0 and first + last_tile * transform.step < size else [(index, size)]
-        columns.append(x.load_or(sites[0].at(replaced(sites[0].position, axis, index), *guards), 0))
-    values = [_weighted_sum(code, row, columns) for row in transform.matrix[: len(sites)]]
-    if not transform.direct:
-        return values
+def transform_tile(inputs: list[Buffer], shape: Shape, transform: Transform, sites: list[Site]) -> Iterator[Vector]:
+    """The values at `sites`, which are a tile in C order. `shape` is that of the first input."""
+    code, corner, (*first, last) = inputs[0].code, sites[0], transform.axes
+    loaded: list[Vector] = []
 
-    totals = [Accumulator(code, value) for value in values]
-    with code.when(_is_inaccurate(code, values, columns, sites[0].width)):
-        _convolve(inputs[1], inputs[2], transform.direct, sites, totals)
-    return [total.get() for total in totals]
+    def lines(axes: Sequence[Along], site: Site) -> list[Vector]:
+        """The tile's values after the transforms along `axes`, at one place along the later axes."""
+        if not axes:
+            loaded.append(inputs[0].load_or(site, 0))
+            return loaded[-1:]
+        columns = [lines(axes[:-1], each) for each in _columns(code, axes[-1], shape, site)]
+        return [value for line in zip(*columns, strict=True) for value in transformed(axes[-1], line)]
+
+    def transformed(along: Along, line: Sequence[Vector]) -> list[Vector]:
+        length = len({site.position[along.axis] for site in sites})
+        return [_weighted_sum(code, row, line) for row in along.matrix[:length]]
+
+    columns = [lines(first, site) for site in _columns(code, last, shape, corner)]
+    scale = reduce(Vector.__add__, (each.apply("fabs") for each in loaded)) if transform.direct else code.number(0)
+    for number, line in enumerate(zip(*columns, strict=True)):
+        values = transformed(last, line)
+        if transform.direct:
+            totals = [Accumulator(code, value) for value in values]
+            with code.when(_is_inaccurate(code, values, scale, corner.width)):
+                _convolve(inputs[1], inputs[2], transform.direct, sites[number * len(values) :][: len(values)], totals)
+            values = [total.get() for total in totals]
+        yield from values
 
 
-def _weighted_sum(code: Code, factors: tuple[float, ...], values: list[Vector]) -> Vector:
+def _columns(code: Code, along: Along, shape: Shape, corner: Site) -> Iterator[Site]:
+    """What the tile at `corner` reads along one axis."""
+    tile, _ = code.divide(corner.position[along.axis], len(along.matrix))
+    reach, size = (along.size + along.trim - 1) // len(along.matrix) * along.step, shape[along.axis]
+    for first in range(-along.pad, len(along.matrix[0]) - along.pad):
+        index = tile * along.step + first
+        guards = [] if 0 <= first < size and 0 <= first + reach < size else [(index, size)]
+        yield corner.at(replaced(corner.position, along.axis, index), *guards)
+
+
+def _weighted_sum(code: Code, factors: tuple[float, ...], values: Sequence[Vector]) -> Vector:
     """Winograd's points come in pairs ±p. Grouped like this, the rows of a matrix share half of their work."""
     terms = [(column, factor, values[column]) for column, factor in enumerate(factors) if factor]
     halves: tuple[list[tuple[float, Vector]], ...] = [], []
@@ -55,13 +75,12 @@ def _weighted_sum(code: Code, factors: tuple[float, ...], values: list[Vector]) 
     return result or code.number(0)
 
 
-def _is_inaccurate(code: Code, outputs: list[Vector], products: list[Vector], width: int) -> str:
-    """Whether an output is tiny beside the products that it is the difference of, or some of them are not finite.
+def _is_inaccurate(code: Code, outputs: list[Vector], scale: Vector, width: int) -> str:
+    """Whether an output is tiny beside the `scale` of the products that it is the difference of, or that is not finite.
 
     Each product mixes all the inputs of its tile. So where a window sees only zeros, or lies next to a huge value, its
     output would be the neighbours' rounding error. That would open a ReLU that should be shut.
     """
-    scale = reduce(Vector.__add__, (each.apply("fabs") for each in products))
     least = reduce(lambda a, b: code.select(a.compare("olt", b), a, b), (each.apply("fabs") for each in outputs))
     in_one = code.any(least.compare("ult", scale * _LOST_IN_ONE), width)
     in_some, not_in_all = (code.any(least.compare(sign, scale * _LOST_IN_ALL), width) for sign in ("olt", "ogt"))

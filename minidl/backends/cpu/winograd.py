@@ -1,123 +1,198 @@
-"""Winograd's minimal filtering along one axis of a convolution: `m` outputs of `k` taps from `m + k - 1` products.
+"""Winograd's minimal filtering, F(m, k): `m` outputs of `k` taps from `m + k - 1` products.
 
-The other axes slide as usual. That saves about as much as nesting the method would, while the transforms stay
-cheap, the rounding error stays near 1e-6 of the output's scale, and one path serves every rank. An output far
-below that scale is computed again directly: see `transforms`.
+It is nested along up to two axes of a convolution, and the others slide as usual, so one path serves every rank. A long
+kernel is cut into short ones. The rounding error stays within 1e-5 of the output's scale. An output far below that
+scale is computed again directly: see `transforms`.
 """
 
+import itertools
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from minidl.backends.cpu.primitives import Transform
-from minidl.backends.cpu.processor import Processor
+from minidl.backends.cpu.primitives import Along, Transform
+from minidl.backends.cpu.processor import PRIVATE_CACHE, Processor
 from minidl.graph import Blob, Window, primitives as p
-from minidl.graph.index import Index, Nest, replaced
+from minidl.graph.index import ZERO, Index, Nest, replaced
 from minidl.graph.shapes import ceil_div
 from minidl.graph.sizes import in_tiles
 
 # Where the polynomials are evaluated, besides infinity, by the number of products. These gave the least error.
-_POINTS = {4: (0, 1, -1), 6: (0, 0.75, -0.75, 1.5, -1.5), 8: (0, 1, -1, 2, -2, 0.5, -0.5)}
-_POINTS_FOR_TAPS = {3: (4, 6), 4: (6,), 5: (6, 8), 6: (8,), 7: (8,)}
+_POINTS = {
+    4: (0, 1, -1),
+    5: (0, 1, -1, 0.5),
+    6: (0, 0.75, -0.75, 1.5, -1.5),
+    7: (0, 1, -1, 0.5, -0.5, 2),
+    8: (0, 1, -1, 2, -2, 0.5, -0.5),
+}
+_OUTPUTS_FOR_TAPS = {3: (2, 3, 4), 4: (3, 4), 5: (2, 4), 6: (3,), 7: (2,)}
+_PIECE = 4  # taps of a long kernel. It equals the outputs of a tile, so that the pieces share the input's tiles.
+_MOST_POINTS = 36  # of a nested tile: more would cost too many digits
+
+# In multiply-adds of vectors: transforming a vector of a row along one or two axes, and one of a weight, which
+# training also transforms back; fetching one of a weight that does not stay in the cache.
+_OF_A_ROW, _OF_A_WEIGHT, _FETCHING = {1: 10, 2: 12}, 30, 8
+
+
+class Filter(NamedTuple):
+    """F(outputs, taps) along a spatial axis."""
+
+    axis: int
+    outputs: int
+    taps: int
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
 
 
 @dataclass(frozen=True)
 class Winograd:
+    """Of a convolution's input "x", weight "w" and output "y".
+
+    If `mirrored`, tiles cover the input and not the output: the input's gradient is then a convolution of "y" with the
+    reversed weight, whose tiles do not overlap. That takes more tiles if the output is the smaller.
+    """
+
     window: Window
-    axis: int
-    points: int
+    filters: tuple[Filter, ...]
+    mirrored: bool = False
+
+    def tiles(self, each: Filter) -> int:
+        return in_tiles(self._size(each), each.outputs)
+
+    def pieces(self, each: Filter) -> int:
+        return ceil_div(self.window.kernel[each.axis], each.taps)
 
     @property
-    def taps(self) -> int:
-        return self.window.kernel[self.axis]
+    def is_cut(self) -> bool:
+        return any(self.pieces(each) > 1 for each in self.filters)
 
-    @property
-    def outputs(self) -> int:
-        """Of one tile."""
-        return self.points - self.taps + 1
-
-    @property
-    def tiles(self) -> int:
-        return in_tiles(self.window.out[self.axis], self.outputs)
+    def for_gradient(self, role: str, channels: int, in_bands: bool) -> "Winograd":
+        """Where it can, the weight's gradient shares the transform of "y" with the input's."""
+        mirrored = replace(self, mirrored=True)
+        is_nested = len(self.filters) > 1
+        if role == "x":
+            return mirrored if is_nested or in_bands or self.is_cut else self
+        no_larger = all(mirrored.tiles(each) <= self.tiles(each) for each in self.filters)
+        return mirrored if is_nested and no_larger and channels >= 4 and not (in_bands or self.is_cut) else self
 
     def to(self, role: str) -> Transform:
-        """Transforms the input "x", the weight "w" or the output "y"."""
-        matrix = self._matrices["xwy".index(role)]
-        if role == "w":
-            return self._along(self.points, matrix, self.taps)
-        size = in_tiles(self.window.out[self.axis], self.outputs, self.points)
-        return self._along(size, matrix, self.outputs, self.window.pad[self.axis] * (role == "x"))
+        return Transform(tuple(self._to(self._part(role), each) for each in self.filters))
 
     def back(self, role: str) -> Transform:
         """The transpose of `to`."""
-        matrix = self._matrices["xwy".index(role)].T
-        if role != "x":
-            return self._along(self.taps if role == "w" else self.window.out[self.axis], matrix, self.points)
-        # Input tiles overlap, so each tile of the result also gathers from the tiles before it.
-        reach = ceil_div(self.points, self.outputs)
-        matrix = np.hstack(np.split(np.pad(matrix, [(0, reach * self.outputs - self.points), (0, 0)]), reach)[::-1])
-        size, trim = self.window.size[self.axis], self.window.pad[self.axis]
-        return self._along(size, matrix, self.points, pad=(reach - 1) * self.points, trim=trim)
+        return Transform(tuple(self._back(self._part(role), each) for each in self.filters))
 
     def contraction(self, plain: p.Contraction) -> p.Contraction:
         """After the transforms, each point "p" of a tile meets the same point of the weight and no other."""
         assert plain.convolution is not None
-        (o, t), point, roles = (f"{letter}{self.axis}" for letter in "ot"), Index.of("p"), plain.convolution.roles
-        instead = {o: ("p", self.points), t: (o, self.tiles)}
-        positions = (
-            replaced(position, 2 + self.axis, point if role == "w" else Index.of(o) * self.points + point)
-            for role, position in zip(roles, [plain.nest.a, plain.nest.b, plain.nest.out], strict=True)
-        )
-        nest = Nest(tuple(instead.get(loop[0], loop) for loop in plain.nest.loops), *positions)
+        roles, nest = plain.convolution.roles, plain.nest
+        for each in self.filters:
+            o, t, point = (f"{letter}{each.axis}" for letter in "otp")
+            instead = {o: [(point, each.points), (o, self.tiles(each))], t: [(t, self.pieces(each))]}
+            piece = Index.of(t) if self.pieces(each) > 1 else ZERO
+            tile = {"x": Index.of(o) + piece, "w": piece, "y": Index.of(o)}
+            positions = (
+                replaced(position, 2 + each.axis, tile[self._part(role)] * each.points + Index.of(point))
+                for role, position in zip(roles, [nest.a, nest.b, nest.out], strict=True)
+            )
+            nest = Nest(tuple(new for loop in nest.loops for new in instead.get(loop[0], [loop])), *positions)
         return replace(plain, shape=self.to(roles[2]).result(plain.shape), nest=nest)
 
-    def _along(self, size: int, matrix: np.ndarray, step: int, pad: int = 0, trim: int = 0) -> Transform:
-        return Transform(2 + self.axis, size, tuple(map(tuple, matrix.tolist())), step, pad, trim)
+    def _part(self, role: str) -> str:
+        return {"x": "y", "y": "x"}.get(role, role) if self.mirrored else role
 
-    @cached_property
-    def _matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For input, weight and output: Lagrange's polynomials, and the powers of the points."""
-        points = np.array(_POINTS[self.points], float)
-        others = [np.delete(points, each) for each in range(len(points))]
+    def _size(self, each: Filter) -> int:
+        """Of what the tiles cover."""
+        return (self.window.size if self.mirrored else self.window.out)[each.axis]
 
-        def powers(count: int) -> np.ndarray:
-            return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+    def _to(self, part: str, each: Filter) -> Along:
+        matrix, kernel, pad = _matrices(each)[part], self.window.kernel[each.axis], self.window.pad[each.axis]
+        if part == "w" and self.mirrored:
+            return _along(each, self.pieces(each) * each.points, matrix[:, ::-1], -each.taps, each.taps - kernel)
+        if part == "w":
+            return _along(each, self.pieces(each) * each.points, matrix, each.taps)
+        size = in_tiles(self._size(each), each.outputs, each.points)
+        if part == "y":
+            return _along(each, size, matrix, each.outputs)
+        if self.pieces(each) > 1:
+            size += (self.pieces(each) - 1) * each.points
+        return _along(each, size, matrix, each.outputs, kernel - 1 - pad if self.mirrored else pad)
 
-        x = np.vstack([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
-        scale = [*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1]
-        return x, powers(self.taps) / np.array(scale)[:, None], powers(self.outputs)
+    def _back(self, part: str, each: Filter) -> Along:
+        matrix, (_, outputs, _), points = _matrices(each)[part].T, each, each.points
+        if part == "w":
+            return _along(each, self.window.kernel[each.axis], matrix[::-1] if self.mirrored else matrix, points)
+        if part == "y":
+            return _along(each, self._size(each), matrix, points)
+        # Input tiles overlap, so each tile of the result also gathers from the tiles before it.
+        reach = ceil_div(points, outputs)
+        matrix = np.hstack(np.split(np.pad(matrix, [(0, reach * outputs - points), (0, 0)]), reach)[::-1])
+        size, trim = self.window.size[each.axis], self.window.pad[each.axis]
+        return _along(each, size, matrix, points, (reach - 1) * points, trim)
 
 
-def choose(blob: Blob, processor: Processor, uses: float) -> Winograd | None:
-    """The cheapest way, if it clearly beats the plain one. The weight is transformed once for `uses` rows."""
+def _along(each: Filter, size: int, matrix: np.ndarray, step: int, pad: int = 0, trim: int = 0) -> Along:
+    return Along(2 + each.axis, size, tuple(map(tuple, matrix.tolist())), step, pad, trim)
+
+
+@cache
+def _matrices(each: Filter) -> dict[str, np.ndarray]:
+    """Lagrange's polynomials, and the powers of the points."""
+    points = np.array(_POINTS[each.points], float)
+    others = [np.delete(points, at) for at in range(len(points))]
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    x = np.vstack([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
+    scale = [*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1]
+    return {"x": x, "w": powers(each.taps) / np.array(scale)[:, None], "y": powers(each.outputs)}
+
+
+def choose(blob: Blob, processor: Processor, rows: int, training: bool) -> Winograd | None:
+    """The cheapest way for batches of `rows` rows, if it clearly beats the plain one."""
     assert isinstance(blob.primitive, p.Contraction) and blob.primitive.convolution
     convolution, window = blob.primitive.convolution, blob.primitive.convolution.window
-    if (
-        convolution.groups > 1
-        or convolution.filters == 1
-        or any(x.ndim != 2 + window.rank for x in (blob, *blob.inputs))
-    ):
+    in_a_scan = any(x.ndim != 2 + window.rank for x in (blob, *blob.inputs))
+    if convolution.groups > 1 or convolution.filters == 1 or in_a_scan:
         return None
     if blob.origin.part == "forward" and convolution.roles != "xwy":
         return None  # what a layer gives must be checked for lost digits, which only a convolution's output is
-    channels, filters = processor.vectors(convolution.channels), processor.vectors(convolution.filters)
-    if convolution.channels < 4 and window.rank > 1:
-        channels = 0  # the lanes run along a spatial axis then, and the input's transform costs next to nothing
+    filters = processor.vectors(convolution.filters)
 
     def cost(way: Winograd) -> float:
         """In multiply-adds of vectors, for one row."""
-        weights = prod(window.kernel) // way.taps * convolution.channels * filters
-        positions = prod(window.out) // window.out[way.axis] * way.tiles
-        return way.points * (positions * (weights + 10 * (channels + filters)) + 30 * weights / uses)
+        points = prod(each.points for each in way.filters)
+        taps, positions = prod(window.kernel), prod(window.out)
+        for each in way.filters:
+            taps = taps // window.kernel[each.axis] * way.pieces(each)
+            positions = positions // window.out[each.axis] * way.tiles(each)
+        weights = points * taps * convolution.channels * filters
+        is_far = weights * processor.lanes > PRIVATE_CACHE
+        of_weights = weights * (_OF_A_WEIGHT * (training and points > 1) + _FETCHING * is_far) / rows
+        if not way.filters:
+            return 0.85 * positions * weights + of_weights
+        channels = processor.vectors(convolution.channels) * (not along_positions(way, convolution.channels))
+        return positions * (weights + points * _OF_A_ROW[len(way.filters)] * (channels + filters)) + of_weights
 
-    ways = [
-        Winograd(window, axis, points)
-        for axis in range(window.rank)
-        if window.stride[axis] == window.dilation[axis] == 1 and (channels or axis < window.rank - 1)
-        for points in _POINTS_FOR_TAPS.get(window.kernel[axis], ())
+    choices = [
+        [Filter(axis, outputs, taps) for outputs in _OUTPUTS_FOR_TAPS.get(taps, ())]
+        + [Filter(axis, _PIECE, _PIECE)] * (taps > 6)
+        for axis, taps in enumerate(window.kernel)
+        if window.stride[axis] == window.dilation[axis] == 1
     ]
-    best = min(ways, key=cost, default=None)
-    plain = prod(window.out) * prod(window.kernel) * convolution.channels * filters
-    return best if best and cost(best) < 0.85 * plain else None
+    nested = (
+        each for n in range(3) for axes in itertools.combinations(choices, n) for each in itertools.product(*axes)
+    )
+    best = min((Winograd(window, each) for each in nested if prod(f.points for f in each) <= _MOST_POINTS), key=cost)
+    return best if best.filters else None
+
+
+def along_positions(way: Winograd, channels: int) -> bool:
+    """Whether the lanes of the input's transform run along the last axis. It then costs next to nothing."""
+    return channels < 4 and way.filters[-1].axis < way.window.rank - 1

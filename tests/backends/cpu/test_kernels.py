@@ -93,7 +93,7 @@ def test_a_convolution_sees_nothing_beyond_its_window(taps, outlier):
         x[:, start : start + 9] = 0
     x[5, 110:190:17] = outlier
     step = Step({"y": ops.convolve(feed("x", 32, 200), ops.constant(weight), window((200,), taps, pad=taps // 2))})
-    assert winograd.choose(step.outputs["y"], host(), math.inf)
+    assert winograd.choose(step.outputs["y"], host(), 1, False)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(np.float32(x), [(0, 0), (taps // 2,) * 2]), taps, 1)
     found, expected = computed(step.outputs["y"], x), np.einsum("cot,fct->fo", np.float64(windows), weight)
     reach = abs(windows).max(axis=(0, 2))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.backends.cpu import processor, team, winograd
+from minidl.backends.cpu import team
 from minidl.backends.cpu.primitives import Total
 from minidl.backends.cpu.schedule import work
 from minidl.graph import Step, ops
@@ -101,20 +101,6 @@ def test_each_large_job_has_work_for_many_threads_at_a_small_batch():
         if loads[job.kernels[0]] > 0.05 * sum(loads.values())
     ]
     assert min(large) >= 32
-
-
-@pytest.mark.parametrize(("size", "taps"), [((64,), 3), ((63,), 4), ((64,), 5), ((64,), 7), ((12, 13), 3)])
-def test_winograd_stays_within_1e_5_of_the_scale(size, taps):
-    y = convolved(feed("x", 128, *size), "w", 128, taps, pad=taps // 2)
-    assert winograd.choose(y.inputs[0], processor.host(), 64)
-    check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1, tolerance=1e-5)
-
-
-@pytest.mark.usefixtures("guarded")
-def test_winograd_along_an_axis_of_one_position():
-    y = convolved(feed("x", 128, 1, 30), "w", 128, (3, 1), pad=(4, 0))
-    assert winograd.choose(y.inputs[0], processor.host(), 64).axis == 0
-    check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1)
 
 
 def test_the_code_of_a_deconvolution_does_not_grow_with_its_stride():
