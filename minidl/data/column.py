@@ -17,20 +17,28 @@ from minidl.data.names import places
 from minidl.data.parts import (
     RESIDENT_BYTES,
     TEXT,
+    Box,
     Names,
     Part,
     assign,
     cast,
+    extent,
     rows_within,
+    whole,
 )
 from minidl.data.ragged import RAGGED
 from minidl.data.sampler import WINDOW_ROWS
 from minidl.data.scratch import unpack
+from minidl.data.threads import in_parallel
 from minidl.errors import DataError
 
 READ_VALUES = 2**22  # the most that one read takes, unless compressed chunks are taller
 TALLEST_READ_VALUES = 2**26
 GAP_VALUES = 2**14  # reading over a gap this small is cheaper than another read
+TASK_VALUES = 2**18  # what one core reads at a time, where several share the work
+LARGE_ROW = 2**20  # values, from which a pass over all rows takes each in slabs
+SLAB_VALUES = 2**18
+BAND_VALUES = 2**24  # of a row, inflated at once for its slabs
 TEXT_BYTES = 64  # of a short string in Python
 
 
@@ -74,6 +82,7 @@ class Column:
         self.starts = np.cumsum([0] + [part.shape[0] for part in self.parts])
         types = {part.dtype for part in self.parts}
         self.dtype, self.compact_dtype = _dtypes(types, math.prod(self.shape), conversion.wide)
+        self._slab_dtype = np.dtype(np.uint8) if self.compact_dtype.kind == "b" else self.compact_dtype
         if self.free:
             self.compact_dtype = self.dtype
         self.is_whole = all(dtype.kind in "biu" for dtype in types)  # so no value is missing
@@ -146,6 +155,18 @@ class Column:
     def chunk_rows(self) -> int:
         return 1 if self._copy is not None else max(part.chunk_rows for part in self.parts)
 
+    @property
+    def is_compressed(self) -> bool:
+        """Whether reading it is work for all cores."""
+        return self._copy is None and any(part.is_compressed for part in self.parts)
+
+    @property
+    def is_large(self) -> bool:
+        return math.prod(self.shape) > LARGE_ROW
+
+    def sizes_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.tile(np.array(self.shape, np.int64), (len(rows), 1)) if self.sizes is None else self.sizes[rows]
+
     def in_memory(self) -> np.ndarray | None:
         """All rows, if they can be indexed directly."""
         return self.parts[0].in_memory() if self._copy is None and len(self.parts) == 1 else self._copy
@@ -177,34 +198,94 @@ class Column:
         """The given rows, in any order. Setting `stop` cancels a long read."""
         out = self.empty(len(rows)) if out is None else out
         if (array := self.in_memory()) is not None:
-            return self._finished(gather(array, rows, out))
-        if not (rows[1:] > rows[:-1]).all():
+            gather(array, rows, out)
+        elif (rows[1:] > rows[:-1]).all():
+            self._read_ascending(rows, out, stop)
+        else:
             distinct, inverse = np.unique(rows, return_inverse=True)
             return gather(self.take(distinct, self.empty(len(distinct), compact=True), stop), inverse, out)
-        bounds = np.searchsorted(rows, self.starts)
-        for index in np.flatnonzero(np.diff(bounds)):
-            part, these = self.parts[index], slice(bounds[index], bounds[index + 1])
-            local, target = rows[these] - self.starts[index], out[these]
-            with part.reader() as read:
-                for run in _runs(local, part.chunk_rows, self.stored[index].row_values):
-                    if stop is not None and stop.is_set():
-                        raise CancelledError
-                    first, count = int(local[run.start]), int(local[run.stop - 1] - local[run.start]) + 1
-                    if count == run.stop - run.start:
-                        read(first, target[run])
-                    else:
-                        span = self.empty(count, compact=True)
-                        read(first, span)
-                        target[run] = span[local[run] - first]
+        if self.free:
+            out[...] = ragged.of(cast(row, self.dtype) for row in out["row"])
         return self._finished(out)
 
+    def _read_ascending(self, rows: np.ndarray, out: np.ndarray, stop: threading.Event | None) -> None:
+        bounds, tasks = np.searchsorted(rows, self.starts).tolist(), []
+        for index in np.flatnonzero(np.diff(bounds)).tolist():
+            part, these = self.parts[index], slice(bounds[index], bounds[index + 1])
+            local, target = rows[these] - self.starts[index], out[these]
+            pieces = _pieces(local, part.chunk_rows, self.size) if part.is_direct else [slice(None)]
+            tasks += [(index, local[each], target[each]) for each in pieces]
+        most = len(rows) * self.size // (TASK_VALUES if self.is_compressed else 4 * TASK_VALUES)
+        in_parallel(lambda task: self._read(*task, stop), tasks, most * all(part.is_direct for part in self.parts))
+
+    def take_boxes(self, rows: np.ndarray, boxes: Sequence[Box], out: Any) -> None:
+        """Fill each array in `out` with a box of a row."""
+        if (array := self.in_memory()) is not None:
+            stored = ragged.rows_of(array)
+            for row, box, room in zip(rows.tolist(), boxes, out, strict=True):
+                assign(room, stored[row][box])
+        else:
+            owners = np.searchsorted(self.starts, rows, side="right") - 1
+            for index in np.unique(owners).tolist():
+                with self.parts[index].reader() as read:
+                    for each in np.flatnonzero(owners == index).tolist():
+                        read(int(rows[each] - self.starts[index]), out[each][None], boxes[each])
+        for room in out if self.conversion.blank_is_missing else ():
+            self._finished(room)
+
+    def slabs(self, row: int, axes: Sequence[int]) -> Iterator[np.ndarray]:
+        """A row in pieces of bounded size, whole along all but `axes`, and in C order along those.
+
+        Small integers stay small.
+        """
+        rows = np.array([row])
+        most = BAND_VALUES if self.is_compressed or self.parts[0].chunks else SLAB_VALUES
+        for band in _slabs(self.sizes_of(rows)[0].tolist(), axes, most):
+            self.take_boxes(rows, [band], [values := np.empty(extent(band), self._slab_dtype)])
+            yield from (values[box] for box in _slabs(values.shape, axes, SLAB_VALUES))
+
+    def _read(self, index: int, rows: np.ndarray, out: np.ndarray, stop: threading.Event | None) -> None:
+        """Ascending rows of one part."""
+        part = self.parts[index]
+        if stop is not None and stop.is_set():
+            raise CancelledError
+        if 4 * np.count_nonzero(np.diff(rows) > 1) >= len(rows) and part.read_apart(rows, out):
+            return
+        with part.reader() as read:
+            for run in _runs(rows, part.chunk_rows, self.stored[index].row_values):
+                if stop is not None and stop.is_set():
+                    raise CancelledError
+                first, count = int(rows[run.start]), int(rows[run.stop - 1] - rows[run.start]) + 1
+                if count == run.stop - run.start:
+                    read(first, out[run])
+                else:
+                    span = self.empty(count, compact=True)
+                    read(first, span)
+                    out[run] = span[rows[run] - first]
+
     def _finished(self, values: np.ndarray) -> np.ndarray:
-        if self.free:
-            values[...] = ragged.of(cast(row, self.dtype) for row in values["row"])
         if self.conversion.blank_is_missing:
-            for each in values["row"] if self.free else [values]:
+            for each in values["row"] if values.dtype == RAGGED else [values]:
                 each[each == ""] = None
         return values
+
+
+def _pieces(rows: np.ndarray, chunk_rows: int, row_values: int) -> list[slice]:
+    """Cut ascending rows into tasks, of which no two share a chunk."""
+    firsts = rows[:: rows_within(TASK_VALUES, row_values)] // chunk_rows * chunk_rows
+    cuts = np.unique(np.searchsorted(rows, firsts)).tolist()
+    return list(itertools.starmap(slice, itertools.pairwise([*cuts, len(rows)])))
+
+
+def _slabs(shape: Sequence[int], axes: Sequence[int], most: int) -> Iterator[Box]:
+    """Boxes of about `most` values. Their heights are powers of two, as those of chunks tend to be."""
+    ranges, size = [[each] for each in whole(shape)], math.prod(shape)
+    for axis in axes:
+        if size > most:
+            height = 1 << rows_within(most, size // shape[axis]).bit_length() - 1
+            ranges[axis] = [slice(at, min(at + height, shape[axis])) for at in range(0, shape[axis], height)]
+            size = size // shape[axis] * height
+    return itertools.product(*ranges)
 
 
 def _runs(rows: np.ndarray, chunk_rows: int, row_values: int) -> Iterator[slice]:

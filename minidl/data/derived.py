@@ -8,24 +8,33 @@ import numpy as np
 
 from minidl.data import ragged
 from minidl.data.netcdf import Coding
-from minidl.data.parts import Part, Read, assign
+from minidl.data.parts import TEXT, Box, Part, Read, assign
 
 
 class DerivedPart(Part):
-    """`derive(values, start)` gives the rows, from those of `source`."""
+    """`derive(values, start)` gives the rows, from those of `source`; and a box of them, unless it `moves` values."""
+
+    moves = False
 
     def __init__(
         self, source: Part, shape: tuple[int, ...], dtype: np.dtype, derive: Callable[[np.ndarray, int], np.ndarray]
     ) -> None:
         super().__init__(source.name, shape, dtype)
         self.source, self._derive, self.chunks = source, derive, (source.chunk_rows,)
+        self.is_direct, self.is_compressed = source.is_direct, source.is_compressed
         self.sizes = None if source.padded else source.sizes
 
     @contextmanager
     def reader(self) -> Iterator[Read]:
-        def read(start: int, out: np.ndarray) -> None:
-            read_source(start, values := self.source.empty(len(out)))
+        def read(start: int, out: np.ndarray, box: Box = ()) -> None:
+            if box and not self.moves:
+                stored = self.source.dtype if self.source.dtype.kind in "biuf" else TEXT
+                read_source(start, values := np.empty(out.shape, stored), box)
+            else:
+                read_source(start, values := self.source.empty(len(out)))
             values = self._derive(values, start)
+            if box and self.moves:
+                values = values.reshape(self.shape[1:])[box]
             assign(out, values if values.dtype == ragged.RAGGED else values.reshape(out.shape))
 
         with self.source.reader() as read_source:
@@ -50,7 +59,9 @@ def picked(source: Part, count: int, places: list[int]) -> Part:
     rows, *row = source.shape
     if len(places) != count:
         row = [len(places), *row[1:]] if count == row[0] else [len(places)]
-    return DerivedPart(source, (rows, *row), source.dtype, lambda x, _: x.reshape(len(x), count, -1)[:, places])
+    part = DerivedPart(source, (rows, *row), source.dtype, lambda x, _: x.reshape(len(x), count, -1)[:, places])
+    part.moves = True
+    return part
 
 
 class CutPart(DerivedPart):

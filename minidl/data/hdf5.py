@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ import h5py
 import numpy as np
 
 from minidl.data import foreign, ragged
-from minidl.data.hdf5_rows import GroupOfRows, VariableLength, holds_rows
+from minidl.data.hdf5_rows import GroupOfRows, VariableLength, holds_rows, read_box
 from minidl.data.holes import source_files, unwritten_rows, unwritten_within
+from minidl.data.layouts import PAGE_BYTES, Chunked, Contiguous, layout_of
 from minidl.data.names import as_names
 from minidl.data.netcdf import Coding, coding_of
 from minidl.data.opening import load_filters, opened, reading
-from minidl.data.parts import Part, Read, assign, read_raw
+from minidl.data.parts import Box, Part, Read, assign, extent, whole
 from minidl.data.stamps import changed_error, same_file, stamps, unchanged
 from minidl.errors import DataError, did_you_mean
 from minidl.text import brief, shown
@@ -84,26 +86,20 @@ class DatasetPart(Part):
     def reader(self) -> Iterator[Read]:
         yield self._reader_of(still_open(self.name, self.dataset))
 
-    def _reader_of(self, dataset: h5py.Dataset) -> Read:
-        """By h5py's low level, since its slices fail on some types."""
+    def _reader_of(self, source: Any, layout: Contiguous | Chunked | None = None) -> Read:
+        """`source` is the dataset or group; or, for what has a layout, the plain file."""
         if rows := self._rows:
-            return lambda start, out: assign(out, ragged.of(rows.read(dataset, start, len(out))))
-        item, memory_type = _element(self.name, dataset.id.get_type(), self.fields)
+            return lambda start, out, box=(): assign(out, ragged.of(rows.read(source, start, len(out), box)))
+        if layout:
+            fill = partial(layout.read, source)
+        else:
+            fill = partial(read_box, source.id, *_element(self.name, source.id.get_type(), self.fields))
 
-        def read(start: int, out: np.ndarray) -> None:
-            rows, whole = slice(start, start + len(out)), self.reverse and bool(item.shape)
-            corner, shape, axis = [0] * dataset.ndim, list(self.stored_shape[: dataset.ndim]), -self.reverse
-            if not whole:  # HDF5 cannot select within an element
-                corner[axis], shape[axis] = start, len(out)
-            direct = out.dtype == self.dtype and self.dtype.kind != "O" and not self.reverse
-            stored = out if direct else np.empty((*shape, *item.shape), self.dtype)
-            with reading(f"{self.name}, rows {start} to {rows.stop - 1},"):
-                space = dataset.id.get_space()
-                space.select_hyperslab(tuple(corner), tuple(shape))
-                dataset.id.read(h5py.h5s.create_simple(tuple(shape)), space, stored, memory_type)
-            if not direct:
-                values = stored.T if self.reverse else stored
-                assign(out, (values[rows] if whole else values).reshape(out.shape))
+        def read(start: int, out: np.ndarray, box: Box = ()) -> None:
+            region = (slice(start, start + len(out)), *(box or whole(self.shape[1:])))
+            out = out.reshape(extent(region))
+            with reading(f"{self.name}, rows {start} to {start + len(out) - 1},"):
+                fill(*(region[::-1], out.T) if self.reverse else (region, out))
 
         return read
 
@@ -123,7 +119,7 @@ class DatasetPart(Part):
 
 
 class FilePart(DatasetPart):
-    """A dataset in a file that is opened for each read. A plain one is read without HDF5, by its offset."""
+    """A dataset in a file that is opened for each read. One with a layout is read without HDF5."""
 
     def __init__(self, path: Path, file: h5py.File, inner: str, reverse: bool, sizes: str | None = None) -> None:
         dataset, fields = _find(file, path, inner)
@@ -141,11 +137,12 @@ class FilePart(DatasetPart):
         self.origin = ((status := path.stat()).st_dev, status.st_ino, dataset.name, *fields)
         if file.mode == "r" and not file.swmr_mode:  # or a writer is at work, and the disk may be behind
             self.identity = (*self.stamps, inner)
-        plain = (
-            self.identity and not self._rows and len(self.files) == 1 and not self.holes[0] and self.dtype.kind in "iuf"
-        )
-        plain = plain and dataset.id.get_type() == h5py.h5t.py_create(self.dtype)
-        self.offset = dataset.id.get_offset() if plain else None
+        self.layout = None
+        if self.identity and len(self.files) == 1 and not fields:
+            self.layout = None if self._rows else layout_of(dataset.id)
+            layouts = self._rows.layouts if self._rows else [self.layout]
+            self.is_direct = all(layouts)
+            self.is_compressed = self.is_direct and any(isinstance(each, Chunked) and each.deflated for each in layouts)
 
     def current(self) -> Part:
         """A file may be corrected or moved into place again, but must keep its shape."""
@@ -167,17 +164,30 @@ class FilePart(DatasetPart):
 
     @contextmanager
     def reader(self) -> Iterator[Read]:
+        with self._opened() as source:
+            yield self._reader_of(source, self.layout)
+
+    def read_apart(self, rows: np.ndarray, out: np.ndarray) -> bool:
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if not isinstance(self.layout, Contiguous) or self.reverse or 2 * size < PAGE_BYTES:
+            return False
+        with self._opened() as file:
+            self.layout.read_spans(file, (self.layout.offset + rows * size).tolist(), out)
+        return True
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
         self.refuse_change()
         try:
-            if (offset := self.offset) is not None and (not self.reverse or math.prod(self.shape[1:]) == 1):
+            if self.is_direct:
                 with reading(self.name), self.path.open("rb", buffering=0) as plain:
-                    yield lambda start, out: read_raw(self, plain, offset, start, out)
+                    yield plain
             else:
                 with opened(self.path) as file:
                     dataset = _find(file, self.path, self.inner)[0]
                     if not self._rows:
                         load_filters(self.name, dataset)  # this may be another process than the one that built the part
-                    yield self._reader_of(dataset)
+                    yield dataset
         finally:
             self.refuse_change()
 

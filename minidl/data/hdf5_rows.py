@@ -1,6 +1,7 @@
 """The two ways in which HDF5 holds rows of different sizes: a variable-length dataset, and a group of datasets."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from minidl.data import foreign
 from minidl.data.holes import source_files, unwritten_rows
+from minidl.data.layouts import Layout, layout_of
 from minidl.data.netcdf import Coding, coding_of
 from minidl.data.opening import load_filters
-from minidl.data.parts import common_type, sizes_table
+from minidl.data.parts import Box, assign, common_type, extent, sizes_table, whole
 from minidl.errors import DataError
 
 SCANNED_VALUES = 2**22
@@ -23,10 +25,23 @@ def holds_rows(item: Any) -> bool:
     return isinstance(item, h5py.Dataset) and bool(item.shape) and item.id.get_type().get_class() == h5py.h5t.VLEN
 
 
+def read_box(item: h5py.h5d.DatasetID, dtype: np.dtype, memory_type: Any, box: Box, out: np.ndarray) -> None:
+    """By h5py's low level, since its slices fail on some types. An element may be an array, which is read whole."""
+    outer, inner = box[: item.rank], box[item.rank :]
+    is_plain = out.dtype == dtype and dtype.kind != "O" and out.flags.c_contiguous
+    stored = out if is_plain else np.empty(extent(outer), dtype)
+    space = item.get_space()
+    space.select_hyperslab(tuple(each.start for each in outer), extent(outer))
+    item.read(h5py.h5s.create_simple(extent(outer)), space, stored, memory_type)
+    if stored is not out:
+        assign(out, stored[..., *inner])
+
+
 class VariableLength:
     """The lengths make a row's last axis: a dataset of shape `(rows, channels)` gives rows of `(channels, length)`."""
 
     members = None
+    layouts: Sequence[Layout | None] = [None]
 
     def __init__(self, name: str, dataset: h5py.Dataset) -> None:
         self.name, self.dtype = name, np.dtype(h5py.check_vlen_dtype(dataset.dtype)).base
@@ -40,7 +55,7 @@ class VariableLength:
             count = max(1, min(4 * count, count * SCANNED_VALUES // (1 + sum(row.size for row in rows))))
         self.sizes = sizes_table(shapes, name)
 
-    def read(self, dataset: h5py.Dataset, start: int, count: int) -> list[np.ndarray]:
+    def read(self, dataset: h5py.Dataset, start: int, count: int, box: Box = ()) -> list[np.ndarray]:
         load_filters(self.name, dataset)
         rows = []
         for number, entry in enumerate(dataset[start : start + count], start):
@@ -49,7 +64,7 @@ class VariableLength:
                     raise DataError(f"{self.name}, row {number} has channels of different lengths: {sorted(lengths)}.")
                 entry = np.stack(list(entry.flat)).reshape(*entry.shape, *entry.flat[0].shape)
             rows.append(entry if self.dtype.isnative else entry.view(self.dtype))  # h5py leaves the bytes as stored
-        return rows
+        return [row[box] for row in rows]
 
 
 class GroupOfRows:
@@ -60,6 +75,7 @@ class GroupOfRows:
         self.members: list[str] = []
         self.files: list[Path] = [Path(group.file.filename).absolute()]
         self.codings: list[Coding | None] = []
+        self.layouts: list[Layout | None] = []
         self._filtered: set[str] = set()
         shapes, types = [], dict[np.dtype, str]()
         for member in sorted(group, key=_natural):
@@ -84,16 +100,26 @@ class GroupOfRows:
             shapes.append((item.shape or ())[:: -1 if reverse else 1])
             self.members.append(member)
             self.codings.append(coding)
+            self.layouts.append(layout_of(item))
         hint = " In a group, each dataset counts as a row. To read just one of them, name it in datasets=."
         self.sizes, self.dtype = sizes_table(shapes, name, hint), common_type(types)
 
-    def read(self, group: h5py.Group, start: int, count: int) -> list[np.ndarray]:
+    def read(self, source: Any, start: int, count: int, box: Box = ()) -> list[np.ndarray]:
+        """`source` is the group; or, if all its members have layouts, the plain file."""
         rows = []
-        for member in self.members[start : start + count]:
-            item = h5py.h5d.open(group.id, member.encode())
-            if member in self._filtered:
-                load_filters(self.name, h5py.Dataset(item))
-            item.read(h5py.h5s.ALL, h5py.h5s.ALL, row := np.empty(item.shape, item.dtype))
+        for number, member in enumerate(self.members[start : start + count], start):
+            region = (box or whole(self.sizes[number].tolist()))[:: -1 if self.reverse else 1]
+            if not isinstance(source, h5py.Group) and (layout := self.layouts[number]):
+                layout.read(source, region, row := np.empty(extent(region), layout.dtype))
+            else:
+                item = h5py.h5d.open(source.id, member.encode())
+                if member in self._filtered:
+                    load_filters(self.name, h5py.Dataset(item))
+                row = np.empty(extent(region), item.dtype)
+                if box:
+                    read_box(item, item.dtype, None, region, row)
+                else:
+                    item.read(h5py.h5s.ALL, h5py.h5s.ALL, row)
             rows.append(row.T if self.reverse else row)
         return rows
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,7 @@ def opened(path: Path, error: type[MinidlError] = DataError) -> Iterator[h5py.Fi
 def reading(what: str, error: type[MinidlError] = DataError) -> Iterator[None]:
     try:
         yield
-    except HDF5_ERRORS as fault:
+    except (*HDF5_ERRORS, zlib.error) as fault:
         if isinstance(fault, MinidlError):
             raise
         raise error(f"{what} cannot be read, so the file may be truncated or damaged: {fault}") from fault

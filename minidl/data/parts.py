@@ -3,14 +3,13 @@
 import math
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from minidl import system
 from minidl.data import ragged
 from minidl.data.netcdf import Coding
 from minidl.data.ragged import RAGGED
@@ -20,8 +19,13 @@ from minidl.errors import DataError
 RESIDENT_BYTES = 2**28  # a column up to this size may stay in memory whole
 TEXT = np.dtype(object)  # strings, and None where one is missing
 
-Read = Callable[[int, np.ndarray], None]  # fills an array with the rows from a given one on
+Box = tuple[slice, ...]  # a start and a stop for each axis
 Names = tuple[str, ...]  # a table's columns: one for each entry along axis 1, or for each value of a row
+
+
+class Read(Protocol):
+    def __call__(self, start: int, out: np.ndarray, box: Box = (), /) -> None:
+        """Fill `out` with the rows from `start` on; or with just that `box` of the one row."""
 
 
 class Part(ABC):
@@ -43,6 +47,9 @@ class Part(ABC):
     files: Sequence[Path] = ()
     identity: object = None  # stands for the values while they stay the same; None if they may change unnoticed
     origin: object = None  # equal for two parts that draw on the same data
+    is_direct = False  # whether it is read without HDF5, so that several cores are quicker than one
+    is_compressed = False
+    is_thread_safe = True
     origin_row = 0  # the row of that data at which this part starts
 
     def __init__(self, name: str, stored_shape: tuple[int, ...] | None, dtype: np.dtype, reverse: bool = False) -> None:
@@ -120,6 +127,10 @@ class Part(ABC):
             read(start, values := self.empty(stop - start))
         return values
 
+    def read_apart(self, rows: np.ndarray, out: np.ndarray) -> bool:
+        """Read these rows and none between them, if that is cheap. Says whether it did."""
+        return False
+
     def in_memory(self) -> np.ndarray | None:
         """The rows, if they can be indexed directly."""
         return None
@@ -137,7 +148,7 @@ class ArrayPart(Part):
 
     def __init__(self, name: str, array: Any) -> None:
         super().__init__(name, array.shape and tuple(array.shape), array.dtype)
-        self.array, self.origin = array, id(array)
+        self.array, self.origin, self.is_thread_safe = array, id(array), isinstance(array, np.ndarray)
         if isinstance(array, np.ndarray) and array.strides[0] > 0:  # slices of one array lie on one grid of addresses
             self.origin_row, offset = divmod(array.ctypes.data, array.strides[0])
             self.origin = (offset, array.strides[0])
@@ -151,9 +162,13 @@ class ArrayPart(Part):
     def reader(self) -> Iterator[Read]:
         yield self._read
 
-    def _read(self, start: int, out: np.ndarray) -> None:
+    def _read(self, start: int, out: np.ndarray, box: Box = ()) -> None:
         rows = slice(start, start + len(out))
-        values = unmasked(self.array[..., rows]).T if self.reverse else unmasked(self.array[rows])
+        values = (
+            unmasked(self.array[..., *box[::-1], rows]).T
+            if self.reverse
+            else unmasked(self.array[(rows, *box) if box else rows])
+        )
         assign(out, values.reshape(out.shape))
 
 
@@ -165,8 +180,8 @@ class ListPart(ArrayPart):
         dtype = common_type({row.dtype: f"{name}, row {number}" for number, row in reversed(list(enumerate(rows)))})
         Part.__init__(self, name, (len(rows), *self.sizes.max(axis=0).tolist()), dtype)
 
-    def _read(self, start: int, out: np.ndarray) -> None:
-        assign(out, self.array[start : start + len(out)])
+    def _read(self, start: int, out: np.ndarray, box: Box = ()) -> None:
+        assign(out, self.array["row"][start][box][None] if box else self.array[start : start + len(out)])
 
 
 class MapPart(ArrayPart):
@@ -201,9 +216,9 @@ class MapPart(ArrayPart):
     def in_memory(self) -> np.ndarray | None:
         return None if self.identity or self._drops_pages() else super().in_memory()
 
-    def _read(self, start: int, out: np.ndarray) -> None:
+    def _read(self, start: int, out: np.ndarray, box: Box = ()) -> None:
         self.refuse_change()  # first, since reading past the end of a shortened file kills the process
-        super()._read(start, out)
+        super()._read(start, out, box)
         self.refuse_change()
         if self._drops_pages():
             self.whole.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
@@ -285,17 +300,12 @@ def _as_text(value: object) -> str | None:
     return value.decode(errors="replace") if isinstance(value, bytes) else None if is_missing(value) else str(value)
 
 
-def read_raw(part: Part, file: IO[bytes], offset: int, start: int, out: np.ndarray) -> None:
-    """Fill `out` with the rows from `start` on, of a part stored in C order at `offset`, without the GIL."""
-    stored = out if out.dtype == part.dtype else np.empty(out.shape, part.dtype)
-    room = stored.reshape(-1).view(np.uint8).data
-    offset += start * math.prod(part.shape[1:]) * part.dtype.itemsize
-    while room:
-        if not (count := system.read_at(file, room, offset)):
-            raise DataError(f"{part.name} ends before row {start + len(out) - 1}: the file has been cut short.")
-        room, offset = room[count:], offset + count
-    if stored is not out:
-        assign(out, stored)
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(each.stop - each.start for each in box)
 
 
 def rows_within(values: int, row_values: int) -> int:

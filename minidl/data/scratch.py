@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from minidl.data.parts import TEXT, Part, Read, read_raw, rows_within
+from minidl.data.layouts import Contiguous
+from minidl.data.parts import TEXT, Box, Part, Read, extent, rows_within, whole
 from minidl.errors import DataError
 from minidl.text import say
 
@@ -27,9 +28,11 @@ class Scratch:
 class UnpackedPart(Part):
     """A copy of `source` at the end of `scratch`."""
 
+    is_direct = True
+
     def __init__(self, source: Part, scratch: Scratch, dtype: np.dtype, most_rows: int) -> None:
         super().__init__(source.name, source.shape, dtype)
-        self.scratch, self.offset = scratch, scratch.file.tell()
+        self.scratch, self.layout = scratch, Contiguous(scratch.file.tell(), source.shape, dtype)
         rows, row_shape = source.shape[0], source.shape[1:]
         height = source.chunk_rows * max(1, rows_within(BAND_VALUES, source.row_values) // source.chunk_rows)
         band = np.empty((min(height, most_rows, rows), *row_shape), dtype)
@@ -41,7 +44,11 @@ class UnpackedPart(Part):
 
     @contextmanager
     def reader(self) -> Iterator[Read]:
-        yield lambda start, out: read_raw(self, self.scratch.file, self.offset, start, out)
+        def read(start: int, out: np.ndarray, box: Box = ()) -> None:
+            region = (slice(start, start + len(out)), *(box or whole(self.shape[1:])))
+            self.layout.read(self.scratch.file, region, out.reshape(extent(region)))
+
+        yield read
 
 
 def unpack(parts: Sequence[Part], tallest: int, dtype: np.dtype, most_rows: int) -> list[Part]:
