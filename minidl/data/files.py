@@ -65,7 +65,7 @@ def _matches(name: str) -> list[Path]:
     if _is_file(name):
         return [Path(name)]
     if os.path.isdir(name):  # noqa: PTH112
-        pattern = str(Path(name, "*.h5"))
+        pattern = Path(name, "*.h5").as_posix()
         raise DataError(
             f"{shown(name)} is a folder. To read the HDF5 files in it, give a glob such as {pattern!r}. If it holds "
             'images or sound, pack it first: md.pack(folder, "data.h5").'

@@ -119,5 +119,5 @@ def _locate(file_name: str, parent: Path) -> Path | None:
     given = Path(file_name)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(parent.parent)).split(os.pathsep)
     folders = [*map(Path, filter(None, prefixes)), parent.parent, Path.cwd(), parent.resolve().parent]
-    candidates = [Path(folder, given.name if given.is_absolute() else given) for folder in folders]
-    return next(filter(Path.is_file, [given, *candidates] if given.is_absolute() else candidates), None)
+    candidates = [Path(folder, given.name if given.root else given) for folder in folders]
+    return next(filter(Path.is_file, [given, *candidates] if given.root else candidates), None)

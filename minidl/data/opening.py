@@ -53,7 +53,7 @@ def _open(path: Path) -> h5py.File:
 
 
 def _cause(path: Path, fault: OSError) -> str | None:
-    if isinstance(fault, BlockingIOError):
+    if isinstance(fault, BlockingIOError) or "GetLastError() = 33" in str(fault):  # Windows' ERROR_LOCK_VIOLATION
         return (
             "is locked: another process has it open for writing, or another library in this one has. Close it there. "
             "If nothing is being written to it, set HDF5_USE_FILE_LOCKING=FALSE before Python starts"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from minidl import system
 from minidl.errors import DataError
 
 
@@ -47,7 +48,7 @@ def changed_error(name: str) -> DataError:
 
 def _stamp(path: Path) -> Stamp | None:
     try:
-        s = path.stat()
+        changed = system.time_of_change(path, s := path.stat())
     except OSError:
         return None
-    return Stamp(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns, (s.st_mode, s.st_uid, s.st_gid, s.st_nlink))
+    return Stamp(s.st_ino, s.st_size, s.st_mtime_ns, changed, (s.st_mode, s.st_uid, s.st_gid, s.st_nlink))

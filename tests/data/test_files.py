@@ -42,7 +42,7 @@ def rows_of(source):
     ],
 )
 def test_lists_as_people_write_them(folder, monkeypatch, text):
-    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(folder))
     (folder / "list.txt").write_bytes(text.replace("FOLDER", str(folder)).encode())
     assert rows_of(folder / "list.txt") == list(range(7))
 
@@ -65,7 +65,7 @@ def test_a_listed_path_that_could_be_two_files(folder, tmp_path, monkeypatch):
 
 
 def test_each_kind_of_source(folder, monkeypatch):
-    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(folder))
     assert rows_of(folder / FIRST) == rows_of(f"~/{FIRST}") == rows_of("set/*.h5") == [0, 1, 2, 3]
     assert rows_of([f"set/{SECOND}", folder / FIRST]) == rows_of("~/**/*.h*5") == [4, 5, 6, 0, 1, 2, 3]
     assert rows_of(write(folder / "run[1].txt", *numbered(2))) == [0, 1]
