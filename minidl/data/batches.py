@@ -1,55 +1,57 @@
 """Training batches: the dataset's rows in the sampler's order, with a good row in place of each that is skipped."""
 
 import itertools
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from minidl.data import ragged, selection
+from minidl.data import ragged
 from minidl.data.column import gather
 from minidl.data.dataset import Dataset
 from minidl.data.digests import Digests
+from minidl.data.foreground import Foreground
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import Sampler
-from minidl.errors import BackendError, DataError
+from minidl.data.windows import Window
+from minidl.errors import DataError
 from minidl.graph.shapes import row_size
 
 BUNDLE_STEPS = 256
-MOST_ATTEMPTS = 100  # at a batch, since a transform may spoil whatever rows it gets
+MOST_ATTEMPTS = 100  # at a batch, since a transform may spoil whatever rows it gets; and at finding a good patch
 
 
 @dataclass
 class Bundle:
-    """Batches in a row, as (steps, rows, ...), for rows of `shapes`, and how many rows each of them skipped."""
+    """Batches in a row, as (steps, rows, ...), for rows of `shapes`.
+
+    `numbers` are the rows' places in the source. `replaced` says which of them stand in for a bad one, and `fault`
+    what was wrong with the first.
+    """
 
     arrays: Arrays
     shapes: ragged.Shapes
-    skipped: np.ndarray
+    numbers: np.ndarray
+    replaced: np.ndarray
+    fault: str | None = None
 
+    def __len__(self) -> int:
+        return len(self.replaced)
 
-@dataclass
-class Window:
-    """Rows `members` of the source, used in `order` from position `start` on. `held` has the tops read from files."""
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Bundle":
+        arrays = {name: change(values) for name, values in self.arrays.items()}
+        return Bundle(arrays, self.shapes, change(self.numbers), change(self.replaced), self.fault)
 
-    number: int
-    start: int
-    members: np.ndarray
-    order: np.ndarray
-    held: Arrays
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.order)
+    def part(self, rows: slice) -> "Bundle":
+        return self.mapped(lambda values: np.ascontiguousarray(values[:, rows]))
 
 
 class Batches:
-    """Makes the `part` of any batch. While it draws on one window, a second thread reads the next.
+    """Makes any batch, in any thread. One whose rows all fit the `usual` shapes is padded only to those.
 
-    A batch whose rows all fit the `usual` shapes is padded only to those.
+    It makes just the rows in `part`, unless batches `are_whole`: they are transformed or sorted as one, so that each
+    row meets the same random numbers whatever the part.
     """
 
     def __init__(
@@ -57,75 +59,85 @@ class Batches:
         dataset: Dataset,
         sampler: Sampler,
         digests: Digests | None,
+        foreground: Foreground | None,
         part: slice,
         bundle_values: int,
         usual: ragged.Shapes,
     ) -> None:
-        self.dataset, self.sampler, self.digests, self.stop = dataset, sampler, digests, threading.Event()
-        self.first_skipped: str | None = None
-        self.usual = usual
-        self.rows = sampler.arranged(dataset.selected)
-        # Whole batches are transformed and sorted, so that each row meets the same random numbers whatever the part.
-        self.varies = ragged.varies(dataset.shapes)
-        gathered, self.kept = (slice(None), part) if dataset.transform or self.varies else (part, slice(None))
-        self.gathered = np.arange(dataset.batch_size)[gathered]
+        self.dataset, self.sampler, self.digests, self.foreground = dataset, sampler, digests, foreground
+        self.usual, self.varies = usual, ragged.varies(dataset.shapes)
+        self.are_whole = bool(dataset.transform or self.varies)
+        self.rows = np.arange(dataset.batch_size)[slice(None) if self.are_whole else part]
         row_values = max(dataset.row_values, sum(map(row_size, usual.values())))
-        self.most_steps = max(1, min(BUNDLE_STEPS, bundle_values // (max(1, len(self.gathered)) * row_values)))
-        self.held_tops = [
-            top for top, column in dataset.columns.items() if sampler.fits_in_memory and column.in_memory() is None
-        ]
-        self.loader = ThreadPoolExecutor(1, thread_name_prefix="minidl-windows")
-        self.window: Window | None = None
-        self.next_window: Future[Window] | None = None
+        self.most_steps = max(1, min(BUNDLE_STEPS, bundle_values // (max(1, len(self.rows)) * row_values)))
 
     def buffers(self) -> Arrays:
-        return {top: column.empty(self.most_steps * len(self.gathered)) for top, column in self.dataset.columns.items()}
+        return self.dataset.empty(self.most_steps * len(self.rows))
 
-    def close(self) -> None:
-        self.loader.shutdown()
-        self.window = self.next_window = None
+    def make(self, windows: Sequence[Window], iteration: int, steps: int, buffers: Arrays) -> Iterator[Bundle]:
+        """These batches, whose rows lie in `windows`. All that come before an error are given."""
+        dataset, rows = self.dataset, len(self.rows)
+        positions = (iteration + np.arange(steps))[:, None] * dataset.batch_size + self.rows
+        if self.are_whole:
+            yield from self._one_by_one(windows, positions, buffers, iteration)
+        elif not rows:
+            yield Bundle(dataset.zeros(steps, 0), self.usual, positions, np.zeros((steps, 0), bool))
+        else:
+            try:
+                found = self._good_rows(windows, positions.ravel(), buffers, iteration)
+            except Exception:
+                if steps == 1:
+                    raise
+                for step in range(steps):
+                    yield from self.make(windows, iteration + step, 1, dataset.empty(rows))
+            else:
+                yield found.mapped(lambda values: values.reshape(steps, rows, *values.shape[1:]))
 
-    def make(self, iteration: int, steps: int, buffers: Arrays) -> Bundle:
-        """At most `steps` batches."""
-        dataset, rows = self.dataset, len(self.gathered)
-        if not rows:
-            return Bundle(dataset.zeros(steps, 0), self.usual, np.zeros(steps))
-        positions = (iteration + np.arange(steps))[:, None] * dataset.batch_size + self.gathered
-        if not (dataset.transform or self.varies):  # so all batches can be made at once
-            arrays, replaced = self._good_rows(positions.ravel(), buffers, iteration)
-            arrays = {top: values.reshape(steps, rows, *values.shape[1:]) for top, values in arrays.items()}
-            return Bundle(arrays, self.usual, replaced.reshape(steps, rows).sum(axis=1))
-        kept, skipped = len(self.gathered[self.kept]), []
+    def _one_by_one(
+        self, windows: Sequence[Window], positions: np.ndarray, buffers: Arrays, iteration: int
+    ) -> Iterator[Bundle]:
+        """Each run of batches with the same shapes is one bundle."""
+        dataset, (steps, rows) = self.dataset, positions.shape
+        usual, made = dataset.zeros(steps, rows, shapes=self.usual), list[Bundle]()
+
+        def finished(stop: int) -> Iterator[Bundle]:
+            if made:
+                arrays = {name: values[stop - len(made) : stop] for name, values in usual.items()}
+                numbers, replaced, faults = zip(
+                    *((each.numbers, each.replaced, each.fault) for each in made), strict=True
+                )
+                yield Bundle(
+                    arrays, self.usual, np.array(numbers), np.array(replaced), next(filter(None, faults), None)
+                )
+            made.clear()
+
         for step in range(steps):
-            batch, replaced = self._good_rows(positions[step], buffers, iteration + step)
-            is_usual = self.usual == dataset.shapes or ragged.fit(batch, self.usual)
-            if step and not is_usual:  # it gets a bundle of its own
-                break
-            if not step:
-                shapes = self.usual if is_usual else dataset.shapes
-                arrays = dataset.zeros(steps if is_usual else 1, kept, shapes=shapes)
-            these = ragged.longest_first(batch, shapes)[self.kept] if self.varies else self.kept
-            skipped.append(replaced[these].sum())
-            if kept:
-                room = {name: values[step] for name, values in arrays.items()}
-                ragged.padded({top: values[these] for top, values in batch.items()}, shapes, room)
-            if not is_usual:
-                break
-        return Bundle(arrays, shapes, np.array(skipped))
+            try:
+                batch = self._good_rows(windows, positions[step], buffers, iteration + step)
+                if self.varies:
+                    batch = batch.mapped(operator.itemgetter(ragged.longest_first(batch.arrays, dataset.shapes)))
+                if self.usual == dataset.shapes or ragged.fit(batch.arrays, self.usual):
+                    ragged.padded(batch.arrays, self.usual, {name: values[step] for name, values in usual.items()})
+                    made.append(replace(batch, arrays={}))
+                    continue
+                long = replace(batch, arrays=ragged.padded(batch.arrays, dataset.shapes), shapes=dataset.shapes)
+            except Exception:
+                yield from finished(step)
+                raise
+            yield from finished(step)
+            yield long.mapped(lambda values: values[None])
+        yield from finished(steps)
 
-    def _good_rows(self, positions: np.ndarray, buffers: Arrays, iteration: int) -> tuple[Arrays, np.ndarray]:
-        """The encoded rows at these ascending positions, and which of them stand in for a bad one."""
+    def _good_rows(self, windows: Sequence[Window], positions: np.ndarray, buffers: Arrays, iteration: int) -> Bundle:
+        """The encoded rows at these ascending positions, as yet with no axis of steps and no padding."""
         raw = {top: buffer[: len(positions)] for top, buffer in buffers.items()}
         numbers, places = np.empty_like(positions), np.empty_like(positions)
-        spans, done = [], 0
-        while done < len(positions):
-            window = self._window_at(int(positions[done]))
-            these = slice(done, int(np.searchsorted(positions, window.stop)))
+        edges = np.searchsorted(positions, [window.start for window in windows] + [windows[-1].stop]).tolist()
+        spans = [(window, slice(a, b)) for window, a, b in zip(windows, edges, edges[1:], strict=False) if a < b]
+        for window, these in spans:
             places[these] = positions[these] - window.start
             numbers[these] = self._read(window, places[these], {top: values[these] for top, values in raw.items()})
-            spans.append((window, these))
-            done = these.stop
-        replaced = np.zeros(len(positions), bool)
+        replaced, fault = np.zeros(len(positions), bool), None
         for attempt in itertools.count():
             arrays, bad = self.dataset.prepare(raw, numbers, self.sampler.seed, iteration)
             if bad is None:
@@ -136,7 +148,7 @@ class Batches:
                         if window.number < self.sampler.windows_per_epoch:  # later, they may have been trained on
                             self.digests.leave_out(self.sampler.blocks(window.number), numbers[these][bad.mask[these]])
                 raise bad.error()
-            self.first_skipped, replaced = self.first_skipped or bad.fault, replaced | bad.mask
+            fault, replaced = fault or bad.fault, replaced | bad.mask
             for window, these in spans:
                 passed = range(0)  # places known to be bad, up to a good one
                 for index in these.start + np.flatnonzero(bad.mask[these]):
@@ -146,15 +158,15 @@ class Batches:
                     places[index], numbers[index] = good, number
                     for top, values in raw.items():
                         values[index] = row[top]
-        return self.dataset.encoded(arrays, numbers), replaced
+        return Bundle(self.dataset.encoded(arrays, numbers), self.usual, numbers, replaced, fault)
 
     def _next_good(self, window: Window, place: int, iteration: int, fault: str) -> tuple[int, int, Arrays]:
         """The place, number and values of the first good row after `place`, going round at the window's end."""
-        dataset, size, start = self.dataset, len(window.order), place + 1
-        count, most = (dataset.batch_size,) * 2 if dataset.transform else (1, self.most_steps * len(self.gathered))
+        dataset, start = self.dataset, place + 1
+        size = max(len(window.order), MOST_ATTEMPTS * bool(dataset.cut))  # a row's next patch may be good
+        count, most = (dataset.batch_size,) * 2 if dataset.transform else (1, self.most_steps * len(self.rows))
         while start < place + size:
-            raw = {top: column.empty(count) for top, column in dataset.columns.items()}
-            numbers = self._read(window, np.arange(start, start + count) % size, raw)
+            numbers = self._read(window, np.arange(start, start + count), raw := dataset.empty(count))
             bad = dataset.prepare(raw, numbers, self.sampler.seed, iteration)[1]
             if bad is None or not bad.mask.all():
                 index = 0 if bad is None else int(bad.mask.argmin())
@@ -163,57 +175,11 @@ class Batches:
         raise DataError(f"{fault}, and all {size:,} rows read with it are bad too. Leave them out with rows=.")
 
     def _read(self, window: Window, places: np.ndarray, out: Arrays) -> np.ndarray:
-        members = window.order[places]
-        numbers = window.members[members]
-        is_held = self.window is not None and window.held is self.window.held  # an earlier one's memory is in use again
-        for top, column in self.dataset.columns.items():
-            if is_held and top in window.held:
-                gather(window.held[top], members, out[top])
-            else:
-                column.take(numbers, out[top])
+        members = window.order.take(places, mode="wrap")
+        numbers, slots = window.members[members], members if window.slots is None else window.slots[members]
+        held = window.held if window.slots is None or slots.min() >= 0 else {}
+        for top in held:
+            gather(held[top], slots, out[top])
+        rest = {top: room for top, room in out.items() if top not in held}
+        self.dataset.read(numbers, rest, self.sampler.seed, window.start + places, self.foreground)
         return numbers
-
-    def _window_at(self, position: int) -> Window:
-        last = self.window
-        if last is not None and last.start <= position < last.stop:
-            return last
-        if last is not None and self.sampler.windows_per_epoch == 1:
-            epoch, size = position // len(last.order), len(last.order)
-            self.window = Window(epoch, epoch * size, last.members, self.sampler.order(epoch, size), last.held)
-            return self.window
-        upcoming = (
-            self.next_window.result() if self.next_window is not None and last and position >= last.stop else None
-        )
-        if upcoming is not None and position < upcoming.stop:
-            self.window = upcoming
-        else:
-            self.window = self._load(*self.sampler.locate(position), spare={})
-        if self.sampler.windows_per_epoch > 1:
-            spare = last.held if last else {}
-            with starting_thread():
-                self.next_window = self.loader.submit(self._load, self.window.number + 1, self.window.stop, spare)
-        return self.window
-
-    def _load(self, number: int, start: int, spare: Arrays) -> Window:
-        """Read a window, into the memory of one that is done with if there is one: fresh pages cost more than rows."""
-        blocks = self.sampler.blocks(number)
-        members = selection.pick(self.rows, self.sampler.members(blocks))
-        held = {}
-        for top in self.held_tops:
-            column = self.dataset.columns[top]
-            room = spare[top].base if top in spare else column.empty(self.sampler.window_rows, compact=True)
-            assert room is not None
-            held[top] = column.take(members, room[: len(members)], self.stop)
-        if self.digests and not self.digests.in_memory:
-            self.digests.add(blocks, held, self.stop)
-        return Window(number, start, members, self.sampler.order(number, len(members)), held)
-
-
-@contextmanager
-def starting_thread() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise BackendError(
-            f"The thread that reads the data cannot start ({error}). Raise the limit on memory or threads: see ulimit."
-        ) from error

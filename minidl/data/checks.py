@@ -22,6 +22,10 @@ LET_NAN_IN = (
     " To work with gaps, put md.FillMissing first on an input, or give skip_missing=True to all that read a target."
     " If NaN is padding, give sizes=."
 )
+COMPARED = (
+    " The transform compares the NaN, as in x > 0, which would make a number of it. To fill it in, do that first, with "
+    "np.nan_to_num or np.isnan."
+)
 
 
 @dataclass(frozen=True)
@@ -70,12 +74,20 @@ def first_fault(arrays: Arrays, mask: np.ndarray, with_nan: Collection[str]) -> 
 
 
 def described(
-    columns: Mapping[str, Column], raw: Arrays, numbers: np.ndarray, mask: np.ndarray, with_nan: Collection[str]
+    columns: Mapping[str, Column],
+    raw: Arrays,
+    numbers: np.ndarray,
+    mask: np.ndarray,
+    with_nan: Collection[str],
+    boxes: Collection[str],
 ) -> Bad:
-    """`numbers` are the places in the source of the rows `raw`, of which those in `mask` are bad."""
+    """`numbers` are the places in the source of the rows `raw`, of which those in `mask` are bad.
+
+    Of the tops in `boxes`, they are only a part of each row.
+    """
     index, top = int(mask.argmax()), first_fault(raw, mask, with_nan)
     column = columns[top]
-    row = raw[top]["row"][index][None] if column.free else raw[top][index : index + 1]
+    row = raw[top]["row"][index][None] if raw[top].dtype == RAGGED else raw[top][index : index + 1]
     if not row.size:
         return Bad(mask, f"{column.where(numbers[index])} is empty")
     place = tuple(np.argwhere(missing(row, top in with_nan))[0].tolist())
@@ -85,7 +97,7 @@ def described(
         found = "NaN (or a fill value, which is missing unless decode=False)" if column.is_decoded else "NaN"
     else:
         found = "infinity (or a value too large for float32)"
-    at = f" at index {place[1:]}" if place[1:] else ""
+    at = f" at index {place[1:]}" if place[1:] and top not in boxes else ""
     named = f", in the column {brief(column.names[place[1]])}" if column.names and len(place) == 2 else ""
     return Bad(mask, f"{column.where(numbers[index])} holds {found}{at}{named}", found.startswith("NaN") * LET_NAN_IN)
 
@@ -143,8 +155,11 @@ def _end_of_data(columns: list[Column], rows: range) -> int:
         numbers = np.arange(max(rows.start, stop - count), stop)
         filled = np.zeros(len(numbers), bool)
         for column in columns:
-            if not filled[-1]:
-                filled |= ragged.rows_with(column.take(numbers), partial(_is_written, column.part_at(rows.start).fill))
+            is_written, axes = partial(_is_written, column.part_at(rows.start).fill), range(len(column.shape))
+            if not filled[-1] and column.is_large:
+                filled |= [any(is_written(slab).any() for slab in column.slabs(row, axes)) for row in numbers]
+            elif not filled[-1]:
+                filled |= ragged.rows_with(column.take(numbers), is_written)
         if filled.any():
             return int(numbers[filled][-1]) + 1
         stop, count = int(numbers[0]), min(16 * count, *(rows_within(READ_VALUES, each.size) for each in columns))

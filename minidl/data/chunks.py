@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from minidl.graph.shapes import Shape, capacities
 
 @dataclass(frozen=True)
 class Chunk:
-    """Good rows as a program for rows of `shapes` is fed them, and how many bad ones were left out among them.
+    """Good rows as a program for rows of `shapes` is fed them.
 
     `places` are their indices among all the good rows of the dataset.
     """
@@ -28,7 +28,6 @@ class Chunk:
     places: np.ndarray
     numbers: np.ndarray
     column: Column
-    skipped: int = 0
 
     @property
     def rows(self) -> int:
@@ -40,8 +39,8 @@ class Chunk:
 
 
 def in_chunks(data: Pipeline, runner_for: Any, seed: int, exact: bool) -> Iterator[Chunk]:
-    """See `Dataset.chunks`. One is held back, so that the last can count the bad rows."""
-    shapes, done, left, held = data.shapes, 0, len(data), None
+    """See `Dataset.chunks`."""
+    shapes, done, is_empty = data.shapes, 0, True
     column, varies = data.columns[next(iter(shapes))], ragged.varies(shapes)
     for prepared, numbers in data.in_order(seed, full=False):
         arrays, places = data.encoded(prepared, numbers), done + np.arange(len(numbers))
@@ -51,18 +50,15 @@ def in_chunks(data: Pipeline, runner_for: Any, seed: int, exact: bool) -> Iterat
             height = runner_for(shapes).chunk_rows
             groups = ((slice(start, start + height), shapes) for start in range(0, len(numbers), height))
         for these, room in groups:
-            if held is not None:
-                yield held
             piece = ragged.padded({top: values[these] for top, values in arrays.items()}, room)
-            held = Chunk(piece, room, places[these], numbers[these], column)
-            left -= held.rows
+            yield Chunk(piece, room, places[these], numbers[these], column)
+            is_empty = False
         done += len(numbers)
-    if held is None:
+    if is_empty:
         raise DataError(
             f"All {len(data):,} rows of {data.name} are bad: each has a missing or infinite value, or a size that the "
             "net cannot take."
         )
-    yield replace(held, skipped=left)
 
 
 def _by_size(

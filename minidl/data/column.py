@@ -218,6 +218,13 @@ class Column:
         most = len(rows) * self.size // (TASK_VALUES if self.is_compressed else 4 * TASK_VALUES)
         in_parallel(lambda task: self._read(*task, stop), tasks, most * all(part.is_direct for part in self.parts))
 
+    def view(self, rows: selection.Rows) -> np.ndarray:
+        """As `take`, but only to look at: neighbours in memory are not copied."""
+        array = self.in_memory()
+        if isinstance(rows, range) and rows.step == 1 and array is not None and array.dtype == self.dtype != TEXT:
+            return array[rows.start : rows.stop]
+        return self.take(selection.spelled_out(rows))
+
     def take_boxes(self, rows: np.ndarray, boxes: Sequence[Box], out: Any) -> None:
         """Fill each array in `out` with a box of a row."""
         if (array := self.in_memory()) is not None:
@@ -239,7 +246,8 @@ class Column:
         Small integers stay small.
         """
         rows = np.array([row])
-        most = BAND_VALUES if self.is_compressed or self.parts[0].chunks else SLAB_VALUES
+        is_plain = self.in_memory() is not None or (self.part_at(row).is_direct and not self.is_compressed)
+        most = SLAB_VALUES if is_plain else BAND_VALUES
         for band in _slabs(self.sizes_of(rows)[0].tolist(), axes, most):
             self.take_boxes(rows, [band], [values := np.empty(extent(band), self._slab_dtype)])
             yield from (values[box] for box in _slabs(values.shape, axes, SLAB_VALUES))

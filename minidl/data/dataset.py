@@ -1,7 +1,7 @@
 """A dataset: the selected rows of some columns, the other ways to read them, and the passes over all of them."""
 
 import copy
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +13,15 @@ import numpy as np
 from minidl.data import checks, precision, ragged, selection
 from minidl.data.chunks import Chunk, in_chunks
 from minidl.data.column import Column
+from minidl.data.foreground import Foreground
 from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, as_tokens, count_values, first_true
 from minidl.data.parts import TEXT
-from minidl.data.pipeline import Pipeline, by_position
+from minidl.data.patches import Patches
+from minidl.data.pipeline import Pipeline
+from minidl.data.ragged import Arrays
 from minidl.data.reading import Reading, column_names, is_format_1
 from minidl.data.transform import CheckedTransform, Transform
-from minidl.errors import DataError, did_you_mean
+from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.graph.shapes import ceil_div, row_size
 from minidl.graph.sizes import Condition
 
@@ -40,6 +43,7 @@ class Dataset(Pipeline):
         rows: Any = None,
         transform: Transform | None = None,
         skip_bad_rows: bool = False,
+        patches: Patches | None = None,
         lists: Sequence[Path] = (),
     ) -> None:
         super().__init__(columns, name, batch_size, rows, skip_bad_rows)
@@ -48,6 +52,8 @@ class Dataset(Pipeline):
         self.class_counts: dict[str, np.ndarray] = {}
         for column in columns.values():
             checks.refuse_unwritten(column, self.selected)
+        if patches is not None:
+            vars(self).update(vars(self._in_patches(patches)))
         if transform is not None:
             self.columns = self.precise().columns
             self.transform = CheckedTransform(transform, name, list(map(self.read, self._trials())), self.shapes)
@@ -60,7 +66,7 @@ class Dataset(Pipeline):
         reshaped = {
             top: names.pop(top)
             for top in [*names]
-            if top in shapes and row_size(shapes[top]) != row_size(self.columns[top].shape)
+            if top in shapes and row_size(shapes[top]) != row_size(self.raw_shapes[top])
         }
         return replace(self._reading, columns=names, reshaped=reshaped)
 
@@ -95,11 +101,26 @@ class Dataset(Pipeline):
 
     def joined(self, other: "Dataset") -> "Dataset":
         """The tops of both, row by row. The caller has checked that they take the same rows in the same way."""
-        return self.changed(
+        both = self.changed(
             name=" and ".join(dict.fromkeys([self.name, other.name])),
             columns=self.columns | other.columns,
             prepared_shapes=self.prepared_shapes | other.prepared_shapes,
+            raw_shapes=self.raw_shapes | other.raw_shapes,
         )
+        if not (patches := self.patches or other.patches):
+            return both
+        both = both.whole()._in_patches(patches)
+        settings = {(each.size, each.foreground) for each in (self.patches, other.patches) if each}
+        if len(settings) > 1 or both.cut != {*self.cut, *other.cut}:
+            raise ConfigError(f"{both.name} are read as one, so give both the same patch and foreground.")
+        return both
+
+    def whole(self) -> "Dataset":
+        """The rows as they are stored: not cut to patches, and not transformed."""
+        result = self.changed(transform=None, patches=None, conditions=() if self.patches else self.conditions)
+        result.raw_shapes = result.stored_shapes() if self.patches else self.raw_shapes
+        result.prepared_shapes = {top: result.raw_shapes[top] for top in self.prepared_shapes}
+        return result
 
     def current(self) -> "Dataset":
         """For the files as they are now. Reading it raises once they change."""
@@ -111,14 +132,24 @@ class Dataset(Pipeline):
         columns = dict(self.columns)
         for top in () if self.format_1 else columns.keys() - self.labels.keys():
             if (wide := columns[top].widened()) is not columns[top]:
-                sample = ragged.stacked(wide.take(precision.sample_rows(self.selected, wide.size)), wide.free)
+                alone = self.changed(columns={top: wide})
+                rows = alone.read(precision.sample_rows(self.selected, alone.row_values))[top]
+                sample = ragged.stacked(rows, ragged.free_axes(self.raw_shapes[top]))
                 columns[top] = wide if precision.needs_float64(sample) else columns[top]
         return self.changed(columns=columns)
 
-    def shifted(self, offsets: Mapping[str, np.ndarray]) -> "Dataset":
-        """With an offset subtracted from each of these tops, before it is rounded to float32."""
+    def shifted(self, offsets: Mapping[str, np.ndarray], deviations: Arrays | None = None) -> "Dataset":
+        """With an offset subtracted from each of these tops, before it is rounded to float32.
+
+        Given the training data's `deviations`, it refuses values that have been rounded too far already.
+        """
         if not offsets:
             return self
+        for top in offsets.keys() & self.columns.keys() if deviations and not self.transform else ():
+            for part in (
+                part for part in self.columns[top].parts if part.dtype.kind == "f" and part.dtype.itemsize < 8
+            ):
+                precision.refuse_rounded(part.name, offsets[top].ravel(), deviations[top].ravel())  # type: ignore[index]
         columns = {top: column.widened() if top in offsets else column for top, column in self.columns.items()}
         return self.changed(columns=columns, offsets=dict(offsets))
 
@@ -201,6 +232,37 @@ class Dataset(Pipeline):
         found = [ragged.stacked(arrays[top], self._free(top)) for arrays, _ in dataset.current().in_order()]
         return np.concatenate(found) if found and found[0].dtype != TEXT else None
 
+    def check_weights(self, top: str) -> None:
+        """For a top that holds a loss's row weights."""
+        any_counts = False
+        for values, where in self._scan(top):
+            if values.dtype == TEXT:
+                raise checks.text_error(self.columns[top], values[:1].ravel(), where(0))
+            if (row := first_true(values < 0)) is not None:
+                raise DataError(
+                    f"{where(row)} holds the weight {values[row].min():g}, but a weight must be at least 0."
+                )
+            any_counts |= bool(values.any())
+        if not any_counts:
+            raise DataError(f"All weights in {top!r} of {self.name} are 0, so no row would count.")
+
+    def foreground(self) -> Foreground | None:
+        """Of the first top with class labels that is cut; or else of "label", or of the second that is cut."""
+        if not (self.patches and self.patches.foreground):
+            return None
+        masks = list(self.patches.axes)[1:]
+        found = [top for top in (*self.labels, "label") if top in self.cut] or masks
+        if not found:
+            raise ConfigError(
+                f"{self.name} has foreground={self.patches.foreground}, but no top with a label for each position of "
+                f"{next(iter(self.cut))!r}. Leave it out, or add the masks as a top."
+            )
+        top, labels = found[0], self.labels.get(found[0])
+        axes, shape = self.patches.axes[top], self.raw_shapes[top]
+        channels = row_size(tuple(n for axis, n in enumerate(shape) if axis not in axes))
+        one_hot = labels is not None and channels == labels.n_classes > 1
+        return Foreground(self.columns[top], axes, self.selected, labels, one_hot)
+
     def label_counts(self, top: str) -> dict[Any, int]:
         """How often each value of a top occurs, unencoded, in ascending order. It stops at 100,000 values."""
         counts: Counter[Any] = Counter()
@@ -211,6 +273,11 @@ class Dataset(Pipeline):
                 break
         return dict(sorted(counts.items()))
 
+    def _in_patches(self, patches: Patches) -> "Dataset":
+        result = self.changed(patches=patches.fitted(self.columns, self.selected, self.stored_shapes(), self.name))
+        result.prepared_shapes = result.raw_shapes = result.stored_shapes()
+        return result
+
     def _undecoded(self) -> "Dataset":
         columns = {top: column.converted(decode=False) for top, column in self.columns.items()}
         return self.changed(columns=columns, _reading=replace(self._reading, decode=None))
@@ -220,31 +287,46 @@ class Dataset(Pipeline):
             raise DataError(f"{self.name} has no top {top!r}. {did_you_mean(top, self.prepared_shapes)}")
         return self.columns[top]
 
-    def _scan(self, top: str) -> Iterator[tuple[np.ndarray, Where]]:
-        """All values of one top. Only if the transform changes it, or might fill it in, need the others be read."""
+    def _scan(self, top: str, by_class: bool = False) -> Iterator[tuple[np.ndarray, Where]]:
+        """All values of one top. Only if the transform changes it, or might fill it in, need the others be read.
+
+        Large rows come in slabs, in which `by_class` keeps the first axis whole that is longer than 1.
+        """
         dataset = self.current()
-        dataset.columns[top].keep(KEPT_LABEL_BYTES)
-        alone = dataset.changed(transform=None).only([top])
-        good_rows = (len(numbers) for _, numbers in alone.changed(skip_bad_rows=True).in_order())
-        needs_all = self.transform and (self._is_transformed(top) or sum(good_rows) < len(self))
-        for arrays, numbers in (dataset if needs_all else alone).in_order():
-            yield self._positions(top, arrays[top], numbers)
+        (column := dataset.columns[top]).keep(KEPT_LABEL_BYTES)
+        alone = dataset.whole().only([top])
+        first = next((axis + 1 for axis, size in enumerate(column.shape) if size > 1), 0) * by_class
+
+        def pieces(data: Dataset) -> Iterator[tuple[np.ndarray, Where]]:
+            if column.is_large and not data.transform:
+                slabs = data.in_slabs(top, range(first, len(column.shape)))
+                return ((values, data.where(top, numbers)) for values, numbers in slabs)
+            return (data._positions(top, arrays[top], numbers) for arrays, numbers in data.in_order())
+
+        def has_gaps() -> bool:
+            try:
+                deque(pieces(alone.changed(skip_bad_rows=False)), maxlen=0)
+            except DataError:
+                return True
+            return False
+
+        return pieces(dataset if self.transform and (self._is_transformed(top) or has_gaps()) else alone)
 
     def _check_labels(self, top: str, labels: Labels) -> tuple[Labels, np.ndarray]:
         counts, stored = np.zeros(labels.n_classes), self.prepared_shapes[top]
         if self._free(top):  # the scores may have other symbols or capacities
             labels = replace(labels, positions=stored[labels.soft and stored[0] == labels.n_classes :])
         as_shares = labels.holds_shares(stored, self.columns[top].parts[0].name)
-        for values, where in self._scan(top):
+        for values, where in self._scan(top, as_shares):
             if as_shares:
-                shares = by_position(labels).shares(values, where)
+                shares = replace(labels, positions=(values[0].size // labels.n_classes,)).shares(values, where)
                 labels = replace(labels, soft=labels.soft or bool(((shares != 0) & (shares != 1)).any()))
-                counts += shares.reshape(len(shares), labels.n_classes, -1).sum(axis=(0, 2), dtype=np.float64)
-                continue
-            indices = labels.indices(values)
-            if (row := first_true(indices == UNKNOWN)) is not None:
+                counts += shares.sum(axis=(0, 2), dtype=np.float64)
+            elif (found := labels.count(values)) is not None:
+                counts += found
+            else:
+                row = first_true(labels.indices(values) == UNKNOWN) or 0
                 raise labels.unknown(values[row : row + 1], where(row), self.label_counts(top))
-            counts += np.bincount(indices[indices >= 0].astype(np.intp), minlength=labels.n_classes)
         return labels, counts
 
     def _rows_by_origin(self) -> Iterator[tuple[object, selection.Rows]]:

@@ -6,6 +6,7 @@ correcting one makes no other experiment.
 
 import base64
 import contextlib
+import itertools
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import ragged, selection
-from minidl.data.column import READ_VALUES
+from minidl.data import checks, ragged, selection
+from minidl.data.column import READ_VALUES, TASK_VALUES
 from minidl.data.dataset import Dataset
-from minidl.data.parts import TEXT, assign, rows_within
+from minidl.data.parts import TEXT, assign, cast, rows_within
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import STRATA, Sampler
+from minidl.data.threads import in_parallel
 from minidl.errors import DataError
 
 WHOLE_BYTES = 2**32  # of more than this, only the rows that training has read are digested
@@ -34,23 +36,36 @@ class Digests:
         self.values = np.zeros((len(sampler.edges) - 1, len(dataset.columns)), "<u8")
         self.bad: dict[int, str] = {}
         self._spoilt: list[int] = []
-        self._lock = threading.Lock()  # a stream's threads add to all three
+        self._lock = threading.RLock()  # a stream's threads add to all three
 
     @property
     def in_memory(self) -> bool:
         return all(column.in_memory() is not None for column in self.dataset.columns.values())
 
+    def lacks(self, blocks: Sequence[int]) -> bool:
+        """Whether training should `add` some of these as it reads them."""
+        return not self.in_memory and not self.values[blocks].all()
+
     def add(self, blocks: Sequence[int], held: Arrays, stop: threading.Event | None = None) -> None:
         """Digest those of the blocks that are new. `held` has all their rows, of the tops that were read already."""
-        for block, numbers, raw in self._read(blocks, self.values[blocks].min(axis=1) == 0, held, stop):
-            self._add(block, numbers, raw)
+
+        def add(place: tuple[int, slice]) -> None:
+            rows = self._read(*place, held, stop)
+            with self._lock if self.dataset.transform else contextlib.nullcontext():  # see `leave_out`
+                self._add(place[0], *rows)
+
+        columns, places = self.dataset.columns.values(), self._places(blocks, self.values[blocks].min(axis=1) == 0)
+        is_worth_it = self.sampler.block_rows * sum(column.size for column in columns) >= TASK_VALUES // 4
+        is_safe = all(part.is_thread_safe for column in columns for part in column.stored)
+        in_parallel(add, places, most=8 * (is_worth_it and is_safe and not self.dataset.transform))
 
     def leave_out(self, blocks: Sequence[int], numbers: np.ndarray) -> None:
         """Count these rows of these blocks as bad. Only training finds the rows that a transform makes NaN of."""
         self._spoilt += numbers.tolist()
         has_one = [np.isin(selection.pick(self.rows, self.sampler.members([each])), numbers).any() for each in blocks]
-        for block, rows, raw in self._read(blocks, np.array(has_one), {}):
-            self._add(block, rows, raw)
+        for block, these in self._places(blocks, np.array(has_one)):
+            with self._lock:
+                self._add(block, *self._read(block, these, {}))
 
     def record(self, hurry: bool) -> dict[str, Any]:
         """As JSON. Unless the files are huge, or there is no time, the blocks that training has not read are added."""
@@ -76,7 +91,9 @@ class Digests:
         as_ours = [self.bad.get(block) == their_bad.get(block) for block in range(len(known))]
         unsure = known & ~((self.values == theirs).all(axis=1) & as_ours)
         for blocks in self._groups(unsure):
-            for block, numbers, raw in self._read(blocks, unsure[blocks], self._inflated(blocks)):
+            held = self._inflated(blocks)
+            for block, these in self._places(blocks, unsure[blocks]):
+                numbers, raw = self._read(block, these, held)
                 ours = self._add(block, numbers, raw)
                 if self.bad.get(block) != (mask := their_bad.get(block)):
                     ours = _digests(raw, None if mask is None else _unpacked(mask, "?"))
@@ -88,30 +105,58 @@ class Digests:
         return []
 
     def _add(self, block: int, numbers: np.ndarray, raw: Arrays) -> list[int]:
+        dataset = self.dataset
+        if dataset.cut:  # a row with a gap has good patches too, so it is left out only where it stops training
+            gaps = np.any([raw[top] == 0 for top in dataset.cut], axis=0)
+            rest = None if dataset.transform else checks.bad_rows(raw, dataset.missing)
+            bad = rest if not gaps.any() else gaps if rest is None else gaps | rest
+        else:
+            bad = dataset.bad_rows(raw, numbers)
+        if self._spoilt and (spoilt := np.isin(numbers, self._spoilt)).any():
+            bad = spoilt if bad is None else spoilt | bad
+        found = _digests(raw, bad)
         with self._lock:
-            bad = self.dataset.bad_rows(raw, numbers)
-            if self._spoilt and (spoilt := np.isin(numbers, self._spoilt)).any():
-                bad = spoilt if bad is None else spoilt | bad
-            found = _digests(raw, bad)
             self.values[block] = np.array(found, np.uint64)
             self.bad |= {} if bad is None else {block: _packed(bad)}
         return found
 
+    def _places(self, blocks: Sequence[int], wanted: np.ndarray) -> list[tuple[int, slice]]:
+        """Each wanted block, and where its rows lie among those of all `blocks`."""
+        ends = np.cumsum(np.diff(self.sampler.edges)[blocks]).tolist()
+        return list(itertools.compress(zip(blocks, map(slice, [0, *ends], ends), strict=True), wanted))
+
     def _read(
-        self, blocks: Sequence[int], wanted: np.ndarray, held: Arrays, stop: threading.Event | None = None
-    ) -> Iterator[tuple[int, np.ndarray, Arrays]]:
-        start = 0
-        for block, is_wanted in zip(blocks, wanted, strict=True):
-            first, last = self.sampler.edges[block : block + 2].tolist()
-            these = slice(start, start := start + last - first)
+        self, block: int, these: slice, held: Arrays, stop: threading.Event | None = None
+    ) -> tuple[np.ndarray, Arrays]:
+        """The numbers and values of a block's rows. Of a top that is cut to patches, each row is just a digest."""
+        rows = self.rows[slice(*self.sampler.edges[block : block + 2].tolist())]
+        numbers, raw = selection.spelled_out(rows), {}
+        if stop is not None and stop.is_set():
+            raise CancelledError
+        for top, column in self.dataset.columns.items():
+            if top in self.dataset.cut:
+                raw[top] = np.array([self._row_digest(top, row, stop) for row in numbers.tolist()], np.int64)
+            else:
+                values = held[top][these] if top in held else column.view(rows)
+                raw[top] = values if column.free else values.astype(column.dtype, order="C", copy=False)
+        return numbers, raw
+
+    def _row_digest(self, top: str, row: int, stop: threading.Event | None) -> int:
+        """0 for a row that would stop training."""
+        import xxhash
+
+        dataset, column = self.dataset, self.dataset.columns[top]
+        assert dataset.patches is not None
+        axes, may_stop = dataset.patches.axes[top], not (dataset.skip_bad_rows or dataset.transform or column.is_whole)
+        digest = xxhash.xxh3_64(column.sizes_of(np.array([row])))
+        for slab in column.slabs(row, axes):
             if stop is not None and stop.is_set():
                 raise CancelledError
-            if is_wanted:
-                numbers, raw = selection.spelled_out(self.rows[first:last]), {}
-                for top, column in self.dataset.columns.items():
-                    values = held[top][these] if top in held else column.take(numbers)
-                    raw[top] = values if column.free else values.astype(column.dtype, copy=False)
-                yield block, numbers, raw
+            if may_stop and checks.missing(slab, top in dataset.missing).any():
+                return 0
+            values = np.ascontiguousarray(cast(np.moveaxis(slab, axes, range(len(axes))), column.dtype))
+            digest.update("".join(f"{text}\0" for text in values.flat).encode() if values.dtype == TEXT else values)
+        return digest.intdigest() >> 1 or 1
 
     def _groups(self, wanted: np.ndarray) -> Iterator[list[int]]:
         """The wanted blocks, some neighbours at a time, so that no compressed chunk is inflated for each of them."""
@@ -120,7 +165,9 @@ class Digests:
 
     def _inflated(self, blocks: list[int]) -> Arrays:
         """The rows of the tops that are stored in chunks."""
-        chunked = {top: column for top, column in self.dataset.columns.items() if column.chunk_rows > 1}
+        chunked = {
+            top: c for top, c in self.dataset.columns.items() if c.chunk_rows > 1 and top not in self.dataset.cut
+        }
         if not chunked:
             return {}
         numbers = selection.pick(self.rows, self.sampler.members(blocks))

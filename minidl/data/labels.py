@@ -110,6 +110,14 @@ class Labels:
             indices[values == self.ignore] = IGNORED
         return indices
 
+    def count(self, values: np.ndarray) -> np.ndarray | None:
+        """How often each class occurs, or None if some value is of no class. Masks are mostly 0, which is quick."""
+        others = self.indices(values[values != 0]).astype(np.intp)
+        counts = np.bincount(others - UNKNOWN, minlength=self.n_classes - UNKNOWN)
+        if zeros := values.size - len(others):
+            counts[int(self.indices(np.zeros(1, values.dtype))[0]) - UNKNOWN] += zeros
+        return None if counts[0] else counts[-UNKNOWN:]
+
     def _sorted_classes(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         """The classes that `dtype` can hold, and their indices. NumPy would compare unlike types in float64."""
         if dtype not in self._sorted:
@@ -139,7 +147,7 @@ class Labels:
         if (found == 1).sum() > 1:
             message += (
                 " If a row can be of several classes at once, use the binary loss, md.BinaryCrossEntropyLoss, and "
-                "md.AUC(multilabel=True)."
+                "md.AUC(multilabel=True). For overlapping masks there is md.DiceLoss(multilabel=True)."
             )
         raise DataError(message)
 

@@ -5,6 +5,7 @@ Training and the passes in order differ only in which rows they ask for, and in 
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ import numpy as np
 from minidl.data import checks, precision, ragged, selection
 from minidl.data.checks import Bad
 from minidl.data.column import READ_VALUES, Column
+from minidl.data.foreground import Foreground
 from minidl.data.labels import Labels, Where, as_tokens
 from minidl.data.parts import TEXT
+from minidl.data.patches import Patches
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import WINDOW_ROWS, WINDOW_VALUES
 from minidl.data.transform import CheckedTransform
-from minidl.graph.shapes import Shape, capacities, ceil_div
+from minidl.graph.shapes import Shape, capacities, ceil_div, row_size
 from minidl.graph.sizes import Condition, Size, sizes_in
 
 
@@ -26,6 +29,7 @@ class Pipeline:
 
     `name` is for reports. It holds no thread and keeps no file open.
     Throughout, `raw` is rows as the columns give them, by top, and `numbers` are their places in the whole source.
+    With `patches`, a row of the tops that are `cut` is a box of the stored one.
     """
 
     def __init__(
@@ -42,14 +46,24 @@ class Pipeline:
         self.conditions: Sequence[Condition] = ()
         self.borrows = False  # whether a single row in memory is read as a view, in its stored type
         self.format_1 = False  # for a run that began then: rows are checked before the transform, and little else is
-        sizes = self.stored_sizes()
-        self.prepared_shapes = {top: column.shape for top, column in columns.items()}
-        self.prepared_shapes |= ragged.shapes_of(sizes, {top: columns[top].free for top in sizes})
+        self.patches: Patches | None = None
+        self.prepared_shapes = self.raw_shapes = self.stored_shapes()
+
+    @property
+    def cut(self) -> Collection[str]:
+        return self.patches.axes.keys() & self.columns.keys() if self.patches else ()
+
+    def stored_shapes(self) -> dict[str, Shape]:
+        shapes = {top: column.shape for top, column in self.columns.items()}
+        if self.patches:
+            shapes |= {top: tuple(self.patches.clipped(top, np.array([shapes[top]]))[0].tolist()) for top in self.cut}
+        sizes = self._sizes_of_ragged()
+        free = {top: ragged.differing_axes(sizes[top]) if top in self.cut else self.columns[top].free for top in sizes}
+        return shapes | ragged.shapes_of(sizes, free)
 
     def stored_sizes(self) -> Arrays:
         """The shape of each selected row, for the tops whose rows differ."""
-        tables = {top: column.sizes for top, column in self.columns.items() if column.sizes is not None}
-        return {top: table[selection.spelled_out(self.selected)] for top, table in tables.items()}
+        return {top: table for top, table in self._sizes_of_ragged().items() if ragged.free_axes(self.raw_shapes[top])}
 
     def __len__(self) -> int:
         return len(self.selected)
@@ -61,16 +75,38 @@ class Pipeline:
     @property
     def row_values(self) -> int:
         """The values in one stored row, over all tops."""
-        return sum(column.size for column in self.columns.values())
+        return sum(row_size(self.raw_shapes[top]) if top in self.cut else c.size for top, c in self.columns.items())
 
-    def read(self, numbers: np.ndarray) -> Arrays:
-        def rows(column: Column) -> np.ndarray:
-            array = column.in_memory() if self.borrows and len(numbers) == 1 and not self.transform else None
-            if array is None or array.dtype.kind not in "biuf" or array.shape[1:] != column.shape or column.size == 1:
-                return column.take(numbers)
-            return array[numbers[0] : numbers[0] + 1]
+    def empty(self, rows: int) -> Arrays:
+        """Room for `raw` rows."""
 
-        return {top: rows(column) for top, column in self.columns.items()}
+        def room(top: str, column: Column) -> np.ndarray:
+            if top not in self.cut or ragged.free_axes(self.raw_shapes[top]):
+                return column.empty(rows)
+            return np.empty((rows, *self.raw_shapes[top]), column.dtype)
+
+        return {top: room(top, column) for top, column in self.columns.items()}
+
+    def read(
+        self,
+        numbers: np.ndarray,
+        out: Arrays | None = None,
+        seed: int = 0,
+        positions: np.ndarray | None = None,
+        foreground: Foreground | None = None,
+    ) -> Arrays:
+        """All tops, or those that `out` has room for. The other arguments say where patches lie."""
+        borrowed = self._borrowed(int(numbers[0])) if self.borrows and len(numbers) == 1 else {}
+        out, cut = self.empty(len(numbers)) | borrowed if out is None else out, self.cut
+        for top in out:
+            if top not in cut and top not in borrowed:
+                self.columns[top].take(numbers, out[top])
+        if self.patches and cut:
+            rooms = {top: room for top, room in out.items() if top in cut}
+            self.patches.read(
+                self.columns, numbers, seed, numbers if positions is None else positions, foreground, rooms
+            )
+        return out
 
     def prepare(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> tuple[Arrays, Bad | None]:
         """The rows after any transform, and those that are bad then.
@@ -103,7 +139,7 @@ class Pipeline:
                 continue
             values, where = self._positions(top, values, numbers)
             if top in self.labels:
-                values = by_position(self.labels[top]).encode(values, where)
+                values = _by_position(self.labels[top]).encode(values, where)
             elif top in self.tokens:
                 values = as_tokens(values, self.tokens[top], where)
             elif values.dtype == TEXT:
@@ -131,8 +167,9 @@ class Pipeline:
         With `full`, a transform gets only full batches, as in training.
         """
         iteration, prepare = 0, self._prepare_full if full and self.transform else self.prepare
-        for slab in selection.pieces(self.selected, self._rows_per_read()):
-            stored, height = self.read(slab), self.batch_size if self.transform else len(slab)
+        for index, slab in enumerate(selection.pieces(self.selected, most := self._rows_per_read())):
+            stored = self.read(slab, None, seed, index * most + np.arange(len(slab)) if self.cut else None)
+            height = self.batch_size if self.transform else len(slab)
             for start in range(0, len(slab), height):
                 numbers = slab[start : start + height]
                 raw = {top: values[start : start + height] for top, values in stored.items()}
@@ -145,6 +182,15 @@ class Pipeline:
                         raise bad.error()
                     raw, numbers = {top: values[~bad.mask] for top, values in raw.items()}, numbers[~bad.mask]
                 iteration += 1
+
+    def in_slabs(self, top: str, axes: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The good `Column.slabs` of whole rows, each as a row, with its number. Memory does not grow with a row."""
+        for numbers in selection.pieces(self.selected, 1):
+            for slab in self.columns[top].slabs(int(numbers[0]), axes):
+                if (bad := self._bad_as_stored({top: slab[None]})) is None:
+                    yield slab[None], numbers
+                elif not self.skip_bad_rows:
+                    raise checks.described(self.columns, {top: slab[None]}, numbers, bad, self.missing, [top]).error()
 
     def sizes(self, arrays: Arrays) -> Arrays:
         return {top: ragged.sizes_of(arrays[top]) for top in self.prepared_shapes if self._free(top)}
@@ -171,6 +217,20 @@ class Pipeline:
         after = " (after the transform)" if self._is_transformed(top) else ""
         return lambda index: self.columns[top].where(numbers[index]) + after
 
+    def _sizes_of_ragged(self) -> Arrays:
+        tables = {top: c.sizes_of(selection.spelled_out(self.selected)) for top, c in self.columns.items() if c.free}
+        return {
+            top: self.patches.clipped(top, x) if self.patches and top in self.cut else x for top, x in tables.items()
+        }
+
+    def _borrowed(self, number: int) -> Arrays:
+        arrays = {top: column.in_memory() for top, column in self.columns.items() if column.size > 1}
+        return {
+            top: array[number : number + 1]
+            for top, array in arrays.items()
+            if array is not None and array.dtype.kind in "biuf" and not (self.transform or self.cut)
+        }
+
     def _positions(self, top: str, values: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, Where]:
         """Rows of one shape: these, or if they differ in size, one for each of their positions."""
         if free := self._free(top):
@@ -183,7 +243,8 @@ class Pipeline:
 
     def _transformed(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> tuple[Arrays, Bad | None]:
         before = self._bad_as_stored(raw)
-        stored = None if before is None else checks.described(self.columns, raw, numbers, before, self.missing)
+        described = partial(checks.described, self.columns, raw, numbers, with_nan=self.missing, boxes=self.cut)
+        stored = None if before is None else described(before)
         if self.transform is None or (stored and self.format_1):
             return raw, stored
         given = {top: values.copy() for top, values in raw.items()} if stored or self.skip_bad_rows else raw
@@ -194,9 +255,11 @@ class Pipeline:
                 raise
             return raw, stored  # the transform need not cope with missing values
         if (after := checks.bad_rows(arrays, self.missing)) is None:
+            if stored and self.transform.compares_nan(raw, seed, iteration, self.missing):
+                return arrays, replace(stored, advice=checks.COMPARED)
             return arrays, None
         if stored and (both := after & stored.mask).any():  # these first: a transform may spread NaN to other rows
-            return arrays, checks.described(self.columns, raw, numbers, both, self.missing)
+            return arrays, described(both)
         top = checks.first_fault(arrays, after, self.missing)
         made = "NaN or infinity" if ragged.flat(arrays[top][after][:1]).size else "an empty row"
         place = self.columns[top].where(numbers[after][0])
@@ -222,13 +285,13 @@ class Pipeline:
 
     def _rows_per_read(self) -> int:
         """Whole bands of chunks, and whole batches if a transform gets them."""
-        band = max(self.columns.values(), key=lambda each: each.size).chunk_rows
+        band = 1 if self.cut else max(self.columns.values(), key=lambda each: each.size).chunk_rows
         rows = band * max(1, READ_VALUES // self.row_values // band)
         rows = min(rows, max(1, WINDOW_VALUES // self.row_values), WINDOW_ROWS)
         return self.batch_size * ceil_div(rows, self.batch_size) if self.transform else rows
 
 
-def by_position(labels: Labels) -> Labels:
+def _by_position(labels: Labels) -> Labels:
     """For `stacked` rows."""
     if not ragged.free_axes(labels.positions):
         return labels

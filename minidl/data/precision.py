@@ -4,6 +4,7 @@ import numpy as np
 
 from minidl.data import selection
 from minidl.data.labels import squeezed
+from minidl.errors import DataError
 
 COARSE = 1e-3  # from this rounding error on, as a share of the deviation, values are read as float64
 WIPED = 0.1  # and from this one on, they are refused unless they are centred first
@@ -54,6 +55,19 @@ def worst_column(values: np.ndarray) -> tuple[float, int, float, float]:
 
 def needs_float64(values: np.ndarray) -> bool:
     return bool(values.size) and bool((abs(values) >= 2**24).any() or worst_column(values)[0] > COARSE)
+
+
+def refuse_rounded(name: str, mean: np.ndarray, deviation: np.ndarray) -> None:
+    """For values in float32, where the training data had more digits, with this mean and deviation in each column."""
+    steps = abs(np.spacing(mean.astype(np.float32)))
+    is_constant = (deviation == 1) & (mean == mean.astype(np.float32))
+    if (lost := (steps > np.sqrt(12) * WIPED * deviation) & ~is_constant).any():
+        index = int(lost.argmax())
+        raise DataError(
+            f"{name} is float32, but in training its column {index} lay near {mean[index]:.15g} and varied by only "
+            f"{deviation[index]:.3g}. float32 has steps of {steps[index]:.3g} there, so those digits are lost. Give "
+            "the original values, as float64 or integers."
+        )
 
 
 def subtract(values: np.ndarray, offset: np.ndarray) -> np.ndarray:

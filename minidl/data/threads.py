@@ -13,7 +13,7 @@ _local = threading.local()  # `cores`: how many this thread may give work to, if
 
 
 class Task(Generic[Result]):
-    """A call that may use `cores` cores, in a new thread or, with `here`, at once in this one."""
+    """A call that may use `cores` cores, or with 0 all, in a new thread or, with `here`, at once in this one."""
 
     def __init__(self, call: Callable[[], Result], cores: int = 1, here: bool = False) -> None:
         self._error: BaseException | None = None

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,14 @@ from minidl.data.digests import Digests
 from minidl.data.parts import TEXT
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import STRATA, WINDOW_ROWS, Sampler
-from minidl.data.stream import Stream
+from minidl.data.stream import Peers, Stream
 from minidl.errors import DataError
 from minidl.graph.shapes import Shape, row_size
+from minidl.system import default_threads
 
 SAMPLE_ROWS = 64
 SAMPLE_VALUES = 2**22
+SMALL_ROW = 2**16  # values; a patch of a larger one is as quick from a plain file as from memory
 
 
 class TrainingData:
@@ -33,6 +36,7 @@ class TrainingData:
     def __init__(self, dataset: Dataset, digest: bool = True) -> None:
         self.dataset = self._fed = dataset.current().precise()  # the second has the offsets
         self._digest, self._digests = digest, Digests(self.dataset, self._sampler(0))
+        self._foreground = self.dataset.foreground()
         self._unsampled: set[int] = set()  # the rows of the sample that are or were bad
         self._checked = False
 
@@ -41,7 +45,7 @@ class TrainingData:
         before, self.dataset = self.dataset, self.dataset.changed().current()
         same = self.dataset.columns == before.columns
         if not (same and all(part.identity for column in before.columns.values() for part in column.stored)):
-            self._digests = Digests(self.dataset, self._digests.sampler)
+            self._digests, self._foreground = Digests(self.dataset, self._digests.sampler), self.dataset.foreground()
         self._checked &= same and offsets.keys() == self._fed.offsets.keys()
         self._fed = (self._fed if self._checked else self.dataset).shifted(offsets)
         if not (self._checked or self.dataset.format_1):
@@ -61,17 +65,21 @@ class TrainingData:
         part: slice | None = None,
         values: int = 2**19,
         usual: ragged.Shapes | None = None,
+        threads: int | None = 1,
+        peers: Peers | None = None,
     ) -> Stream:
         """Batches from `iteration` on; with `part`, only that slice of the rows of each. Close it.
 
         They are prepared about `values` values at a time. Those that fit the shapes `usual` are padded only to them.
+        Training computes on `threads` of this machine's cores: 0 for a GPU, None for all.
+        With `peers`, `part` is this one's.
         """
         self._hold()
-        digests = self._digests if self._digest else None
-        return Stream(
-            Batches(self._fed, self._sampler(seed), digests, part or slice(None), values, usual or self._fed.shapes),
-            iteration,
-        )
+        if self._foreground:
+            self._foreground.read_files()
+        digests, part, usual = self._digests if self._digest else None, part or slice(None), usual or self._fed.shapes
+        batches = Batches(self._fed, self._sampler(seed), digests, self._foreground, part, values, usual)
+        return Stream(batches, iteration, part, self._cores if threads is None else threads, peers)
 
     def usual_shapes(self) -> dict[str, Shape] | None:
         """Shapes that nearly all batches fit, if a few rows are too large for the others to be padded to them."""
@@ -111,7 +119,7 @@ class TrainingData:
         """How the data differs from that of a `fingerprint`, in whatever is not its paths, times, types or storage."""
         is_old = "values" not in stored
         ours = self._format_1_fingerprint(stored) if is_old else self._outline()
-        keys = [key for key in {**stored, **ours} if is_old or key in ours or key.startswith("shape of")]
+        keys = [key for key in {**stored, **ours} if is_old or key in ours or key.startswith(("shape of", "patch"))]
         found = [
             f"{key} {_shown(stored.get(key))} there, {_shown(ours.get(key))} here"
             for key in keys
@@ -124,6 +132,10 @@ class TrainingData:
             self._unsampled |= set(stored["unsampled"])
         return found
 
+    @cached_property
+    def _cores(self) -> int:
+        return default_threads()
+
     def _sampler(self, seed: int) -> Sampler:
         return Sampler(len(self.dataset), self.dataset.row_values, seed, self.dataset.shuffle)
 
@@ -131,9 +143,13 @@ class TrainingData:
         """Hold small files in memory, and unpack chunks that are more than half as tall as what is read at once."""
         dataset, sampler = self.dataset, self._digests.sampler
         at_once = sampler.block_rows * (1 if dataset.shuffle else STRATA) * max(1, dataset.source_rows // len(dataset))
-        for column in dict.fromkeys([*dataset.columns.values(), *self._fed.columns.values()]):
-            column.keep()
-            if sampler.windows_per_epoch > 1:
+        for top, column in dict.fromkeys([*dataset.columns.items(), *self._fed.columns.items()]):
+            is_cheap = top in dataset.cut and all(part.is_direct for part in column.parts) and not column.is_compressed
+            if not is_cheap or column.size < SMALL_ROW:
+                column.keep()
+            if top in dataset.cut:
+                column.unpack(tallest=1)
+            elif sampler.windows_per_epoch > 1:
                 column.unpack(tallest=max(1, at_once // 2))
 
     def _sample_rows(self) -> np.ndarray:
@@ -155,7 +171,7 @@ class TrainingData:
         if (
             column.is_whole
             and column.exceeds_float32
-            and not (column.free or dataset.transform or top in dataset.labels)
+            and not (column.free or dataset.transform or top in (*dataset.labels, *dataset.cut))
         ):
             numbers = precision.sample_rows(dataset.selected, column.size)
             sample = column.take(numbers, np.empty((len(numbers), *column.shape), np.int64))
@@ -183,7 +199,10 @@ class TrainingData:
     def _outline(self) -> dict[str, Any]:
         dataset = self.dataset
         shapes = {f"shape of {top}": c.outline if c.size > 1 else [] for top, c in dataset.columns.items()}
-        return {"row count": len(dataset), "rows": selection.describe(dataset.selected)} | shapes
+        patches = (
+            {"patch": list(dataset.patches.size), "foreground": dataset.patches.foreground} if dataset.patches else {}
+        )
+        return {"row count": len(dataset), "rows": selection.describe(dataset.selected)} | shapes | patches
 
     def _format_1_fingerprint(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """It had all the labels, and a sample of the rest."""

@@ -1,6 +1,7 @@
 """Calling a user's `transform` on a batch, and checking the form of what comes back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from minidl.graph.shapes import ROWS, Shape, describe
 from minidl.text import brief
 
 Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any] | None]
+
+_COMPARISONS = {np.greater, np.greater_equal, np.less, np.less_equal, np.equal, np.not_equal}
 
 
 class CheckedTransform:
@@ -59,6 +62,21 @@ class CheckedTransform:
                 result[top] = ragged.of(values) if free else np.stack(values["row"].tolist())
         return result
 
+    def compares_nan(self, raw: Arrays, seed: int, iteration: int, allowed: Collection[str]) -> bool:
+        """Whether it compares a NaN, as `x > 0` does, and never looks for one. Tops that are `allowed` NaN may."""
+        seen: set[np.ufunc] = set()
+
+        def watched(values: np.ndarray) -> np.ndarray:
+            if values.dtype == RAGGED:
+                return ragged.of(map(watched, values["row"]))
+            return _Watched.of(values.copy(), seen)
+
+        with suppress(Exception), np.errstate(all="ignore"):
+            self._call(
+                {top: ragged.copied(x) if top in allowed else watched(x) for top, x in raw.items()}, seed, iteration
+            )
+        return bool(seen & _COMPARISONS) and not seen & {np.isnan, np.isfinite}
+
     def _call(self, raw: Arrays, seed: int, iteration: int) -> Arrays:
         given = {top: values["row"].tolist() if values.dtype == RAGGED else values for top, values in raw.items()}
         batch = dict(given)
@@ -82,6 +100,32 @@ class CheckedTransform:
                 f"It must keep the batch's {len(raw)} rows, as real numbers."
             )
         return cast(values, _dtype(values.dtype, given, values.size == len(values)))
+
+
+class _Watched(np.ndarray):
+    """It notes in `seen` each ufunc that meets a NaN in it, or in what is computed from it."""
+
+    seen: set[np.ufunc]
+
+    @classmethod
+    def of(cls, values: Any, seen: set[np.ufunc]) -> Any:
+        if isinstance(values, np.ndarray):
+            values = values.view(cls)
+            values.seen = seen
+        return values
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.seen = getattr(source, "seen", set())
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        def plain(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(np.asarray(each) if isinstance(each, _Watched) else each for each in values)
+
+        if self.dtype.kind == "f" and np.isnan(np.asarray(self)).any():
+            self.seen.add(np.isnan if ufunc in (np.equal, np.not_equal) and np.ndim(inputs[1]) else ufunc)  # x != x
+        options |= {"out": plain(options["out"])} if "out" in options else {}
+        options |= {"where": np.asarray(options["where"])} if "where" in options else {}
+        return self.of(getattr(ufunc, method)(*plain(inputs), **options), self.seen)
 
 
 def _without_gaps(values: np.ndarray) -> np.ndarray:

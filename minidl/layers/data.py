@@ -11,6 +11,7 @@ import numpy as np
 from minidl.arguments import is_whole
 from minidl.data import Dataset, Reading, Transform, from_arrays, from_hdf5
 from minidl.data.arrays import refuse_generator
+from minidl.data.patches import Patches
 from minidl.data.sources import is_source
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers.base import Layer, Phase
@@ -83,20 +84,16 @@ class BatchedData(DataLayer):
         for top in tops or ():
             if top not in self.tops:
                 raise ConfigError(f"{self} has no top {top!r}, which the net needs. {did_you_mean(top, self.tops)}")
-        return self._open(
-            self.tops if tops is None or self.transform else tops,
-            like=like,
-            batch_size=self.batch_size,
-            shuffle=self.shuffle,
-            rows=self.rows,
-            sizes=self.sizes,
-            transform=self.transform,
-            skip_bad_rows=self.on_bad_row == "skip",
-        )
+        return self._open(self.tops if tops is None or self.transform else tops, like=like, **self._options())
 
     def training_dataset(self, channels_last: Collection[str] = ()) -> Dataset:
         """The rows as training takes them: with `patch`, a box of each."""
-        return self.dataset()
+        patches = Patches(tuple(self.patch), self.foreground, channels_last) if self.patch else None
+        return self._open(self.tops, patches=patches, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        same = {name: getattr(self, name) for name in ("batch_size", "shuffle", "rows", "sizes", "transform")}
+        return same | {"skip_bad_rows": self.on_bad_row == "skip"}
 
     def _open(self, tops: Sequence[str], **options: Any) -> Dataset:
         raise NotImplementedError
@@ -120,6 +117,9 @@ class HDF5Data(BatchedData):
 
     Rows of different sizes come from a variable-length dataset, or from a group with one dataset for each row, in the
     natural order of their names. For padded rows, `sizes={"data": "n_samples"}` names the dataset of their true sizes.
+
+    `patch=(64, 64, 64)` trains on a random box of each row, cut alike from every top with those spatial sizes.
+    `foreground` is the share of boxes that are centred on a label other than 0. Outside training, rows are whole.
     """
 
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -15,6 +15,7 @@ from minidl.layers.base import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.scope import Scope
 from minidl.layers.scores import Score
+from minidl.layers.structure import Permute, Reshape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,7 @@ def tops_with_missing(layers: Sequence[Layer], predicting: bool = False) -> set[
     for layer in reversed(layers):
         for index, bottom in enumerate(layer.bottoms):
             is_target = isinstance(layer, Score) and index == len(layer.bottoms) - 1 > 0
-            hands_on = layer.keeps_values or type(layer) in (Standardize, Rescale)
+            hands_on = layer.passes_on(index) or type(layer) in (Standardize, Rescale)
             verdict = takes.get(layer.tops[min(index, len(layer.tops) - 1)]) if hands_on else False
             if not (predicting and is_target) and verdict is not None:
                 verdict |= isinstance(layer, FillMissing) or (is_target and getattr(layer, "skip_missing", False))
@@ -121,6 +122,7 @@ def tops_with_channels_last(layers: Sequence[Layer]) -> set[str]:
     """The blobs that reach a `Channels(axis=-1)`, and so have their spatial axes before their last."""
     found: set[str] = set()
     for layer in reversed(layers):
-        if (isinstance(layer, Channels) and layer.axis == -1) or found.intersection(layer.tops[:1]):
+        keeps_axes = not (layer.fixes_channels or isinstance(layer, Permute | Reshape))
+        if (isinstance(layer, Channels) and layer.axis == -1) or (keeps_axes and found.intersection(layer.tops[:1])):
             found.update(layer.bottoms[:1])
     return found

@@ -1,21 +1,25 @@
 """Statistics of the training data, such as those of `Standardize`."""
 
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from minidl.backends import Reference
-from minidl.data import Dataset, precision, ragged
+from minidl.data import Dataset, precision, ragged, selection
 from minidl.data.moments import Moments
-from minidl.errors import ConfigError
+from minidl.errors import ConfigError, ShapeError
 from minidl.graph import Shape, Step
 from minidl.graph.primitives import multiply_adds
-from minidl.layers import Standardize
+from minidl.layers import Channels, FillMissing, Layer, Rescale, Standardize
+from minidl.layers.data import DataLayer
 from minidl.net.parameters import FAR_MEAN, Parameters
 from minidl.net.phases import Phase
 from minidl.net.runner import Runner
+from minidl.wiring import needed_for
+
+LEAST_PATCHES = 256
 
 
 def centres(train: Phase, test: Phase) -> dict[str, tuple[str, Shape]]:
@@ -70,15 +74,45 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
 
 
 def _values(name: str, phase: Phase, data: Dataset, compile: Any) -> Iterator[np.ndarray]:
-    """Those that `name` is a statistic of, without padding."""
-    runners: dict[tuple[Shape, ...], Runner] = {}
+    """Those that `name` is a statistic of, without padding.
 
-    def runner_for(shapes: dict[str, Shape]) -> Runner:
-        if (key := tuple(shapes.values())) not in runners:
-            graph = phase.wire(training=False, shapes=phase.shapes | shapes)
-            runners[key] = Runner(Step({"values": graph.measurements[name].of}), compile)
-        return runners[key]
+    With patches, that is all of each row if the layers before it work on each position alone, and else many patches.
+    """
+    only = _by_position(name, phase, data)
 
-    for chunk in data.chunks(runner_for, phase.seed):
-        runner = runner_for(chunk.shapes)
+    @lru_cache(maxsize=32)
+    def runner_of(shapes: frozenset[tuple[str, Shape]]) -> Runner:
+        graph = phase.wire(training=False, shapes=phase.shapes | dict(shapes), only=only)
+        return Runner(Step({"values": graph.measurements[name].of}), compile)
+
+    if only:
+        (top,), patches, data = data.shapes, data.patches, data.whole().current()
+        if patches and data.columns[top].is_large:
+            for slab, numbers in data.in_slabs(top, patches.axes[top]):
+                runner = runner_of(frozenset([(top, slab.shape[1:])]))
+                x = data.changed(prepared_shapes={top: slab.shape[1:]}).encoded({top: slab}, numbers)
+                yield x[top] if len(runner.step.blobs()) == 1 else runner.run(x, 1)["values"]
+            return
+    elif data.cut:
+        data = data.changed(selected=np.resize(selection.spelled_out(data.selected), max(len(data), LEAST_PATCHES)))
+    for chunk in data.chunks(lambda shapes: runner_of(frozenset(shapes.items())), phase.seed):
+        runner = runner_of(frozenset(chunk.shapes.items()))
         yield from (y["values"] for _, y in runner.by_size(runner.run(chunk.arrays, chunk.rows), chunk.arrays))
+
+
+def _by_position(name: str, phase: Phase, data: Dataset) -> list[Layer] | None:
+    """The layers up to that of `name`, if they can take any box of whole rows in place of patches."""
+    if len(data.shapes) > 1 or not data.cut or (data.transform and data.transform.changes & data.shapes.keys()):
+        return None
+    graph = phase.wire(training=False)
+    (owner,) = (layer for layer in phase.layers if layer.name == name.rpartition("/")[0])
+    layers, whole = needed_for(owner.tops, phase.layers), data.whole().shapes
+    for layer in layers[:-1]:
+        is_idle = isinstance(layer, DataLayer) or graph.blobs[layer.tops[0]] is graph.blobs[layer.bottoms[0]]
+        if not (is_idle or type(layer) in (Rescale, FillMissing, Standardize, Channels)):
+            return None
+    try:  # a figure or a scale for each position fits only patches
+        other = phase.wire(training=False, shapes=phase.shapes | whole, only=layers)
+    except ShapeError:
+        return None
+    return layers if all(each.shape == graph.parameters[k].shape for k, each in other.parameters.items()) else None

@@ -129,6 +129,8 @@ class Phase:
             return replace(each, positions=shape[each.soft :])  # the graph has other capacities, or an exact size
 
         data = data.expecting(tops_with_missing(self.layers, predicting), graph.tokens)
+        for top in graph.row_weights & data.shapes.keys():
+            data.check_weights(top)
         return data.with_labels({top: fitted(top, each) for top, each in labels.items() if top in data.shapes})
 
     def read_as(self, readings: Sequence[Reading] | None) -> None:

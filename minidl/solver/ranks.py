@@ -46,9 +46,10 @@ class Ranks:
         if self.count > 1 and getattr(sys.excepthook, "func", None) is not _end_all_ranks:
             sys.excepthook = partial(_end_all_ranks, sys.excepthook)
 
-    def part(self, rows: int) -> slice:
-        """This rank's rows of a batch."""
-        return slice(rows * self.rank // self.count, rows * (self.rank + 1) // self.count)
+    def part(self, rows: int, rank: int | None = None) -> slice:
+        """A rank's rows of a batch: by default, this one's."""
+        rank = self.rank if rank is None else rank
+        return slice(rows * rank // self.count, rows * (rank + 1) // self.count)
 
     def all_gather(self, value: Value) -> list[Value]:
         """Every rank's value, in order of rank; or else the error with which one of them has failed."""
@@ -68,6 +69,12 @@ class Ranks:
 
         with self.aborting():
             return pkl5.Intracomm(self._communicator).allgather(value)
+
+    def all_to_all(self, values: list[Value]) -> list[Value]:
+        """Given a value for each rank, those that all ranks have for this one."""
+        self.all_gather(None)
+        with self.aborting():
+            return self._communicator.alltoall(values)
 
     def broadcast(self, value: Value) -> Value:
         """Rank 0's value, of any size."""

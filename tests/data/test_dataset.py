@@ -44,7 +44,6 @@ def test_chunks_count_each_row_once_across_reads(monkeypatch):
     chunks = list(in_memory(data, label, skip_bad_rows=True).chunks(4))
     assert all(1 <= chunk.rows == len(chunk.arrays["label"]) <= 4 for chunk in chunks)
     assert [row[0] for chunk in chunks for row in chunk.arrays["data"]] == sorted(set(range(53)) - set(bad))
-    assert sum(chunk.skipped for chunk in chunks) == len(bad)
 
 
 def test_shared_rows(tmp_path):

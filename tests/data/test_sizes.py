@@ -166,7 +166,7 @@ def test_a_row_that_is_too_short_is_a_bad_row(tmp_path):
         at_least(layer("list", tmp_path).dataset(), 20).expecting(check=True)
     skipping = at_least(layer("list", tmp_path, on_bad_row="skip").dataset(), 20).expecting(check=True)
     assert fed(skipping) == listed(row for row in ROWS if row.shape[1] >= 20)
-    assert sum(chunk.skipped for chunk in skipping.chunks(4)) == (LENGTHS < 20).sum()
+    assert sum(chunk.rows for chunk in skipping.chunks(4)) == (LENGTHS >= 20).sum()
     assert min(batch["data:size2"].min() for batch in batches(skipping, 10)) >= 20
 
 

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
-from minidl import BackendError, ConfigError, DataError
+from minidl import BackendError, ConfigError, DataError, system
 from minidl.data import Labels, TrainingData
 from tests.data.helpers import batches, differences, in_memory, numbered, on_disk, row_numbers, streamed, whole, write
 
@@ -250,4 +250,35 @@ def test_a_thread_that_cannot_start_is_minidls_own_error(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     with pytest.raises(BackendError, match="ulimit"):
-        streamed(in_memory(*numbered(9)))
+        batches(in_memory(*numbered(9)), 2)
+
+
+@pytest.mark.parametrize("transform", [None, add_noise])
+def test_many_threads_give_the_same_batches_up_to_a_bad_row(tmp_path, small_memory, monkeypatch, transform):
+    monkeypatch.setattr("minidl.data.layouts.LEAST_CHUNK_BYTES", 0)
+    monkeypatch.setattr("minidl.data.column.TASK_VALUES", 100)
+    data, label = numbered(6000)
+    options = {"batch_size": 50, "transform": transform}
+    expected = batches(in_memory(data, label, **options), 100)
+    data[row_numbers(in_memory(data, label, batch_size=50), 1, start=100)[0, 7]] = np.nan
+    dataset = on_disk(write(tmp_path / "a.h5", data, label, chunks=(8, 3), compression="gzip"), **options)
+    found = []
+    with TrainingData(dataset).stream(0, values=500, threads=16) as stream, pytest.raises(DataError, match="NaN"):
+        while True:
+            found += list(stream.take(stream.ready())["data"].copy())
+    assert np.array_equal(found, expected)
+
+
+def test_a_part_of_each_batch_reads_only_its_own_rows(tmp_path, small_memory, monkeypatch):
+    monkeypatch.setattr("minidl.data.sampler.WINDOW_VALUES", 2**18)
+    data, label = numbered(4000, width=512)
+    expected = batches(in_memory(data, label, batch_size=40), 100)[:, 10:20]
+    training, counts, read_at = (
+        TrainingData(on_disk(write(tmp_path / "a.h5", data, label), batch_size=40), False),
+        [],
+        system.read_at,
+    )
+    monkeypatch.setattr(system, "read_at", lambda *given: counts.append(count := read_at(*given)) or count)
+    with training.stream(0, 0, slice(10, 20), values=1) as stream:
+        assert all(np.array_equal(stream.take(1)["data"][0], batch) for batch in expected)
+    assert sum(counts) < data.nbytes / 4 * 1.3  # the next windows are read ahead
