@@ -18,7 +18,6 @@ from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, as_tokens, c
 from minidl.data.parts import TEXT
 from minidl.data.patches import Patches
 from minidl.data.pipeline import Pipeline
-from minidl.data.ragged import Arrays
 from minidl.data.reading import Reading, column_names, is_format_1
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import ConfigError, DataError, did_you_mean
@@ -138,18 +137,17 @@ class Dataset(Pipeline):
                 columns[top] = wide if precision.needs_float64(sample) else columns[top]
         return self.changed(columns=columns)
 
-    def shifted(self, offsets: Mapping[str, np.ndarray], deviations: Arrays | None = None) -> "Dataset":
+    def shifted(self, offsets: Mapping[str, np.ndarray], deviations: Mapping[str, np.ndarray] = {}) -> "Dataset":
         """With an offset subtracted from each of these tops, before it is rounded to float32.
 
         Given the training data's `deviations`, it refuses values that have been rounded too far already.
         """
         if not offsets:
             return self
-        for top in offsets.keys() & self.columns.keys() if deviations and not self.transform else ():
-            for part in (
-                part for part in self.columns[top].parts if part.dtype.kind == "f" and part.dtype.itemsize < 8
-            ):
-                precision.refuse_rounded(part.name, offsets[top].ravel(), deviations[top].ravel())  # type: ignore[index]
+        for top in () if self.transform else deviations.keys() & self.columns.keys():
+            for part in self.columns[top].parts:
+                if part.dtype.kind == "f" and part.dtype.itemsize < 8:
+                    precision.refuse_rounded(part.name, offsets[top].ravel(), deviations[top].ravel())
         columns = {top: column.widened() if top in offsets else column for top, column in self.columns.items()}
         return self.changed(columns=columns, offsets=dict(offsets))
 

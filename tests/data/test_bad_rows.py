@@ -1,3 +1,5 @@
+import contextlib
+
 """Rows with missing values, and rows that were never written, as a user meets them."""
 
 import tracemalloc
@@ -153,3 +155,22 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
             tracemalloc.stop()
 
     assert peak(12_000_000) - peak(4_000_000) < 5 * 8_000_000  # small files are held, at 3 bytes for each row here
+
+
+@pytest.mark.parametrize(
+    ("change", "is_hidden"),
+    [
+        (lambda x: x > 0, True),
+        (lambda x: np.where(2 * x - 1 <= 0, 0, 1.0), True),
+        (lambda x: np.nan_to_num(x) > 0, False),
+        (lambda x: np.where(x == x, x > 0, 0.5), False),
+        (lambda x: np.where(np.isfinite(x) & (x > 0), x, 0), False),
+        (lambda x: x[:, :2] > 0, False),
+    ],
+)
+def test_a_transform_that_compares_nan_does_not_hide_it(change, is_hidden):
+    x, y = rows()
+    x[7, 2] = np.nan
+    net = classifier(source((x, y), transform=lambda batch, rng: {"data": change(batch["data"])}))
+    with pytest.raises(md.DataError, match=r"row 7 holds NaN.* compares") if is_hidden else contextlib.nullcontext():
+        trained(net)
