@@ -87,6 +87,8 @@ class Worst(Quartic):
 @pytest.mark.parametrize(
     ("kind", "weights", "error", "message"),
     [
+        (Quartic, COUNTS * [1, 1, 1, -1, 1, 1, 1], md.DataError, "row 3 .* the weight -3"),
+        (Quartic, COUNTS * 0, md.DataError, "no row would count"),
         (Quartic, np.ones((7, 2)), md.ShapeError, "one weight for each row"),
         (Worst, COUNTS, md.ConfigError, "its own tally or result"),
     ],
