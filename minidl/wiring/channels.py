@@ -129,7 +129,10 @@ def _refuse_guesses(layer: Layer, shape: Shape) -> None:
             f"{argument}={(size,) * rank} for {shape[1]} channels, or {argument}={(size,) * (rank + 1)} for one."
         )
     slides = isinstance(layer, Sliding) and 0 < rank == (layer.rank or rank) <= MAX_RANK
-    if (slides or (isinstance(layer, _ON_SEQUENCES) and rank == 1)) and _seem_last(layer, shape[1], shape[-1]):
+    resizes = isinstance(layer, Resize) and isinstance(size, tuple) and len(size) == rank
+    if (slides or resizes or (isinstance(layer, _ON_SEQUENCES) and rank == 1)) and _seem_last(
+        layer, shape[1], shape[-1]
+    ):
         raise ShapeError(
             f"{describe(shape)} looks as if its {shape[-1]} channels come last, and would be read as {shape[1]} "
             "channels. If they do, put md.Channels(axis=-1) before this layer; if not, md.Channels(axis=1)."
@@ -141,6 +144,8 @@ def _refuse_guesses(layer: Layer, shape: Shape) -> None:
 def _seem_last(layer: Layer, channels: int, last: int) -> bool:
     if isinstance(channels, Size) or isinstance(last, Size):  # the number of channels cannot vary
         return not isinstance(last, Size)
-    if isinstance(layer, Sliding):
-        return channels > 4 and channels >= 4 * last and per_axis(layer.kernel, 1)[-1] > 1
+    if isinstance(layer, Sliding | Resize):
+        return (
+            channels > 4 and channels >= 4 * last and (isinstance(layer, Resize) or per_axis(layer.kernel, 1)[-1] > 1)
+        )
     return isinstance(layer, Recurrent) and channels > 32 and channels >= 10 * last  # short, wide sequences are common

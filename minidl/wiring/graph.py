@@ -183,9 +183,7 @@ class _Wiring:
             channel_axis=partial(self.channels.axis, layer),
             labels_checked=bool(layer.bottoms) and layer.bottoms[-1] in sources,
             sources={blobs[name]: sources[name] for name in layer.bottoms if name in sources},
-            consulted=[
-                blobs[name].shape for name in layer.consults if name in blobs
-            ],  # predicting needs no row weights
+            consulted=[] if isinstance(layer, Loss) else [blobs[name].shape for name in layer.consults],
         )
 
     def _forward(self, layer: Layer, scope: Scope) -> tuple[Blob, ...]:

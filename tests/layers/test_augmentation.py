@@ -178,6 +178,7 @@ def test_a_target_that_stays_behind_is_noticed(move):
         (lambda: [md.RandomFlip(), md.Channels(axis=-1)], (5, 5, 3), md.ShapeError, r"Channels\(axis=-1\) before"),
         (lambda: [md.RandomFlip(**GIVEN)], (1, 5, 5), md.ShapeError, "leave it out of the bottoms"),
         (lambda: [md.RandomFlip(bottoms=["data", "label"])], (1, 5, 5), md.WiringError, "a name in `tops` for each"),
+        (lambda: [md.Resize(size=(8, 8))], (16, 16, 3), md.ShapeError, "its 3 channels come last"),
         (lambda: [md.Resize(size=8)], (5, 5), md.ShapeError, r"size=\(8, 8\)"),
         (lambda: [md.Resize(like="label", bottoms="data")], (1, 5, 5), md.ShapeError, "does not fit"),
     ],
