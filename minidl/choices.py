@@ -20,7 +20,7 @@ from minidl.solver import AdamW, Method, schedules
 MODELS = tuple(models.__all__)
 
 _SHORTEST_SIGNAL = 9  # a row with fewer times is read as a table
-_FEW_SIGNALS = 10_000  # beyond this, learnt kernels beat fixed ones
+_FEW_SIGNALS = 10_000  # more are enough to learn the kernels from
 _PATCH = {1: 2048, 2: 256, 3: 64}  # by rank: the longest side that a U-Net trains on
 _SIDE = {1: 2**16, 2: 320, 3: 96}  # by rank: longer sides are pooled before a ResNet
 _AUGMENTED_EPOCHS = 20  # in fewer, a net has no time to learn its rows by heart
@@ -88,9 +88,8 @@ def choose(
     name = "layers" if layers is not None else _usual_model(task) if model is None else _named_model(model, task)
     data = {} if layers is not None else _patches(task)
     usual = _training(task, name, data.get("patch", task.space))
-    data["batch_size"] = min(
-        task.rows, usual.batch_size if batch_size is None else whole(None, "batch_size", batch_size)
-    )
+    batch_size = usual.batch_size if batch_size is None else whole(None, "batch_size", batch_size)
+    data["batch_size"] = min(task.rows, batch_size)
     if epochs is None:
         epochs = _until_end(method, Fraction(task.rows, data["batch_size"])) or math.ceil(usual.epochs)
     number(None, "epochs", epochs, above=0)
@@ -155,7 +154,8 @@ def _training(task: Task, model: str, trained: tuple[int, ...]) -> _Training:
     if model == "MLP" or not trained:
         batch_size = _within(32, 2 ** round(math.log2(rows / 200)), 512)
         decay = min(150 * math.prod(task.shape), 2000) / max(rows, 100)  # strong with few rows for each feature
-        return _Training(3e-3, decay, batch_size, max(_within(10, 10_000 / math.sqrt(rows), 100), min(300, 1e4 / rows)))
+        epochs = _within(100, 10_000 / rows, 300) if rows < 10_000 else max(10, 10_000 / math.sqrt(rows))
+        return _Training(3e-3, decay, batch_size, epochs)
     if model == "MiniRocket":
         return _Training(2e-4, 0, batch_size, _within(10, 4e7 / (rows * positions), 300))
     if task.masks:
@@ -177,7 +177,7 @@ def _around_model(task: Task, name: str, epochs: float) -> list[Layer]:
     layers = _standardized(task)
     if task.space and name != "EEGNet":  # which takes its electrodes for a spatial axis
         layers.append(md.Channels(name="channels", axis=None if len(task.space) == len(task.shape) else 1))
-    factors = tuple(math.ceil(size / _SIDE[len(task.space)]) for size in task.space)
+    factors = tuple(math.ceil(size / _SIDE.get(len(task.space), size)) for size in task.space)
     if name == "ResNet" and max(factors) > 1:
         layers.append(md.Pooling(kernel=factors, mode="mean"))
     label = "label"
@@ -209,16 +209,13 @@ def _standardized(task: Task) -> list[Layer]:
 def _model(task: Task, name: str) -> Layer:
     rank, side = len(task.space), max(task.space, default=1)
     is_small = math.prod(task.space) <= 64 * 64
+    depth = _within(2, round(math.log2(min(side, _PATCH.get(rank, 1)))) - 2, 6)  # down to about 8 positions a side
     arguments: dict[str, dict[str, Any]] = {
         "MLP": {"hidden_dims": (256, 256), "dropout": 0.1},
         "MiniRocket": {"length": side},
         "InceptionTime": {"n_filter": 16},
         "ResNet": {"rank": rank, "n_filter": 16 if is_small or rank == 3 else 32, "small": is_small},
-        "UNet": {
-            "rank": rank,
-            "n_filter": 16,
-            "depth": _within(2, round(math.log2(min(side, _PATCH[rank or 1]))) - 2, 6),
-        },
+        "UNet": {"rank": rank, "n_filter": 16, "depth": depth},
     }
     return getattr(models, name)(name="model", output_dim=task.outputs, **arguments.get(name, {}))
 
