@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from minidl.backends import CPU
 from minidl.data import Dataset, Stream, TrainingData, began_in_format_1
 from minidl.data.ragged import Shapes
 from minidl.errors import ConfigError, SnapshotError
@@ -18,6 +19,7 @@ from minidl.snapshots import file, probes
 from minidl.snapshots.description import Json, as_typed, describe, differences, without_initializers
 from minidl.snapshots.probes import ROUNDING, Probes
 from minidl.solver.behaviour import TRANSFORM, behaviour
+from minidl.solver.ranks import Ranks
 from minidl.solver.schedules import Schedule, as_schedule
 from minidl.solver.state import Snapshot
 from minidl.solver.step import Recipe
@@ -77,8 +79,11 @@ class Experiment:
                     return shapes, replace(recipe, graph=graph)
         return None, recipe
 
-    def stream(self, step: int, part: slice | None = None) -> Stream:
-        return self.data.stream(self.core.seed, step, part, self.core.parameters.backend.values_per_call, self.usual[0])
+    def stream(self, step: int, ranks: Ranks | None = None) -> Stream:
+        """Whole batches, or this process's part of each."""
+        backend, part = self.core.parameters.backend, ranks and ranks.part(self.dataset.batch_size)
+        threads = backend.threads if isinstance(backend, CPU) else 0
+        return self.data.stream(self.core.seed, step, part, backend.values_per_call, self.usual[0], threads, ranks)
 
     def is_long(self, stream: Stream) -> bool:
         """Whether the batches that are ready do not fit the usual shapes."""

@@ -167,7 +167,7 @@ class Trainer:
         step, unfinished = self.state.iteration * parts, np.zeros(0)
         end = step + iterations * parts
         if self._stream is None:
-            self._stream = self.experiment.stream(step, self._part)
+            self._stream = self.experiment.stream(step, self.ranks)
         try:
             self._bound.begin()
             while step < end:

@@ -281,3 +281,38 @@ def test_ranks_on_other_machines_take_no_gpu_here(monkeypatch):
 def test_what_is_no_communicator():
     with pytest.raises(md.ConfigError, match=r"MPI\.COMM_WORLD"):
         solver(classifier(), communicator=True)
+
+
+def transformed(calls, spoilt=-1):
+    """A transform that draws for each row and mixes rows, and that makes NaN of the row `spoilt`."""
+
+    def mix(batch, rng):
+        calls.append(len(x := batch["data"]))
+        noisy = np.array([row + rng.normal() for row in x / 100 + x[::-1] / 300])
+        return {"data": np.where(x == spoilt, np.nan, noisy)}
+
+    x = np.arange(700.0)[:, None]
+    data = md.MemoryData(data=[x, x[:, 0] % 2], batch_size=7, shuffle=False, transform=mix)
+    scores = md.InnerProduct(name="scores", output_dim=2)
+    return md.Net([data, scores, md.SoftmaxLoss(bottoms=["scores", "label"])], "reference")
+
+
+@needs_mpi
+def test_ranks_share_the_transform_and_still_give_the_result_of_one_process(tmp_path):
+    script = """
+        from tests.solver.test_ranks import transformed
+        training = solver(transformed(calls := []), communicator=world)
+        training.solve(max_iter=1)
+        calls.clear()
+        losses, count = training.solve(max_iter=200).loss, len(calls)
+        try:
+            solver(transformed([], 40), communicator=world, snapshots=folder + "/run").solve(max_iter=50)
+        except md.DataError as error:
+            report((losses, count, str(error)))
+    """
+    finish(job(3, script, tmp_path))
+    expected = solver(transformed([])).solve(max_iter=200).loss
+    for losses, count, error in reports(tmp_path, 3):
+        np.testing.assert_allclose(losses, expected, rtol=1e-6)
+        assert count < 200 / 3 + 16 and "row 40, in batch 5" in error
+    assert saved_iterations(tmp_path / "run") == [5]
