@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+import sys
 from importlib import metadata
 from typing import NamedTuple
 
@@ -18,13 +19,13 @@ class Usage(NamedTuple):
 
 @functools.cache
 def is_installed():
-    return any(metadata.distributions(name="nvidia-cuda-nvrtc"))
+    return sys.platform == "linux" and any(metadata.distributions(name="nvidia-cuda-nvrtc"))
 
 
 @functools.cache
 def _library():
     if not is_installed():
-        pytest.skip("needs NVIDIA's compiler: pip install nvidia-cuda-nvrtc")
+        pytest.skip("needs Linux and NVIDIA's compiler: pip install nvidia-cuda-nvrtc")
     paths = {path.name: path.locate() for path in metadata.files("nvidia-cuda-nvrtc")}
     ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc-builtins.so")))
     return ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc.so")))

@@ -17,6 +17,7 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -46,8 +47,8 @@ def _scratch():
 
 
 def _build(source, *options, mode=ctypes.RTLD_LOCAL):
-    if not shutil.which("g++"):
-        pytest.skip("needs g++, to run CUDA source on the CPU")
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("needs Linux and g++, to run CUDA source on the CPU")
     library = _scratch() / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pipe", *options, "-o", library, "-xc++", "-"]
     built = subprocess.run(command, input=source, text=True, capture_output=True)
@@ -179,6 +180,17 @@ class Stream:
         return self.cupy.graphs[-1]
 
 
+class Module:
+    def __init__(self, cupy, library):
+        self.cupy, self.library = cupy, library
+
+    def compile(self):
+        pass
+
+    def get_function(self, name):
+        return functools.partial(self.cupy._launch, self.library[f"enter_{name}"])
+
+
 class FakeCuPy:
     """`edit` changes the source before it is built. With `last_blocks`, only so many of each grid run."""
 
@@ -229,10 +241,7 @@ class FakeCuPy:
     def RawModule(self, *, code, options):
         self.sources.append(code)
         with _one_at_a_time:
-            library = _kernels(self.edit(code))
-        return SimpleNamespace(
-            compile=lambda: None, get_function=lambda name: functools.partial(self._launch, library[f"enter_{name}"])
-        )
+            return Module(self, _kernels(self.edit(code)))
 
     def _launch(self, entry, grid, block, args, *, shared_mem=0):
         assert grid[0] < 2**31 and grid[1] < 2**16 and block[0] <= 1024 and shared_mem <= 48 * 1024
