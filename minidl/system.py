@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import logging  # noqa: F401  Its fork hook must run after the one below, since numba logs while it holds those locks.
 import math
 import os
 import signal
