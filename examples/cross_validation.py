@@ -35,6 +35,6 @@ for fold in range(5):
     md.Solver(net, md.Adam(lr=md.schedules.Cosine(0.01, 2000)), progress=False).solve(max_iter=2000)
     report = net.evaluate()
     errors.append(report["rmse"])
-    print(f"Fold {fold}: RMSE {report['rmse']:.2f} m, R² {report['r2']:.4f} on {report.rows} rows")
+    print(f"Fold {fold}: RMSE {report['rmse']:.2f} m, R2 {report['r2']:.4f} on {report.rows} rows")
 
 print(f"RMSE {np.mean(errors):.2f} ± {np.std(errors, ddof=1):.2f} m. The noise alone accounts for 2 m.")
