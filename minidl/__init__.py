@@ -22,6 +22,7 @@ from minidl.solver import *
 if _typing.TYPE_CHECKING:
     from minidl import datasets as datasets, models as models, testing as testing
     from minidl.files import *
+    from minidl.fitting import *
     from minidl.interop.caffe import *
     from minidl.interop.imported.layer import ImportedModel as ImportedModel
     from minidl.interop.imported.onnx import from_onnx as from_onnx
@@ -32,6 +33,7 @@ else:
     _MODULE_OF = {
         **dict.fromkeys(["inspect", "pack", "write_predictions"], "files"),
         **dict.fromkeys(["CaffeSolver", "from_caffe", "read_caffe_solver"], "interop.caffe"),
+        "hold_out": "fitting",
         "ImportedModel": "interop.imported.layer",
         "from_onnx": "interop.imported.onnx",
         **dict.fromkeys(["from_torch", "to_torch"], "interop.imported.pytorch"),

@@ -19,11 +19,13 @@ def devices() -> dict[str, dict[str, Any]]:
 
 
 def _cpu() -> str:
-    import numba
+    import llvmlite
 
     from minidl.backends.cpu.processor import host
 
-    return f"{host().name}, {32 * host().lanes}-bit vectors, {default_threads()} threads, numba {numba.__version__}"
+    return (
+        f"{host().name}, {32 * host().lanes}-bit vectors, {default_threads()} threads, llvmlite {llvmlite.__version__}"
+    )
 
 
 def _gpu() -> str:

@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from minidl import files, solver as methods
-from minidl.cli import nets, solvers
-from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show
+from minidl.arguments import as_path
+from minidl.atomic import refuse_input
+from minidl.cli import nets, shell, solvers
+from minidl.cli.shell import Backend, Datasets, Force, Json, Matlab, Sizes, app, argument, option, pairs, show
 from minidl.errors import ConfigError
 from minidl.files import predicting
 from minidl.files.feeding import packed_for
+from minidl.files.folders import is_folder
 from minidl.files.output import HDF5_SUFFIXES, bar, free_path
+from minidl.files.table import kept_datasets
 from minidl.interop.export import FORMATS
 from minidl.net import Report, core_of
 from minidl.pictures.plots import FORMATS as PICTURES, save_figure
-from minidl.solver import CSVLog, Solver, TensorBoard
+from minidl.solver import CSVLog, KeepBest, Solver, TensorBoard
 from minidl.text import shown
 
 Model = Annotated[Path, argument("A model, a snapshot, a run's folder, ONNX, or a Caffe net (.prototxt).")]
@@ -25,10 +29,11 @@ Classes = Annotated[
     list[str] | None, option("For Caffe or ONNX: each label in order, if not 0, 1, ….", "--class", metavar="NAME")
 ]
 Shapes = Annotated[str | None, option("For a Caffe net that reads LMDB: HDF5 rows in its place.", metavar="SOURCE")]
-Backend = Annotated[str | None, option("cpu, gpu or reference. By default MINIDL_BACKEND, else cpu.", metavar="NAME")]
-Matlab = Annotated[bool, option("Reverse the axes of the data, giving the shape that MATLAB shows.", "--matlab")]
-Sizes = Annotated[list[str] | None, option("TOP is padded, and PATH has its rows' true sizes.", metavar="TOP=PATH")]
-ROWS = "An HDF5 file, a list of them, a quoted glob, or a table."
+Label = Annotated[list[str] | None, option("For a table: the labels' column.", metavar="COLUMN")]
+Labels = Annotated[Path | None, option("A file of labels, or a folder of masks, for the data.", metavar="PATH")]
+Tile = Annotated[str | None, option("Take large rows in tiles, such as 64,64,64; or none.", metavar="SIZES")]
+Overlap = Annotated[float | None, option("The share of a tile that the next one has too, not 0.5.", metavar="SHARE")]
+ROWS = "A file or folder that pack takes; or HDF5, a list of such files or a quoted glob."
 REPORTED = ("data", "rows", "skipped", "scores", "each", "recall", "precision", "f1", "confusion")
 METHODS: dict[str, Any] = {"sgd": lambda lr: methods.SGD(lr, momentum=0.9), "adam": methods.Adam}
 
@@ -59,6 +64,13 @@ def train(
     ],
     data: Annotated[str | None, option(f"The training rows. {ROWS}", metavar="SOURCE")] = None,
     test_data: Annotated[str | None, option("The rows to validate on.", metavar="SOURCE")] = None,
+    label: Label = None,
+    labels: Labels = None,
+    holdout: Annotated[float | None, option("Validate on this share of --data instead.", metavar="SHARE")] = None,
+    group: shell.Group = None,
+    patience: Annotated[
+        int | None, option("Keep the best weights, and stop after N validations with no lower loss.", metavar="N")
+    ] = None,
     snapshots: Annotated[
         Path | None, option("The run's folder. By default START, or the file's snapshot_prefix.", metavar="FOLDER")
     ] = None,
@@ -67,7 +79,9 @@ def train(
     method: Annotated[Literal["sgd", "adam"] | None, option("With --lr. sgd has momentum 0.9.")] = None,
     lr: Annotated[float | None, option("The method's learning rate.", metavar="RATE")] = None,
     batch_size: Annotated[int | None, option("By default the file's or the run's, else 64.", metavar="ROWS")] = None,
-    validate_every: Annotated[int | None, option("By default the file's or the run's, else 500.", metavar="N")] = None,
+    validate_every: Annotated[
+        str | None, option("Iterations, or epoch. By default the file's or the run's, else 500.", metavar="N")
+    ] = None,
     weights: Weights = None,
     skip: Annotated[
         list[str] | None, option("Start this layer afresh, not from --weights. Can be repeated.", metavar="LAYER")
@@ -77,6 +91,10 @@ def train(
     dataset: Datasets = None,
     sizes: Sizes = None,
     matlab: Matlab = False,
+    key: shell.Key = None,
+    delimiter: shell.Delimiter = None,
+    decimal: shell.Decimal = None,
+    encoding: shell.Encoding = None,
     backend: Backend = None,
     json: Json = False,
 ) -> None:
@@ -87,17 +105,22 @@ def train(
     if (method is None) != (lr is None):
         raise ConfigError("--method and --lr go together, as in --method adam --lr 0.001.")
     rows = nets.Rows(data, test_data, pairs(dataset), matlab, batch_size, _labels(classes), pairs(sizes, "--sizes"))
+    table = shell.layout(key, None, 0, delimiter, decimal, encoding) | ({"label": label} if label else {})
+    rows = replace(rows, labels=labels, table=table, holdout=holdout, group=group)
+    every = int(validate_every) if validate_every and validate_every.isdecimal() else validate_every
     logs = [] if log is None else [(CSVLog if log.suffix.lower() == ".csv" else TensorBoard)(log)]
     chosen = None if method is None else METHODS[method](lr)
     with ExitStack() as stack:
         solver, total = solvers.open_solver(
-            start, rows, weights, skip or (), backend, chosen, snapshots, validate_every, logs, stack
+            start, rows, weights, skip or (), backend, chosen, snapshots, every, patience, logs, stack
         )
         if max_iter is None and epochs is None and (max_iter := total) is None:
             raise ConfigError(
                 f"Say how far to train with --max-iter or --epochs, a total. It is at {solver.iteration}."
             )
         text, facts = _trained(solver, max_iter, epochs)
+    if any(isinstance(each, KeepBest) for each in solver.callbacks):
+        text += "\nThese rows chose the best weights, so new rows may score lower."
     show(f"{text}\nThe run is in {shown(solver.snapshots)}.", facts | {"snapshots": str(solver.snapshots)}, json)
 
 
@@ -105,13 +128,22 @@ def train(
 def test(
     model: Model,
     data: Annotated[str | None, argument(f"{ROWS} A Caffe net may name its own.")] = None,
-    label: Annotated[list[str] | None, option("For a table: the labels' column.", metavar="COLUMN")] = None,
+    label: Label = None,
+    labels: Labels = None,
     weights: Weights = None,
     classes: Classes = None,
     plot: Annotated[Path | None, option("Draw the confusion matrix: .png, .svg or .pdf.", metavar="FILE")] = None,
     dataset: Datasets = None,
     sizes: Sizes = None,
     matlab: Matlab = False,
+    tile: Tile = None,
+    overlap: Overlap = None,
+    key: shell.Key = None,
+    header: shell.Header = None,
+    skip: shell.Skip = 0,
+    delimiter: shell.Delimiter = None,
+    decimal: shell.Decimal = None,
+    encoding: shell.Encoding = None,
     backend: Backend = None,
     force: Force = False,
     json: Json = False,
@@ -119,13 +151,15 @@ def test(
     """Score a net on labelled rows."""
     path = plot and free_path(plot, PICTURES, force, [*nets.model_files(model, weights), data or model])
     rows = nets.Rows(None, data, pairs(dataset), matlab, None, _labels(classes), pairs(sizes, "--sizes"))
+    table = shell.layout(key, header, skip, delimiter, decimal, encoding) | ({"label": label} if label else {})
+    rows, tiles = replace(rows, labels=labels, table=table), _tiles(tile, overlap)
     net = nets.open_net(model, rows, weights, backend)
     if data is None and core_of(net).test.data is None:
         raise ConfigError(f"{shown(model)} has no test data of its own. Give it after the model, such as test.h5.")
-    net = nets.with_scores(net, rows, "test", label) if data else net
-    source = packed_for(net, rows.layer(net), labelled=True, progress=True, label=label) if data else nullcontext()
+    net = nets.with_scores(net, rows, "test") if data else net
+    source = rows.packed(net, rows.layer(net)) if data else nullcontext()
     with source as layer, bar("Testing", measured=False):
-        report = net.evaluate(layer)
+        report = net.evaluate(layer, **tiles)
     report = replace(report, data=shown(data)) if data else report  # and not a temporary file
     if path:
         save_figure(report.plot(), path, reads=core_of(net).files)
@@ -136,23 +170,43 @@ def test(
 def predict(
     model: Model,
     data: Annotated[str, argument(ROWS)],
-    output: Annotated[Path, argument("A .csv, .npy or .h5 file, with one row for each row of the data.")],
+    output: Annotated[Path, argument("A .csv, .npy or .h5 file with a row for each row; or a folder for masks.")],
+    keep: Annotated[
+        list[str] | None, option("Copy this column or dataset to the output. Can be repeated.", metavar="COLUMN")
+    ] = None,
     top: Annotated[str | None, option("Write this blob, or what this loss predicts.", metavar="NAME")] = None,
     weights: Weights = None,
     classes: Classes = None,
     dataset: Datasets = None,
     sizes: Sizes = None,
     matlab: Matlab = False,
+    tile: Tile = None,
+    overlap: Overlap = None,
+    key: shell.Key = None,
+    header: shell.Header = None,
+    skip: shell.Skip = 0,
+    delimiter: shell.Delimiter = None,
+    decimal: shell.Decimal = None,
+    encoding: shell.Encoding = None,
     backend: Backend = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Write a net's predictions to a file."""
-    free_path(output, predicting.FORMATS, force, [*nets.model_files(model, weights), data])
+    refuse_input(as_path(output), nets.model_files(model, weights), ConfigError)
     rows = nets.Rows(None, data, pairs(dataset), matlab, None, _labels(classes), pairs(sizes, "--sizes"))
-    net = nets.open_net(model, rows, weights, backend)
-    with packed_for(net, rows.layer(net), labelled=False, progress=True) as layer:
-        count = files.write_predictions(net, layer, output, top, force=force)
+    options: dict[str, Any] = {"keep": keep or (), "force": force, **_tiles(tile, overlap)}
+    if is_folder(as_path(data)):
+        count = files.write_predictions(nets.open_net(model, rows, weights, backend), data, output, top, **options)
+    else:
+        free_path(output, predicting.FORMATS, force, [data])
+        net, table = (
+            nets.open_net(model, rows, weights, backend),
+            shell.layout(key, header, skip, delimiter, decimal, encoding),
+        )
+        with packed_for(net, own := rows.layer(net), False, True, keep=keep or (), **table) as layer:
+            options |= {} if layer is own else {"keep": kept_datasets(keep or ())}
+            count = files.write_predictions(net, layer, output, top, **options)
     show(f"Wrote {count:,} rows to {shown(output)}.", {"output": str(output), "rows": count}, json)
 
 
@@ -213,6 +267,12 @@ def convert(
     net = nets.open_net(model, nets.Rows(None, data, classes=_labels(classes)), weights, "cpu")
     net.save(path, force=force) if path.suffix.lower() in HDF5_SUFFIXES else net.export(path, force=force)
     show(f"Wrote {shown(output)}.", {"output": str(output)}, json)
+
+
+def _tiles(tile: str | None, overlap: float | None) -> dict[str, Any]:
+    sizes = () if tile == "none" else shell.sizes(tile, "--tile")
+    given = {"tile": sizes if sizes is None or len(sizes) > 1 else bool(sizes) and sizes[0], "overlap": overlap}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _labels(names: list[str] | None) -> list[Any] | None:

@@ -1,7 +1,8 @@
 """Nets from files: a model, a snapshot, a run's folder, or Caffe's text files."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,10 @@ class Rows:
     batch_size: int | None = None
     classes: list[Any] | None = None
     sizes: Mapping[str, str] = field(default_factory=dict)
+    labels: Path | None = None  # a second file or folder, for the first of `sources`
+    table: Mapping[str, Any] = field(default_factory=dict)  # options of `pack`
+    holdout: float | None = None
+    group: str | None = None
 
     @property
     def sources(self) -> dict[Any, str]:
@@ -48,6 +53,13 @@ class Rows:
         options |= {"matlab": True} if self.matlab else {}
         options |= {"sizes": self.sizes} if self.sizes else {}
         return data_layer(net, self.sources[phase], self.datasets, phase, **options)
+
+    def packed(
+        self, net: Net, layer: HDF5Data, progress: bool = True, keep: Sequence[str] = ()
+    ) -> AbstractContextManager[HDF5Data]:
+        """The layer, with its rows and labels in HDF5."""
+        labels = self.labels if layer.phase == next(iter(self.sources)) else None
+        return packed_for(net, layer, True, progress, keep=keep, labels=labels, **self.table)
 
     def in_place_of(self, tops: list[str], batch_size: int) -> list[HDF5Data] | None:
         """Layers to replace a Caffe net's own data."""
@@ -72,11 +84,11 @@ def open_model(path: Path, rows: Rows, backend: str | None) -> Net:
     return _rebuilt(net, [], rows.classes) if rows.classes else net
 
 
-def with_scores(net: Net, rows: Rows, phase: str, label: Any = None) -> Net:
+def with_scores(net: Net, rows: Rows, phase: str) -> Net:
     """A net with no loss or metric, such as an ONNX model, gets those that its output and the labels suggest."""
     if any(isinstance(layer, Score | SavedData) for layer in net.layers):
         return net
-    with packed_for(net, rows.layer(net, phase, more_tops=["label"]), True, False, label) as layer:
+    with rows.packed(net, rows.layer(net, phase, more_tops=["label"]), progress=False) as layer:
         shape, results = layer.dataset(["label"]).shapes["label"], net.predict(replace(layer, rows=slice(16)))
     if isinstance(results, dict):
         raise ConfigError(f"The model has the outputs {list(results)}, and no loss. Give it losses in Python.")

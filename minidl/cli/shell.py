@@ -19,7 +19,7 @@ from minidl.layers.counting import SparseMatrix
 from minidl.text import brief, say, shown
 
 app = typer.Typer(
-    help="Pack data, and train, test, draw and convert nets.",
+    help="Fit a model to a file; or pack data, and train, test, draw and convert nets.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # plain help starts sooner
@@ -51,6 +51,28 @@ def argument(help: str, metavar: str | None = None) -> Any:
 Json = Annotated[bool, option("Print the result as one JSON object.", "--json")]
 Force = Annotated[bool, option("Replace the output if it exists.", "--force")]
 Datasets = Annotated[list[str] | None, option("Read NAME from the array KEY. Can be repeated.", metavar="NAME=KEY")]
+Backend = Annotated[str | None, option("cpu, gpu or reference. By default MINIDL_BACKEND, else cpu.", metavar="NAME")]
+Matlab = Annotated[bool, option("Reverse the axes of the data, giving the shape that MATLAB shows.", "--matlab")]
+Sizes = Annotated[list[str] | None, option("TOP is padded, and PATH has its rows' true sizes.", metavar="TOP=PATH")]
+Group = Annotated[
+    str | None,
+    option("Rows that are held out together: a column, a dataset, or a pattern in file names.", metavar="NAME"),
+]
+Key = Annotated[str | None, option("Which table of an HDF5 file, or sheet of a workbook, to read.", metavar="PATH")]
+Header = Annotated[bool | None, option("Whether the first row names the columns.", "--header/--no-header")]
+Skip = Annotated[int, option("Pass over this many lines at the top.", metavar="LINES")]
+Delimiter = Annotated[str | None, option("The character between cells, or tab.", metavar="CHARACTER")]
+Decimal = Annotated[str | None, option("The decimal mark: a point or a comma.", metavar="MARK")]
+Encoding = Annotated[str | None, option("Such as cp1252, if it is not UTF-8 or UTF-16.", metavar="NAME")]
+
+
+def layout(
+    key: str | None, header: bool | None, skip: int, delimiter: str | None, decimal: str | None, encoding: str | None
+) -> dict[str, Any]:
+    """Those that are given of the options for a table's form, as `files.pack` takes them."""
+    given = {"key": key, "header": header, "skip": skip or None, "decimal": decimal, "encoding": encoding}
+    given["delimiter"] = "\t" if delimiter in ("tab", "\\t") else delimiter
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _print_version(asked: bool) -> None:
@@ -83,11 +105,11 @@ def pairs(given: list[str] | None, option: str = "--dataset") -> dict[str, str]:
     return dict(each.split("=", 1) for each in given or ())
 
 
-def sizes(given: str | None) -> tuple[int, ...] | None:
+def sizes(given: str | None, option: str = "--shape") -> tuple[int, ...] | None:
     try:
         return None if given is None else tuple(map(int, given.replace("x", ",").split(",")))
     except ValueError:
-        raise ConfigError(f"--shape {brief(given)} must list the sizes of one row, such as 1,28,28.") from None
+        raise ConfigError(f"{option} {brief(given)} must list sizes, such as 1,28,28.") from None
 
 
 def show(text: object, facts: Mapping[str, Any], as_json: bool) -> None:

@@ -2,25 +2,31 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minidl import datasets, layers
-from minidl.arguments import as_path
+from minidl.arguments import as_path, number
 from minidl.cli.nets import Rows, is_caffe, open_model, with_scores
 from minidl.data import kinds
-from minidl.errors import ConfigError
-from minidl.files.feeding import packed_for
+from minidl.data.encoding import read_words
+from minidl.errors import ConfigError, DataError
+from minidl.files.folders import is_folder
+from minidl.files.table import kept_datasets
 from minidl.interop import caffe
-from minidl.layers.data import DataLayer
+from minidl.layers.data import DataLayer, HDF5Data
 from minidl.net import Net, core_of
 from minidl.snapshots import file
 from minidl.snapshots.description import rebuild
 from minidl.snapshots.folder import Folder
 from minidl.solver import SGD, Callback, KeepBest, Method, Solver, schedules
-from minidl.text import shown
+from minidl.text import say, shown
 
 BATCH_SIZE, VALIDATE_EVERY = 64, 500
+_SETTINGS = ("clip_norm", "freeze", "accumulate", "average", "lr_mult", "train_only")
 
 
 def demo_solver(backend: str | None = None) -> Solver:
@@ -51,13 +57,19 @@ def open_solver(
     backend: str | None,
     method: Method | None,
     snapshots: Path | None,
-    validate_every: int | None,
+    validate_every: int | str | None,
+    patience: int | None,
     callbacks: Sequence[Callback],
     stack: ExitStack,
 ) -> tuple[Solver, int | None]:
     """A solver, and the total if the file gives one. What is None comes from the file. `stack` holds packed tables."""
     options: dict[str, Any] = {"snapshots": snapshots, "callbacks": list(callbacks)}
+    is_split = rows.holdout is not None or rows.group is not None
+    if is_split and rows.test:
+        raise ConfigError("--holdout and --group take the test rows from --data. Give those, or --test-data.")
     if is_caffe(path, weights or skip, rows.classes):
+        if is_split:
+            raise ConfigError("A Caffe net takes no --holdout or --group. Give --test-data.")
         plan = caffe.read_caffe_solver(path)
         if not rows.train and (rows.test or rows.batch_size or rows.datasets or rows.matlab):
             raise ConfigError("--test-data, --batch-size, --dataset and --matlab need --data, to replace the file's.")
@@ -68,7 +80,15 @@ def open_solver(
         (net, method), total = _saved_start(as_path(path), rows, backend, method, options, stack), None
     if options["snapshots"] is None:
         raise ConfigError("The trained weights need a place. Give --snapshots FOLDER.")
-    usual = (options.get("validate_every") or VALIDATE_EVERY) if core_of(net).test.data else None
+    core, best = core_of(net), [each for each in options["callbacks"] if isinstance(each, KeepBest)]
+    if (best or patience is not None) and core.test.data is None:
+        why = f"{shown(path)} keeps its best weights, which" if best else "--patience"
+        raise ConfigError(f"{why} takes test data. Give --test-data or --holdout.")
+    if patience is not None:
+        metric = best[0].metric if best else next(iter(core.test.graph.losses or core.test.graph.scores), "loss")
+        options["callbacks"] = [*callbacks, KeepBest(metric, patience)]
+    every = "epoch" if is_split or patience else VALIDATE_EVERY
+    usual = (options.get("validate_every") or every) if core.test.data else None
     options["validate_every"] = usual if validate_every is None else validate_every
     return Solver(net, method, **options), total
 
@@ -89,7 +109,7 @@ def _saved_start(
     if "solver" in header:
         with file.understood(start):
             settings = header["experiment"]["settings"]
-            options |= {name: settings[name] for name in ("clip_norm", "freeze", "accumulate")}
+            options |= {name: rebuild(settings[name], {}, []) for name in _SETTINGS if name in settings}
             options |= header["solver"].get("options", {})
             method = method or rebuild(settings["method"], {}, [Method, schedules.Schedule])
             keys = [key.rpartition(" ")[0] for key in header["solver"]["callbacks"]]
@@ -97,10 +117,7 @@ def _saved_start(
             options["snapshots"] = path
         else:
             options["resume_from"] = path
-        best = [KeepBest(key.partition(" ")[2]) for key in keys if key.startswith("KeepBest ")]
-        if best and not rows.test:
-            raise ConfigError(f"{shown(path)} keeps its best weights, which takes test data. Give --test-data.")
-        options["callbacks"] += best
+        options["callbacks"] += [KeepBest(key.partition(" ")[2]) for key in keys if key.startswith("KeepBest ")]
     if method is None:
         raise ConfigError(
             f"{shown(path)} is a model, and holds no method. Give one, with a folder and a total: "
@@ -110,7 +127,10 @@ def _saved_start(
     saved = with_scores(saved, rows, "train")
     size = settings["batch_size"] if rows.batch_size is None else rows.batch_size
     data = [rows.layer(saved, phase, batch_size=size, shuffle=settings["shuffle"]) for phase in rows.sources]
-    data = [stack.enter_context(packed_for(saved, layer, labelled=True, progress=True)) for layer in data]
+    if rows.holdout is None and rows.group is None:
+        data = [stack.enter_context(rows.packed(saved, layer)) for layer in data]
+    else:
+        data = _held_out(saved, data[0], rows, stack)
     rest = [layer for layer in saved.layers if not isinstance(layer, DataLayer)]
     net = Net([*data, *rest], saved.backend, saved.seed, saved.classes)
     core_of(net).model_files = core_of(saved).model_files
@@ -118,3 +138,27 @@ def _saved_start(
     stale = () if "solver" in header else core_of(net).class_shares  # "balanced" weights follow the new labels
     net.parameters.update({name: value for name, value in saved.parameters.items() if name not in stale})
     return net, method
+
+
+def _held_out(net: Net, own: HDF5Data, rows: Rows, stack: ExitStack) -> list[HDF5Data]:
+    """Layers of the training rows and the test rows, divided as `fit` divides them."""
+    from minidl.fitting.rows import SHARE, divided, read_groups  # not for --help
+
+    share = SHARE if rows.holdout is None else number(None, "--holdout", rows.holdout, above=0, below=1)
+    pattern = rows.group if is_folder(as_path(rows.sources["train"])) else None
+    keep = ["file" if pattern else rows.group] if rows.group else []
+    layer = stack.enter_context(rows.packed(net, own, keep=keep))
+    groups = (
+        read_groups(layer.source, keep[0] if layer is own else kept_datasets(keep)[keep[0]], pattern) if keep else None
+    )
+    columns = layer.dataset().columns
+    data, strata = columns.get("data", columns[layer.tops[0]]), None
+    every = np.arange(len(data))
+    for top in core_of(net).train.graph.labels:
+        if columns[top].size == 1:
+            strata = read_words(columns[top].widened().take(every).ravel())[0] + 1
+    parts = divided(data, every, strata, groups, share, net.seed)
+    if not len(parts.test):
+        raise DataError(f"{shown(rows.train)} has too few {'groups' if keep else 'rows'} to hold any out.")
+    say("\n".join([*parts.notes, f"Held out {len(parts.test):,} of {len(data):,} rows."]))
+    return [replace(layer, rows=parts.train), replace(layer, name="test rows", phase="test", rows=parts.test)]

@@ -29,7 +29,7 @@ ID, DATES, TEXT = "an ID", "which holds dates or times", "whose words seldom rep
 def choose_inputs(frame: Any) -> tuple[Names, list[str]]:
     """The names of the inputs for a DataFrame of training rows, and notes on what is left out."""
     cells = Cells(frame)
-    kinds = column_kinds(cells)
+    kinds = column_kinds(cells, cells.names)
     names, notes = inputs_for(cells, kinds)
     return names, [f"Left out column {brief(name)}, {kinds[name]}." for name in left_out(kinds)] + notes
 
@@ -39,10 +39,12 @@ def may_be_id(name: str) -> bool:
 
 
 def column_kinds(
-    cells: Cells, keep: Collection[str] = (), words: Collection[str] = (), fix: str = ""
+    cells: Cells, names: Sequence[str], keep: Collection[str] = (), words: Collection[str] = (), fix: str = ""
 ) -> dict[str, str]:
     """For each column the `kind` of its `Input`s, or else why it is left out. `fix` ends the error for a stray word."""
-    return {name: "word" if name in words else _kind(cells, name, name in keep, fix) for name in cells.names}
+    kinds = {name: "word" if name in words else _kind(cells, name, name in keep, fix) for name in names}
+    counters = [name for name in names if kinds[name] == "number" and name not in keep and _counts_rows(cells[name])]
+    return kinds | dict.fromkeys(counters if len(counters) < len(names) else (), ID)
 
 
 def left_out(kinds: Mapping[str, str]) -> list[str]:
@@ -77,6 +79,12 @@ def titles(columns: Sequence[str]) -> str:
     return f"column{'s' * (len(columns) > 1)} {brief(list(columns))[1:-1]}"
 
 
+def _counts_rows(values: np.ndarray) -> bool:
+    if values.dtype.kind not in "iuf" or len(values) <= FEW:
+        return False
+    return bool(((steps := np.diff(values.astype(float))) >= 1).all() and np.median(steps) == 1)
+
+
 def _kind(cells: Cells, name: str, is_kept: bool, fix: str) -> str:
     values, are_words = cells.mixed(name)
     numbers = values[~np.isnan(values)]
@@ -89,11 +97,7 @@ def _kind(cells: Cells, name: str, is_kept: bool, fix: str) -> str:
             is_numbered = is_individual and distinct > 2 and re.search(r"\d", found[1][0])
             return ID if (distinct > FEW or is_numbered) and not is_kept else "word"
     if not are_words.any():
-        if cells.series(name).dtype == "category":
-            return "word"
-        steps = np.diff(values)
-        counts_rows = are_whole and len(steps) >= FEW and (steps > 0).all() and np.median(steps) == 1
-        return ID if counts_rows and len(cells.names) > 1 and not is_kept else "number"
+        return "word" if cells.series(name).dtype == "category" else "number"
 
     _, words = read_words(cells[name][are_words])
     if len(numbers) < are_words.sum() and 2 * sum(bool(_DATE.fullmatch(word)) for word in words) > len(words):

@@ -3,15 +3,19 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from minidl.arguments import listed
+from minidl.data import ragged
 from minidl.data.cells import folded, is_number, tidy
+from minidl.data.encoding import Input
+from minidl.data.features import ID_NAME
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.files.table import LABEL_NAMES, Inputs, Options, Table
 from minidl.text import brief
 
-_ID_NAME = re.compile(r"(.*[\W\d_])?(?i:id)|.*[^\W\d_A-Z]I[dD]|.*[A-Z]Id")  # id, patient_id, PassengerId; not lipid
+_TIME = re.compile(r"-?\d+\.?\d*")
 _WHOLE = re.compile(r"[-+−]?\d+([.,]0*)?(e\+0+)?|[-+−]?\d\.\d0*e\+01")
 
 
@@ -26,17 +30,20 @@ class Roles:
     ids: list[int]  # those of `data` that are IDs by the first rows, and numbers
     empty: list[int]  # left out, since they have no name and nothing in the first rows
     notes: list[str]
+    names: Sequence[str] = ()  # a net's inputs, one for each of `data`, if they were found by name
 
 
 def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Roles:
     label = table.label if options.label is None else options.label
     labels, dropped, kept = (list(map(table.column, listed(each))) for each in (label, options.drop, options.keep))
-    named = _named(table, inputs) if inputs and inputs.names and any(table.names) else None
+    names, named = _named(table, inputs) if inputs and inputs.names else ((), [])
     if named and inputs and not inputs.labelled:
         _check_readable(table, named)
-        return Roles(named, [], [], [], [])
+        return Roles(named, [], [], [], [], names)
 
-    taken = {*labels, *dropped, *(named or ())}
+    taken = {*labels, *dropped, *named}
+    if inputs and len(table.names) - len(taken) != math.prod(inputs.shape):  # or the net was trained with them
+        taken |= {*map(table.column, inputs.carried)}
     rest = [k for k in range(len(table.names)) if k not in taken]
     empty = [k for k in rest if not table.names[k] and not any(row[k].strip() for row in table.head)]
     rest, notes = sorted({*rest} - {*empty}), []
@@ -51,7 +58,7 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
                 f"To keep it, give --keep {k + 1}."
             )
             rest.remove(k)
-    ids = [k for k in rest if k not in kept and _ID_NAME.fullmatch(table.names[k]) and _is_id(table, k)]
+    ids = [k for k in rest if k not in kept and ID_NAME.fullmatch(table.names[k]) and _is_id(table, k)]
     _check_readable(table, labels + (named or rest))  # first, since one that cannot be read may hold the labels
     if label is None:
         labels = _label_columns(table, [k for k in rest if k not in ids], inputs, bool(named), table.is_padded(options))
@@ -71,19 +78,47 @@ def choose_columns(table: Table, options: Options, inputs: Inputs | None) -> Rol
     ]
     labels = [] if inputs and not inputs.labelled else labels
     _check_readable(table, labels)
-    return Roles(data, labels, [k for k in ids if k in data], empty, notes)
+    return Roles(data, labels, [k for k in ids if k in data], empty, notes, names)
 
 
-def _named(table: Table, inputs: Inputs) -> list[int]:
-    """As they are spelled, or else as the only name that differs in case alone."""
-    names = table.unique_names()
-    loose = Counter(map(folded, names)) + Counter(map(folded, inputs.names))
+def _named(table: Table, inputs: Inputs) -> tuple[Sequence[str], list[int]]:
+    """The net's inputs and the column of each: as it is spelled, or else the only name that differs in case alone."""
+    names, wanted = table.unique_names(), inputs.names
+    if not any(table.names):
+        if any(Input.named(name, ()).kind != "number" for name in wanted):
+            raise DataError(
+                f"{table.origin} needs a header, with the names of the columns that the net was trained on."
+            )
+        return (), []
+    if ragged.varies({"data": inputs.shape}) and _is_series(wanted):  # it may be longer than any in training
+        wanted = in_time_order([name for name in names if stem(name) == stem(wanted[0])]) or wanted
     exact, alike = {name: k for k, name in enumerate(names)}, {folded(name): k for k, name in enumerate(names)}
-    for name in inputs.names:
+    sources = [Input.named(name, exact).column for name in wanted]
+    loose = Counter(map(folded, names)) + Counter(map(folded, {*sources}))
+    for name in sources:
         if tidy(name) not in exact and (folded(name) not in alike or loose[folded(name)] > 2):
-            hint = did_you_mean(name, {*names} - {*inputs.names} or names)
+            hint = did_you_mean(name, {*names} - {*sources} or names)
+            hint += " If the file is not UTF-8, give --encoding." * any("\\x" in each for each in names)
             raise DataError(f"{table.origin} has no column {brief(name)}, which the net was trained on. {hint}")
-    return [exact.get(tidy(name), alike[folded(name)]) for name in inputs.names]
+    return wanted, [exact.get(tidy(name), alike[folded(name)]) for name in sources]
+
+
+def stem(name: str) -> str:
+    """The same for names that differ only in their numbers."""
+    return _TIME.sub("\0", folded(name))
+
+
+def in_time_order(names: list[str]) -> list[str]:
+    """By their numbers, if they are such as t1 to t500."""
+    if not _is_series(names):
+        return names
+    times = [float(_TIME.findall(folded(name))[0]) for name in names]
+    sign = -1 if max(times) <= 0 else 1  # the dash of t-1 is no minus
+    return [name for _, name in sorted(zip((sign * time for time in times), names, strict=True))]
+
+
+def _is_series(names: Sequence[str]) -> bool:
+    return len({*map(stem, names)}) == 1 and stem(names[0]).count("\0") == 1
 
 
 def _check_readable(table: Table, columns: list[int]) -> None:

@@ -6,11 +6,13 @@ from typing import IO
 import numpy as np
 
 from minidl.data import ragged
+from minidl.data.cells import is_missing
 from minidl.data.checks import missing
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
 from minidl.files.arrays import Array
 from minidl.files.columns import Roles, choose_columns
+from minidl.files.inputs import Feed
 from minidl.files.labels import Labels
 from minidl.files.spill import Spill
 from minidl.files.table import Block, Inputs, Options, Table
@@ -27,13 +29,14 @@ def table_arrays(
 ) -> dict[str, Array]:
     """Adds to `notes` what was inferred or left out."""
     roles = choose_columns(table, options, inputs)
-    data, labels = Spill(scratch()), Labels(table, roles.labels, options, scratch)
+    data, labels = Spill(scratch()), Labels(table, roles, options, scratch)
     ids = {k: set[str]() for k in roles.ids}  # those that still are, with their values
     notes += [*table.notes, *roles.notes]
     columns, bad_count, first_bad = roles.data + roles.labels, 0, None
     as_numbers = roles.data if labels.is_text else columns
     is_padded, shapes = table.is_padded(options) and not ids, list[np.ndarray]()
-    for block in table.blocks(as_numbers, roles.labels + roles.ids + roles.empty):
+    feed = inputs and Feed(table, roles, options, inputs, scratch)
+    for block in (feed or table).blocks(as_numbers, roles.labels + roles.ids + roles.empty):
         values, names = _values(table, block, roles, as_numbers, labels, ids)
         places, absent = block.places, np.isnan(values) & ~np.isin(columns, [*ids])
         rows = values[:, : len(roles.data)]
@@ -58,22 +61,23 @@ def table_arrays(
         labels.add(values[:, len(roles.data) :], names, places)
         advance()
     if bad_count:
-        verb = "Left out" if options.on_bad_row == "skip" else "Kept"
+        verb = "Left out" if options.on_bad_row == "skip" else "The net fills in" if inputs else "Kept"
         notes.append(f"{verb} the rows with missing values: {bad_count:,}, from {table.unit} {first_bad} on.")
     notes += [f"Left out {table.title(k)}, an ID. To keep it, give --keep {k + 1}." for k in ids]
 
-    def titles(chosen: list[int]) -> list[str] | None:
-        """A net's inputs are in its own order already."""
+    def titles(chosen: list[int]) -> Sequence[str] | None:
         return np.array(table.unique_names(), object)[chosen].tolist() if any(table.names) and not inputs else None
 
-    arrays, count = {}, labels.rows
+    arrays, count = feed.arrays(notes) if feed else {}, labels.rows
+    if not count:
+        raise DataError(f"{table.origin} has no rows to pack, since all lack a value or the label.")
     if shapes:
         sizes = np.concatenate(shapes)
         dtype = np.dtype(np.float64 if data.needs_float64().any() else np.float32)
         shortest, longest = sizes[:, -1].min(), sizes[:, -1].max()
         shape, varies = (count, *sizes.max(axis=0).tolist()), shortest < longest
         arrays["data"] = Array(
-            table.origin, shape, dtype, _series(data, shapes, varies), sizes=sizes if varies else None
+            table.origin, shape, dtype, _series(data, shapes, varies), roles.names, sizes if varies else None
         )
         if is_padded and not inputs:
             notes.append(
@@ -85,13 +89,14 @@ def table_arrays(
         blurred = np.compress(kept & data.needs_float64(), roles.data)
         blocks = data.blocks() if kept.all() else (x[:, kept] for x in data.blocks())
         dtype = np.dtype(np.float64 if blurred.size else np.float32)
-        arrays["data"] = Array(table.origin, (count, len(chosen)), dtype, blocks, titles(chosen))
+        arrays["data"] = Array(table.origin, (count, len(chosen)), dtype, blocks, roles.names or titles(chosen))
         if blurred.size and not inputs:
             notes.append(f"The data are float64, as float32 would blur {table.title(blurred[0])}. Use md.Standardize.")
     if roles.labels:
-        several = roles.labels if len(roles.labels) > 1 else []
+        named = inputs.labels if inputs and len(inputs.labels) == len(roles.labels) else ()
+        several = roles.labels if len(roles.labels) > 1 or named else []  # only a row with an axis has names
         shape = (count, len(several)) if several else (count,)
-        arrays["label"] = Array(table.origin, shape, *labels.stored(notes), titles(several))
+        arrays["label"] = Array(table.origin, shape, *labels.stored(notes), named or titles(several))
     return arrays
 
 
@@ -114,7 +119,7 @@ def _values(
     """The data and labels side by side, with 0 for a word and NaN for what is missing; and the labels as text."""
     names, id_cells, empty_cells = np.split(block.text, np.cumsum([len(roles.labels), len(roles.ids)]), axis=1)
     for row, k in np.argwhere(empty_cells != ""):
-        if empty_cells[row, k].strip():
+        if not is_missing(empty_cells[row, k]):
             at = f"{table.at(block.places[row], roles.empty[k])} holds {brief(empty_cells[row, k])}"
             raise DataError(f"{at}, but is empty in the first rows. Give --drop {roles.empty[k] + 1}.")
     values = np.zeros((len(block.places), len(roles.data + roles.labels)))

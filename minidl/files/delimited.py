@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from minidl.data.cells import MISSING, Numbers, shown_mark
+from minidl.data.encoding import Input
 from minidl.errors import ConfigError, DataError
 from minidl.files import table, tagged
 from minidl.files.arrays import reading
@@ -37,27 +38,25 @@ def read_text(stream: Any, origin: str, options: Options, inputs: Inputs | None)
         if isinstance(contents := reader(((number, line.strip()) for number, line in lines), origin), Table):
             return contents
         names, lines = contents
-        return _table(lines, origin, names, ",", Numbers("."), options, usual_label=len(names) - 1)
+        return _table(lines, origin, names, ",", Numbers("."), usual_label=len(names) - 1)
 
     head = _head(lines)
-    layout = find_layout([line for _, line in head], origin, options, inputs.names if inputs else ())
+    expected = [Input.named(name, ()).column for name in inputs.names] if inputs else []
+    layout = find_layout([line for _, line in head], origin, options, expected)
     lines = itertools.chain(head[layout.first_line - 1 - options.skip :], lines)
     if layout.delimiter == " ":
         lines = ((number, " ".join(line.split())) for number, line in lines)
     notes = [f"Passed over the lines above the rows: {str(layout.passed)[1:-1]}."] if layout.passed else []
     usual_label = 0 if layout.delimiter in "\t " and not any(layout.names) else None  # as in the UCR archive
     numbers = Numbers(options.decimal, layout.delimiter)
-    return _table(lines, origin, layout.names, layout.delimiter, numbers, options, notes=notes, usual_label=usual_label)
+    return _table(lines, origin, layout.names, layout.delimiter, numbers, notes=notes, usual_label=usual_label)
 
 
-def _table(
-    lines: Lines, origin: str, names: list[str], delimiter: str, numbers: Numbers, options: Options, **facts: Any
-) -> Table:
+def _table(lines: Lines, origin: str, names: list[str], delimiter: str, numbers: Numbers, **facts: Any) -> Table:
     rows = _rows(lines, origin, delimiter, len(names))
     if not (head := _head(rows)):
         raise DataError(f"{origin} holds a header, but no rows.")
     cells = [cells for _, cells in records((text for _, text in head), delimiter, origin, head[0][0] - 1)]
-    absent = [""] if options.text_labels else MISSING
 
     def blocks(as_numbers: list[int], as_text: list[int]) -> Iterator[Block]:
         numbers.mark = numbers.mark or shown_mark(row[k] for row in cells for k in as_numbers)
@@ -66,7 +65,7 @@ def _table(
             places, texts = zip(*block, strict=True)
             try:
                 values = _numbers(texts, delimiter, len(names), as_numbers, numbers.mark)
-                yield Block(np.array(places), values, _text(texts, delimiter, len(names), as_text, absent))
+                yield Block(np.array(places), values, _text(texts, delimiter, len(names), as_text))
             except ValueError:
                 raise DataError(f"{origin}: a quote is left open in lines {places[0]} to {places[-1]}.") from None
 
@@ -85,12 +84,12 @@ def _numbers(rows: Sequence[str], delimiter: str, width: int, columns: list[int]
     return cells.to_numpy(float if cells.dtype.kind in "iuf" else object).reshape(len(rows), len(wanted))[:, order]
 
 
-def _text(rows: Sequence[str], delimiter: str, width: int, columns: list[int], absent: Sequence[str]) -> np.ndarray:
+def _text(rows: Sequence[str], delimiter: str, width: int, columns: list[int]) -> np.ndarray:
     if not columns:
         return np.empty((len(rows), 0), object)
-    options = {"names": range(width), "usecols": columns, "dtype": object, "na_values": absent}
+    options = {"names": range(width), "usecols": {*columns}, "dtype": object, "na_filter": False}
     cells = _read_csv(rows, delimiter, "sep", options)[columns]
-    return cells.to_numpy(na_value="").reshape(len(rows), len(columns))
+    return cells.to_numpy(copy=True).reshape(len(rows), len(columns))
 
 
 def _read_csv(rows: Sequence[str], delimiter: str, role: str, options: dict[str, Any]) -> Any:

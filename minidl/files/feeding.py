@@ -1,5 +1,6 @@
 """Files as a trained net's input, read as it read its own data."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,20 +11,23 @@ from typing import Any
 import h5py
 
 from minidl.arguments import as_path
-from minidl.data import ragged
-from minidl.data.files import find_files
+from minidl.data import kinds, ragged
+from minidl.data.files import find_files, source_name
 from minidl.data.hdf5_rows import holds_rows
 from minidl.data.opening import opened
+from minidl.data.packed import parsed
 from minidl.data.reading import size_names
-from minidl.errors import MinidlError
+from minidl.errors import ConfigError, DataError, MinidlError, did_you_mean
 from minidl.files import frames
-from minidl.files.packing import is_table, write_packed
-from minidl.files.table import Columns, Inputs, Options
+from minidl.files.folders import is_folder, pack_for
+from minidl.files.packing import write_packed
+from minidl.files.table import Columns, Inputs, Options, kept_datasets
+from minidl.files.tables import is_table
 from minidl.layers import HDF5Data, Input
 from minidl.layers.data import DataLayer
 from minidl.layers.preprocessing import tops_with_missing
 from minidl.net import Net, core_of
-from minidl.text import say, shown
+from minidl.text import brief, say, shown
 
 
 def data_layer(
@@ -52,18 +56,29 @@ def data_layer(
 
 
 def _has_dataset(source: Any, name: str) -> bool:
-    if is_table(as_path(source)):
+    if is_packable(as_path(source)) or is_folder(as_path(source)):
         return False
     with opened(find_files(source)[0]) as file:
         return name in file
 
 
+def is_packable(path: Path) -> bool:
+    """Whether it is a file that `pack` reads, and neither HDF5 nor a list of such files."""
+    if not path.is_file() or (kind := kinds.kind_of(path)) or is_table(path):
+        return path.is_file() and (is_table(path) or kind in (kinds.NPY, kinds.ZIP, kinds.GZIP, kinds.PARQUET))
+    with path.open("rb") as file:
+        start = file.read(2**12)
+    return bool(re.search(rb"\A\0\0[\x08-\x0e]|\d\0?[,;|\t ]", start)) and not re.search(
+        rb"\.(h5|hdf|he5|nc|mat)", start
+    )
+
+
 def needs_packing(layer: HDF5Data) -> bool:
-    """Whether its source is a table: of text, or in an HDF5 file that lacks what the layer reads."""
-    if isinstance(layer.source, tuple) or not (path := as_path(layer.source)).is_file():  # type: ignore[arg-type]
+    """Whether its source is no HDF5 file, or one with a table that lacks what the layer reads."""
+    if isinstance(layer.source, tuple):
         return False
-    if not h5py.is_hdf5(path):
-        return is_table(path)
+    if not ((path := as_path(layer.source)).is_file() and h5py.is_hdf5(path)):  # type: ignore[arg-type]
+        return is_packable(path) or is_folder(path)
     with opened(path) as file:
         inner = (layer.datasets or {}).get(layer.tops[0], layer.tops[0]).strip("/")
         if isinstance(item := file.get(inner), h5py.Dataset) or holds_rows(item):
@@ -74,33 +89,78 @@ def needs_packing(layer: HDF5Data) -> bool:
 
 @contextmanager
 def packed_for(
-    net: Net, layer: HDF5Data, labelled: bool, progress: bool, label: Columns | None = None
+    net: Net,
+    layer: HDF5Data,
+    labelled: bool,
+    progress: bool,
+    label: Columns | None = None,
+    keep: Sequence[str] = (),
+    labels: Path | None = None,
+    **table: Any,
 ) -> Iterator[HDF5Data]:
-    """The layer itself, or for a table one that reads a temporary file with the columns that the net takes."""
-    if not needs_packing(layer):
+    """The layer itself, or one that reads a temporary file with what the net takes from a table, arrays or a folder.
+
+    That file has the columns `keep`, in their `kept_datasets`. `labels` is a second file, or a folder of masks.
+    """
+    if not (needs_packing(layer) or labels or table.get("key")):
+        for name in table:
+            raise ConfigError(f"--{name} is for tables, and {source_name(layer.source)} is not one.")
         yield layer
         return
-    core, path = core_of(net), as_path(layer.source)  # type: ignore[arg-type]
+    sources = [as_path(each) for each in (layer.source, labels) if each]  # type: ignore[arg-type]
     tops = sorted(layer.tops, key=lambda top: (top != "data", top == "label"))
-    names = [core.columns.get(top, ()) for top in tops]
-    inputs = Inputs(tuple(core.test.shapes[tops[0]]), names[0], labelled and len(tops) > 1)
-    classes = net.classes.get(tops[-1]) if isinstance(net.classes, dict) else net.classes
-    varies, gaps = ragged.varies({"data": inputs.shape}), bool(tops_with_missing(core.test.layers, not labelled))
-    options = Options(
-        padded=varies or (False if gaps else None),
-        on_bad_row="keep" if gaps else "raise",
-        label=label or (names[1] if inputs.labelled else None) or None,
-        text_labels=bool(inputs.labelled and classes and isinstance(classes[0], str)),
+    with tempfile.TemporaryDirectory() as folder, renamed(packed := Path(folder, "packed.h5"), sources[0]):
+        if is_folder(sources[0]):
+            notes = pack_for(net, sources, packed, labelled, progress)
+        else:
+            inputs, options = _expected(net, tops, labelled and len(tops) > 1, label, labels is None)
+            inputs, options = replace(inputs, carried=[*dict.fromkeys(keep)]), replace(options, **table)
+            try:
+                notes = write_packed(sources, packed, options, progress, inputs=inputs)
+            except MinidlError as error:
+                if re.search("--(drop|no-label|on-bad-row|padded|text-labels)", str(error)):
+                    error.args = (f"{error} Some of those options only `minidl pack` has: pack the file first.",)
+                raise
+        if notes and progress:
+            say("\n".join(notes))
+        with h5py.File(packed, "r+") as file:  # an .npz keeps its own names
+            own = {top: path for top in tops if (path := (layer.datasets or {}).get(top, top)) in file}
+            for name, path in kept_datasets(keep).items():
+                if path not in file:
+                    if name not in file:
+                        raise DataError(f"{shown(packed)} has no {brief(name)}. {did_you_mean(name, file)}")
+                    file[path] = file[name]
+            sizes = {top: path for top, path in (layer.sizes or {}).items() if path in file}
+        datasets = dict(zip(tops, ("data", "label"), strict=False)) | own
+        yield replace(layer, source=packed, datasets=datasets, matlab=False, sizes=sizes)
+
+
+@contextmanager
+def renamed(packed: Path, source: Path) -> Iterator[None]:
+    """Errors name the user's file, and not a temporary one."""
+    try:
+        yield
+    except MinidlError as error:
+        error.args = (str(error).replace(shown(packed), shown(source)),)
+        raise
+
+
+def _expected(
+    net: Net, tops: Sequence[str], labelled: bool, label: Columns | None, is_one_file: bool
+) -> tuple[Inputs, Options]:
+    """`tops` has the data first and the labels last."""
+    core = core_of(net)
+    names, labels = core.columns.get(tops[0], ()), core.columns.get(tops[-1], ()) if len(tops) > 1 else ()
+    names = names or next(
+        (times for each in core.readings if (times := parsed(each.packed.get(tops[0])).get("times"))), ()
     )
-    with tempfile.TemporaryDirectory() as folder:
-        packed = Path(folder, "packed.h5")
-        try:
-            notes = write_packed([path], packed, options, progress, inputs=inputs)
-            if notes and progress:
-                say("\n".join(notes))
-            datasets = dict(zip(tops, ("data", "label"), strict=False))
-            yield replace(layer, source=packed, datasets=datasets, matlab=False, sizes=None)
-        except MinidlError as error:
-            hint = " The options for tables are those of `minidl pack`: pack the file first." * (" --" in str(error))
-            error.args = (str(error).replace(shown(packed), shown(path)) + hint * (not packed.exists()),)
-            raise
+    classes = (net.classes.get(tops[-1]) if isinstance(net.classes, dict) else net.classes) or ()
+    words = {each for each in classes if isinstance(each, str)}
+    inputs = Inputs(tuple(core.test.shapes[tops[0]]), names, labelled, labels, words)
+    gaps = bool(tops_with_missing(core.test.layers, not labelled))
+    return inputs, Options(
+        padded=ragged.varies({"data": inputs.shape}) or (False if gaps else None),
+        on_bad_row="keep" if gaps else "raise",
+        label=label or (labels if labelled and is_one_file else None) or None,
+        text_labels=labelled and bool(words),
+    )

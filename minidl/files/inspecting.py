@@ -24,7 +24,8 @@ from minidl.files.arrays import column_blocks
 from minidl.files.columns import UnknownLabel
 from minidl.files.folders import is_folder
 from minidl.files.output import Advance, bar
-from minidl.files.packing import is_table, pack
+from minidl.files.packing import pack
+from minidl.files.tables import is_table
 from minidl.interop.caffe import from_caffe
 from minidl.layers.saved import type_name
 from minidl.net import Net, core_of, load

@@ -10,9 +10,11 @@ from typing import IO
 
 import numpy as np
 
-from minidl.data.cells import folded, is_missing, tidy
+from minidl.data.cells import folded, is_missing, is_number, tidy
+from minidl.data.encoding import bare_number
 from minidl.data.labels import MOST_VALUES
 from minidl.errors import DataError
+from minidl.files.columns import Roles
 from minidl.files.spill import Spill
 from minidl.files.table import Options, Table
 from minidl.text import brief
@@ -21,13 +23,25 @@ FEW_CLASSES = 20  # more values than this are classes only if they repeat
 _UNDECODED = re.compile(r"\\x([89a-f][0-9a-f])")
 
 
+def undecoded(word: str) -> str | None:
+    """The rest of a sentence about a cell, if it has bytes that are not UTF-8."""
+    if not _UNDECODED.search(word):
+        return None
+    western = _UNDECODED.sub(lambda byte: bytes.fromhex(byte[1]).decode("cp1252", "replace"), word)
+    return (
+        "has a word that is not UTF-8. Name the file's encoding: with --encoding cp1252 (Western Windows), "
+        f"it reads {brief(western)}."
+    )
+
+
 class Labels:
     """Gives each spelling a code. Whether they are whole numbers, fractions or text is known only at the end."""
 
-    def __init__(self, table: Table, columns: list[int], options: Options, scratch: Callable[[], IO[bytes]]) -> None:
-        self._table, self._columns, self._options = table, columns, options
+    def __init__(self, table: Table, roles: Roles, options: Options, scratch: Callable[[], IO[bytes]]) -> None:
+        self._table, self._columns, self._options = table, roles.labels, options
         self._verbatim = options.text_labels or table.text_labels
-        self.is_text = len(columns) == 1 and (self._verbatim or table.holds_words(columns[0]))
+        is_numeric = bare_number if roles.names else is_number  # only a `Feed` reads $5
+        self.is_text = len(roles.labels) == 1 and (self._verbatim or table.holds_words(roles.labels[0], is_numeric))
         self._numbers, self._coded = Spill(scratch()), Spill(scratch())
         self._are_whole, self._largest = True, 0.0
         self._codes: dict[str, int] = {}
@@ -72,12 +86,8 @@ class Labels:
         return by_code.dtype, (by_code[codes] for codes in self._coded.blocks())
 
     def _problem(self, name: str) -> str | None:
-        if self._options.encoding is None and _UNDECODED.search(name):
-            western = _UNDECODED.sub(lambda byte: bytes.fromhex(byte[1]).decode("cp1252", "replace"), name)
-            return (
-                "has a label that is not UTF-8. Name the file's encoding: with --encoding cp1252 (Western Windows), "
-                f"it reads {brief(western)}."
-            )
+        if self._options.encoding is None and (problem := undecoded(name)):
+            return problem
         if "\n" in name and len(re.findall(r"[,;|\t]", name)) >= max(1, len(self._table.names) - 1):
             return f"holds {brief(name)}, which takes in the lines below. Close the quote."
         if len(self._codes) >= MOST_VALUES:

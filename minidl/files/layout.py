@@ -15,6 +15,7 @@ from minidl.errors import DataError
 from minidl.files.table import LABEL_NAMES, Options
 
 DELIMITERS = "\t;|, "  # a later one can turn up inside the cells of a table that uses an earlier one
+MANY_ROWS = 20
 
 Record = tuple[int, list[str]]  # the number of its line, and its cells
 
@@ -90,7 +91,7 @@ def _delimiter(head: list[str], origin: str) -> str:
             later = rows[len(rows) // 2 :]
             if 2 * sum(len(cells) > 1 and any(map(is_number, cells)) for cells in later) >= max(1, len(later)):
                 return each
-    return next((each for each in DELIMITERS[:-1] if head and each in head[0]), ",")
+    return next((each for each in DELIMITERS[:-1] if head and each in head[len(head) // 2]), ",")
 
 
 def _header(
@@ -105,7 +106,10 @@ def _header(
     wordy = [k for k in wide if _is_wordy(rows[k][1]) and (is_there or _stands_out(rows[k:]))]
     if wordy and (full < len(rows) or is_there):
         return max(wordy, key=lambda k: _filled(rows[k][1]))
-    if full == len(rows) and usual > 1:
+    if full == len(rows) and usual > 1:  # a table of words, whose header has none that turn up below it
+        if len(wide) > MANY_ROWS:
+            words = {*enumerate(rows[wide[0]][1])}
+            return wide[0] if all(words.isdisjoint(enumerate(cells)) for _, cells in rows[wide[0] + 1 :]) else None
         raise DataError(f"{origin} holds no rows with numbers. If its cells are not being split, give --delimiter.")
     first = full % len(rows)
     if is_there:

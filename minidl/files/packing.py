@@ -1,8 +1,8 @@
 """Tables and arrays into an HDF5 file that `HDF5Data` reads."""
 
+import json
 import math
 import os
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,21 +16,19 @@ import numpy as np
 
 from minidl.arguments import PathLike, as_path, checked, listed
 from minidl.atomic import refuse_input, replacing
-from minidl.data import from_hdf5, kinds, ragged
+from minidl.data import from_hdf5, kinds, packed, ragged
 from minidl.data.checks import missing
-from minidl.data.opening import opened as opened_hdf5, reading
+from minidl.data.opening import opened as opened_hdf5
 from minidl.errors import CallError, ConfigError, DataError, did_you_mean
 from minidl.files import frames
 from minidl.files.arrays import Array, arrays_in, column_blocks, opened
 from minidl.files.converting import table_arrays
-from minidl.files.delimited import read_text
 from minidl.files.folders import is_folder, pack_folder
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path, refuse_full_disk
 from minidl.files.table import Inputs, Options
+from minidl.files.tables import open_table
 from minidl.net import Net
 from minidl.text import brief, shown
-
-TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".arff", ".ts"}
 
 
 @checked
@@ -53,9 +51,10 @@ def pack(
     whose files pair by name. They give `data`, `label` and `file`. `resize` gives all images one size, `spacing` gives
     all scans one size of voxel in mm, and `like`, a net or a packed file, has them read as its own images were.
 
-    It reads CSV, TSV, .arff, .ts, .npy, .npz and IDX, gzipped or not, and tables in HDF5 files, of which `key` picks
-    one. One table gives the datasets `data` and `label`, and so do two files, in that order. An .npz keeps its keys,
-    and `datasets={"data": key, …}` picks and renames them. `shape` is the shape that a row of `data` is to have.
+    It reads CSV, TSV, .arff, .ts, .npy, .npz and IDX, gzipped or not; Parquet; and Excel sheets and tables in HDF5
+    files, of which `key` picks one. One table gives the datasets `data` and `label`, and so do two files, in that
+    order. An .npz keeps its keys, and `datasets={"data": key, …}` picks and renames them. `shape` is the shape that a
+    row of `data` is to have.
 
     For a table, `label`, `drop` and `keep` give columns by name, by number from 1, or as "first" or "last". `label=()`
     means that there are no labels, and `keep` keeps an ID in the data. `skip` lines are passed over. `header`,
@@ -65,10 +64,7 @@ def pack(
     in the UCR archive's tables. Rows of different lengths go into a variable-length dataset.
     """
     sources = [as_path(each, "source") for each in listed(source)]
-    for name in table.keys() - vars(Options()):
-        known = [*vars(Options()), "datasets", "shape", "resize", "spacing", "like", "force", "progress"]
-        raise CallError(f"pack has no argument {brief(name)}. {did_you_mean(name, known)}")
-    path, options = free_path(output, HDF5_SUFFIXES, force, sources), Options(**table)
+    options, path = table_options(table), free_path(output, HDF5_SUFFIXES, force, sources)
     if len(sources) not in (1, 2):
         raise ConfigError(f"pack takes one file, or one of data and one of labels, not {len(sources)}.")
     for_folders: dict[str, Any] = {"resize": resize, "spacing": spacing, "like": like}
@@ -87,6 +83,13 @@ def pack(
     return write_packed(sources, path, options, progress, datasets, shape)
 
 
+def table_options(given: Mapping[str, Any]) -> Options:
+    for name in given.keys() - vars(Options()):
+        known = [*vars(Options()), "datasets", "shape", "resize", "spacing", "like", "force", "progress"]
+        raise CallError(f"pack has no argument {brief(name)}. {did_you_mean(name, known)}")
+    return Options(**given)
+
+
 def write_packed(
     sources: list[Path],
     path: Path,
@@ -102,21 +105,20 @@ def write_packed(
         for source, role in zip(sources, [None] if len(sources) == 1 else ["data", "label"], strict=True):
             with bar(f"Reading {shown(source)}", progress) as advance:
                 arrays |= reader.read(source, role, options, advance)
-        if inputs and (data := arrays.get("data")):
+        if inputs and shape is None and (data := arrays.get("data")):
             varies = data.sizes is not None or ragged.varies({"data": inputs.shape})
             wanted = (*inputs.shape[:-1], data.shape[-1]) if varies else inputs.shape
-            shape = wanted if wanted and math.prod(wanted) == math.prod(data.shape[1:]) else None
+            lengths = [[n for n in each if n != 1] for each in (wanted, data.shape[1:])]
+            is_safe = lengths[0] == lengths[1] or min(map(len, lengths)) == 1  # other axes may be in another order
+            shape = wanted if wanted and is_safe and math.prod(wanted) == math.prod(data.shape[1:]) else None
         arrays = _chosen(arrays, datasets, shape, reader.notes)
         refuse_full_disk(path, partial, sum(array.size * array.dtype.itemsize for array in arrays.values()))
         with bar(f"Writing {shown(path)}", progress) as advance:
             _write(partial, arrays, advance)
+        if inputs and (data := arrays.get("data")) and data.columns and data.sizes is not None:
+            with h5py.File(partial, "r+") as file:  # rows of different lengths have no columns to name
+                file["data"].attrs[packed.ATTRIBUTE] = json.dumps({"times": inputs.names})
     return reader.notes
-
-
-def is_table(path: Path) -> bool:
-    """By its name, since a text file may also be a list of HDF5 files."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return suffix in TABLE_SUFFIXES and not h5py.is_hdf5(path)
 
 
 class _Reader:
@@ -140,17 +142,16 @@ class _Reader:
                 "label": {"drop": (), "keep": (), "label": options.label or 1},
             }
             own = replace(options, **by_role.get(role, {}))
-            if kind == kinds.HDF5:
-                self._stack.callback((hdf5 := ExitStack()).close)  # an error in writing must not be blamed on this file
-                with reading(origin):
-                    table = frames.read_table(hdf5.enter_context(opened_hdf5(path)), origin, own.key)
-            else:
-                _refuse_other(kind, stream, origin)
-                table = read_text(stream, origin, own, self._inputs)
-            arrays = table_arrays(table, own, self._inputs, self._scratch, lambda: advance(done()), self.notes)
+            inputs = self._inputs and (
+                None if role == "label" else replace(self._inputs, labelled=self._inputs.labelled and not role)
+            )
+            table = open_table(path, stream, self._stack, own, inputs)
+            arrays = table_arrays(table, own, inputs, self._scratch, lambda: advance(done()), self.notes)
+            if role == "data" and inputs:
+                return arrays
             if role == "label" and options.label is not None:
                 arrays.pop("data", None)
-        elif role is None and (given := options.given()):
+        elif role is None and not self._inputs and (given := options.given()):
             raise ConfigError(f"{origin} holds arrays, and --{given[0].replace('_', '-')} is for tables.")
         if role and len(arrays) > 1:
             raise DataError(
@@ -161,15 +162,6 @@ class _Reader:
 
     def _scratch(self) -> IO[bytes]:
         return self._stack.enter_context(tempfile.TemporaryFile(dir=self._output.resolve().parent))
-
-
-def _refuse_other(kind: str | None, stream: Any, origin: str) -> None:
-    """A table may begin as another kind of file does, with a column named PAR1, say. But it is text."""
-    is_binary = kind == kinds.ZIP or re.search(rb"[\0-\x08\x0e-\x1a]", stream.peek(2**12))
-    if kind == kinds.GIT_LFS or (is_binary and kind not in (None, kinds.TABLE, kinds.GZIP)):
-        fix = "Fetch the data with `git lfs pull`" if kind == kinds.GIT_LFS else "Save its values in one of those forms"
-        kind = "a zip archive with no NumPy arrays" if kind == kinds.ZIP else kind
-        raise DataError(f"{origin} is {kind}. pack reads CSV, TSV, .arff, .ts, .npy, .npz and IDX. {fix}.")
 
 
 def _has_table(path: Path) -> bool:
@@ -225,7 +217,8 @@ def _chosen(
             raise ConfigError("--shape is for the dataset 'data', and there is none. Give --dataset data=KEY.")
         if data.sizes is not None and (math.prod(shape[:-1]) != math.prod(data.shape[1:-1]) or not shape):
             raise ConfigError(f"The rows of {data.origin} differ in length, so --shape can only add axes, as in 1,-1.")
-        shape = (*shape[:-1], data.shape[-1]) if data.sizes is not None or [*shape[-1:]] == [-1] else shape
+        rest = data.shape[-1] if data.sizes is not None else math.prod(data.shape[1:]) // max(1, math.prod(shape[:-1]))
+        shape = (*shape[:-1], rest) if data.sizes is not None or [*shape[-1:]] == [-1] else shape
         if min(shape, default=0) < 1 or math.prod(shape) != math.prod(data.shape[1:]):
             count = math.prod(data.shape[1:])
             raise ConfigError(f"A row of {data.origin} has {count:,} values, which do not make {tuple(shape)}.")

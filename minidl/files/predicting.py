@@ -23,6 +23,7 @@ from minidl.errors import ConfigError, DataError
 from minidl.files.feeding import data_layer, needs_packing, packed_for
 from minidl.files.folders import is_folder, write_masks
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
+from minidl.files.table import kept_datasets
 from minidl.layers import HDF5Data
 from minidl.net import Net, core_of
 
@@ -65,7 +66,9 @@ def write_predictions(
     if keep and suffix == ".npy":
         raise ConfigError("An .npy file holds the predictions alone. To keep columns beside them, write .csv or .h5.")
     if is_path and needs_packing(layer := data_layer(net, data)):
-        with packed_for(net, layer, labelled=False, progress=progress) as layer:
+        with packed_for(net, layer, labelled=False, progress=progress, keep=[*keep.values()]) as layer:
+            paths = kept_datasets([*keep.values()])
+            keep = {title: paths[name] for title, name in keep.items()}
             return write_predictions(net, layer, path, top, keep=keep, force=force, progress=progress, **tiling)
     reads = core.predictor.files_of(data, top) if path.exists() else []
     rows, chunks = core.predictor.in_chunks(data, top, **tiling)

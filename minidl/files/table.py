@@ -1,7 +1,7 @@
 """A table, whatever file it is in, and the options for reading one."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -56,12 +56,20 @@ class Inputs:
     shape: tuple[int, ...]
     names: Sequence[str]
     labelled: bool
+    labels: Sequence[str] = ()  # the names of their columns, if the net has any
+    verbatim: Collection[str] | None = ()  # classes that look like missing labels, such as NA; None for any
+    carried: Sequence[str] = ()  # columns to copy as text, into their `kept_datasets`
+
+
+def kept_datasets(columns: Sequence[str]) -> dict[str, str]:
+    """A column's own name may be no path in HDF5."""
+    return {column: f"keep/{k}" for k, column in enumerate(dict.fromkeys(columns))}
 
 
 class Block(NamedTuple):
     places: np.ndarray  # the number of each line or row
     numbers: np.ndarray  # or objects, if some are not plain numbers
-    text: np.ndarray  # empty where a value is missing
+    text: np.ndarray
     series: Sequence[np.ndarray] = ()  # each row's `(channels, time)`, which the first column stands for
 
 
@@ -88,6 +96,7 @@ class Table:
         """The column with this name or number from 1, or the "first" or "last"."""
         places = {"first": 0, "last": len(self.names) - 1} | {str(k + 1): k for k in range(len(self.names))}
         named = [k for k, name in enumerate(self.names) if name and name == tidy(str(wanted))]
+        named = named or [k for k, name in enumerate(self.unique_names()) if name == wanted]
         named = named or [k for k, name in enumerate(self.names) if name and folded(name) == folded(str(wanted))]
         if len(named) > 1:
             raise DataError(f"{self.origin} has {len(named)} columns named {brief(wanted)}. Give the number of one.")
@@ -121,10 +130,10 @@ class Table:
         count = 1 if options.on_bad_row == "raise" else 2  # one might be the gap that the user speaks of
         return any([cell.strip().lower() for cell in row[-count:]] == ["nan"] * count for row in self.head)
 
-    def holds_words(self, column: int) -> bool:
+    def holds_words(self, column: int, is_numeric: Callable[[str], object] = is_number) -> bool:
         """Where numbers are the majority, a word among them is a mistake to report."""
         cells = self.cells(column)
-        return 2 * sum(map(is_number, cells)) < len(cells)
+        return 2 * sum(bool(is_numeric(cell)) for cell in cells) < len(cells)
 
     def title(self, column: int) -> str:
         return f"column {brief(self.names[column])}" if self.names[column] else f"column {column + 1}"

@@ -1,0 +1,61 @@
+"""Which rows of a packed source train a net, and which test it."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.data import from_hdf5, ragged, splitting
+from minidl.data.column import Column
+from minidl.data.encoding import read_words
+from minidl.errors import ConfigError, DataError
+from minidl.files.arrays import column_blocks
+from minidl.text import brief
+
+SHARE = 0.2
+
+
+class Rows(NamedTuple):
+    train: np.ndarray
+    test: np.ndarray
+    groups: np.ndarray  # a code for each test row. Without groups, only copies share one.
+    notes: list[str]
+
+
+def divided(
+    data: Column, rows: np.ndarray, strata: np.ndarray | None, groups: np.ndarray | None, share: float, seed: int
+) -> Rows:
+    """`strata` has a code for each of `rows`, and `groups` for all. No test row is a copy of a training row."""
+    copies = splitting.copies(row for block in column_blocks(data) for row in ragged.rows_of(block))[rows]
+    units = np.unique(copies if groups is None else groups[rows], return_inverse=True)[1]
+    held = splitting.held_out(share, len(rows), strata, units, seed) if share else np.zeros(len(rows), bool)
+    tested, notes = held & ~np.isin(copies, copies[~held]), []
+    if groups is None and (count := len(rows) - units.max() - 1):
+        notes.append(f"Rows that are copies of others stay on the same side of the split: {count:,}.")
+    if count := (held & ~tested).sum():
+        notes.append(f"Held-out rows that are copies of training rows are not scored: {count:,}.")
+    return Rows(rows[~held], rows[tested], units[tested], notes)
+
+
+def read_groups(source: Any, dataset: str, pattern: str | None = None) -> np.ndarray:
+    """The codes of a dataset's values; or of what `pattern` finds in each, as in the names of files."""
+    column = from_hdf5(source, ["group"], {"group": dataset}).columns["group"].widened()
+    if column.size != 1:
+        raise DataError(f"{column.parts[0].name} has rows of the shape {column.shape}, and a group is one value.")
+    cells = np.concatenate([*column_blocks(column)]).ravel()
+    if pattern is not None:
+        try:
+            matches = [re.search(pattern, name) for name in cells]
+        except re.error as error:
+            raise ConfigError(
+                f"For a folder, --group is a regular expression, and {brief(pattern)} is not: {error}."
+            ) from None
+        if None in matches:
+            raise DataError(
+                f"For a folder, --group finds each file's group in its path, as 'patient\\d+' would. {brief(pattern)} "
+                f"finds nothing in {brief(cells[matches.index(None)])}."
+            )
+        cells = np.array([match[match.lastindex or 0] for match in matches if match], object)
+    if (codes := read_words(cells)[0]).min() < 0:
+        raise DataError(f"Row {codes.argmin()}, counted from 0, has no group. Fill it in, or delete the row.")
+    return codes
