@@ -30,7 +30,7 @@ def draw_shapes(folder, count):
 with tempfile.TemporaryDirectory() as scratch:
     work, folder = Path(scratch), args.folder or Path(scratch)
     if args.folder is None:
-        draw_shapes(folder / "train", 600)
+        draw_shapes(folder / "train", 450)
         draw_shapes(folder / "test", 90)
 
     md.pack(folder / "train", work / "train.h5", resize=28)
@@ -52,6 +52,6 @@ with tempfile.TemporaryDirectory() as scratch:
     print(report)
 
     # The net reads these files as the training ones were read: in colour or grey, and resized.
-    md.write_predictions(net, work / "test.h5", work / "classes.csv")
+    md.write_predictions(net, folder / "test", work / "classes.csv")
     table = (work / "classes.csv").read_text(encoding="utf-8").splitlines()
     print(*table[:3], sep="\n")

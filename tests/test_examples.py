@@ -111,6 +111,20 @@ def test_unet_3d(run):
     assert run("unet_3d")["dice"] >= 0.83
 
 
+@pytest.mark.slow
+def test_image_folders(run):
+    pytest.importorskip("PIL")
+    result = run("image_folders")
+    right = [line.split("/")[0] == line.split(",")[1] for line in result["table"][1:]]
+    assert len(right) == 90 and np.mean(right) == pytest.approx(result["report"]["accuracy"]) and np.mean(right) >= 0.95
+
+
+@pytest.mark.slow
+def test_scan_folders(run):
+    pytest.importorskip("nibabel")
+    assert run("scan_folders")["dice"] >= 0.85
+
+
 def test_fine_tuning(run):
     result = run("fine_tuning")
     assert result["report"]["accuracy"] >= 0.91  # frozen convolutions that were never trained reach 0.88
