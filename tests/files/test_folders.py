@@ -241,6 +241,13 @@ def test_resizing_is_pillows_and_leaves_labels_whole():
     refused("would grow to", resize=10**6)
 
 
+def test_a_volume_is_resized_as_scipy_does_it():
+    ndimage = pytest.importorskip("scipy.ndimage")
+    scan("in/a.nii", VOLUME, codes="PIL")
+    expected = ndimage.zoom(VOLUME.astype(float), (2, 1.5, 11 / 7), order=1, mode="nearest", grid_mode=True)
+    np.testing.assert_allclose(packed(resize=(10, 9, 11))["data"][0, 0], expected, atol=0.501)
+
+
 def test_scans_get_one_spacing():
     """The values are each voxel's place in mm, so interpolation must keep that so."""
     for name, step in [("a", 1), ("b", 2), ("c", 2)]:

@@ -45,9 +45,9 @@ class Form:
             values = values * (scales[0] / scales[1])
         if len(values) > self.channels:
             weights = LUMA if self.kind == "image" else np.full(len(values), 1 / len(values))
-            values = as_type(np.tensordot(np.float32([weights]), values, 1), values.dtype)
+            values = as_type(np.tensordot(np.array([weights], np.float32), values, 1), values.dtype)
         values = as_type(resampling.linear(values, self.size_for(header)), dtype)
-        return values.repeat(self.channels, 0) if len(values) < self.channels else np.ascontiguousarray(values)
+        return values.repeat(self.channels, 0) if len(values) < self.channels else resampling.contiguous(values)
 
 
 def values_of(row: Row, header: Header) -> np.ndarray:

@@ -47,7 +47,7 @@ class Legend:
             values = values // _GREY
         values = values.astype(self.type, copy=False)
         values = (resampling.linear if values.dtype.kind == "f" else resampling.nearest)(values, size)
-        return np.ascontiguousarray(values[0] if self.channels == 1 else values)
+        return resampling.contiguous(values)[0 if self.channels == 1 else slice(None)]
 
     def notes(self) -> list[str]:
         if self.colours:

@@ -10,6 +10,7 @@ BLACK_AND_WHITE = np.array([[0, 0, 0], [255, 255, 255]], np.uint8)
 LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
 
 # By the Orientation tag of EXIF and TIFF: whether rows and columns change places, and the axes to flip after that.
+_TURNS: dict[int, Any]
 _TURNS = {2: (0, -1), 3: (0, (-2, -1)), 4: (0, -2), 5: (1, ()), 6: (1, -1), 7: (1, (-2, -1)), 8: (1, -2)}
 
 

@@ -94,7 +94,7 @@ def write(path: Path, values: np.ndarray, palette: Any, is_colour: bool) -> None
 def _series(file: tifffile.TiffFile) -> list[Any]:
     """Those of full size. Where pages are missing, tifffile only logs it, and goes on with fewer or with zeros."""
     found = [each for each in file.series if not each.keyframe.is_reduced] or file.series
-    file.filehandle.seek(file.pages.next_page_offset)
+    file.filehandle.seek(file.pages.next_page_offset or 0)
     is_cut = not found or file.filehandle.read(file.tiff.offsetsize).strip(b"\0")
     if is_cut or (file.imagej_metadata or {}).get("images", 1) * found[0].keyframe.size > found[0].size:
         raise UnreadableError("is cut short: some of its pages are missing")
