@@ -31,8 +31,9 @@ class Model:
         weight = self.weight(name, lambda weight: weight.reshape(len(weight), -1).T)
         return self.shifted(x @ weight, name.replace("weight", "bias"))
 
-    def normed(self, x, name, axes):
-        y = (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 1e-5)
+    def normed(self, x, name, axes, groups=None):
+        y = x.reshape(len(x), -1, groups, x.shape[-1] // groups) if groups else x
+        y = ((y - y.mean(axes, keepdims=True)) * lax.rsqrt(y.var(axes, keepdims=True) + 1e-5)).reshape(x.shape)
         scale = self.values.setdefault(f"{name}/scale", np.ones(x.shape[-1], np.float32))
         return self.shifted(y * scale, f"{name}/bias")
 
@@ -50,6 +51,8 @@ class Model:
                 frame = stride, [(n, n) for n in pad], None, None, (f"N{axes}C", f"{axes}IO", f"N{axes}C"), groups
                 y = lax.conv_general_dilated(x, self.weight(f"{name}/weight"), *frame)
                 return self.shifted(y, f"{name}/bias") if bias else y
+            case specs.Norm("group", _, groups):
+                return self.normed(x, name, (1, 3), groups)
             case specs.Norm(kind):
                 return self.normed(x, name, {"batch": (0, *spatial), "instance": spatial, "layer": -1}[kind])
             case specs.Pool():

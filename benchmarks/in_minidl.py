@@ -18,6 +18,8 @@ def translated(chain, bottom: str) -> list[md.Layer]:
                 layers.append(md.Convolution(**wired, **frame, n_filter=filters, n_group=groups, bias=bias))
             case specs.Norm("layer"):
                 layers.append(md.LayerNorm(**wired, over="channels"))
+            case specs.Norm("group", _, groups):
+                layers.append(md.GroupNorm(**wired, n_group=groups))
             case specs.Norm(kind):
                 layers.append((md.BatchNorm if kind == "batch" else md.InstanceNorm)(**wired))
             case specs.Pool(kernel, stride, mode, pad):

@@ -38,6 +38,8 @@ class Step(nn.Module):
                 return ranked("Conv")(shape[0], filters, kernel, stride, pad, 1, groups, bias)
             case specs.Norm("layer"):
                 return nn.LayerNorm(shape[0])
+            case specs.Norm("group", _, groups):
+                return nn.GroupNorm(groups, shape[0])
             case specs.Norm(kind):
                 return ranked(f"{kind.title()}Norm")(shape[0], affine=True)
             case specs.Pool(kernel, stride, mode, pad):
@@ -46,7 +48,7 @@ class Step(nn.Module):
                 pool = ranked("AdaptiveMaxPool" if mode == "max" else "AdaptiveAvgPool")(1)
                 return pool if keepdims else nn.Sequential(pool, nn.Flatten())
             case specs.Upsample():
-                return nn.Upsample(scale_factor=2, mode="bilinear")
+                return nn.Upsample(scale_factor=2, mode=["linear", "bilinear", "trilinear"][len(shape) - 2])
             case specs.Dense():
                 return nn.Linear(*layer.weights(shape)["weight"][::-1])
             case specs.Join():

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import resource
 import statistics
 import sys
@@ -67,10 +68,11 @@ def peak():
 
 
 def memory(engine, spec):
-    """With 512 rows of data whatever the batch; sequence nets, whose rows may be very long, get two batches."""
+    """With 512 rows of data whatever the batch; large rows and sequences, which may be long, get two batches."""
     is_sequence = any(isinstance(layer, specs.Recurrent | specs.Transformer) for layer in spec.layers)
-    specs.Spec.data = partial(specs.Spec.data, spec, 2 * spec.batch if is_sequence else 512)
-    trainer(engine, spec)(8)
+    is_large = math.prod(spec.row) > 2**16
+    specs.Spec.data = partial(specs.Spec.data, spec, 2 * spec.batch if is_sequence or is_large else 512)
+    trainer(engine, spec)(2 if is_large else 8)
     return peak()
 
 

@@ -147,6 +147,36 @@ def drawn(seed: int) -> Spec:
     return replace(spec, layers=(*spec.layers, head, Dense(pick(2, 7, 10), None)))
 
 
+def drawn_blocks(seed: int) -> Spec:
+    """A net of today's blocks that nothing was tuned to."""
+    random, pick = _picker(seed)
+    rank = pick(1, 1, 2, 2, 3)
+    size = random.integers(*[(100, 600), (20, 56), (10, 24)][rank - 1], rank).tolist()
+    spec = Spec((pick(1, 3, 12), *size), pick(4, 8, 20, 32, 64), (), adam=pick(False, True))
+    norm, neuron = pick("batch", "batch", "group"), pick("relu", "relu", "silu", "leaky_relu")
+
+    def unit(conv: Conv) -> Layers:
+        return conv, Norm(norm, neuron, 4 if norm == "group" else 1)
+
+    for depth in range(pick(2, 3)):
+        groups = pick(2, 4, 8, 16)
+        width, kernel = (
+            groups * 2 * int(random.integers(1, 2 + (24 + 16 * depth) // groups)),
+            pick(3, 3, 5 - rank // 3 * 2),
+        )
+        excitation = GlobalPool(keepdims=True), Conv(width // 4, 1), Conv(width, 1, neuron="sigmoid")
+        blocks = [
+            (Join("add", (unit(_same(width, kernel, groups=groups)) + unit(_same(width, 1)), ())),),
+            (*unit(_same(width, kernel, groups=width)), Join("multiply", ((), excitation))),
+            tuple(Join("concat", ((), unit(_same(growth, kernel)))) for growth in [4 * pick(3, 4, 8)] * 2),
+        ]
+        if rank == 1 and depth:
+            blocks += [(Transformer(pick(1, 2, 4), 2 * width),), (Recurrent(pick("LSTM", "GRU"), width),)]
+        stem = unit(_same(width, kernel, 1 + (depth > 0)))
+        spec = replace(spec, layers=(*spec.layers, *stem, *pick(*blocks)))
+    return replace(spec, layers=(*spec.layers, *_head(pick(2, 7, 10))))
+
+
 def drawn_sequence(seed: int) -> Spec:
     """A recurrent net or a transformer that nothing was tuned to. Long rows get small batches, to keep a step short."""
     random, pick = _picker(seed)
@@ -167,10 +197,13 @@ def drawn_sequence(seed: int) -> Spec:
 
 _FAMILIES = {
     "drawn": drawn,
+    "blocks": drawn_blocks,
     "sequence": drawn_sequence,
+    "volumes": lambda side: Spec((1, side, side, side), 2, (*_unet(16, 32, 64), Conv(3, 1, neuron=None))),
     "deep": lambda n: Spec((3, 16, 16), 32, (*_normed(_same(32, 3)), *[_residual(32)] * (n // 2 - 1), *_head(10))),
     "long": lambda length: replace(NETS["fcn"], row=(1, length)),
     "image": lambda side: Spec((3, side, side), 4, (*_vgg_block(16), *_vgg_block(32), *_head(10))),
+    "table": lambda width: Spec((50,), 200, (Dense(width), Dense(width), Dense(5, None)), adam=True),
     "tiny": lambda _: Spec((8,), 16, (Dense(16), Dense(2, None))),
 }
 

@@ -47,8 +47,9 @@ class Conv(Layer):
 
 @dataclass(frozen=True)
 class Norm(Layer):
-    kind: str = "batch"  # or "instance", or "layer" over the channels
+    kind: str = "batch"  # or "instance", or "group", or "layer" over the channels
     neuron: str | None = "relu"
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class GlobalPool(Layer):
 
 @dataclass(frozen=True)
 class Upsample(Layer):
-    """Bilinear, by 2."""
+    """Linear along each axis, by 2."""
 
     def after(self, shape):
         return (shape[0], *(2 * n for n in shape[1:]))

@@ -47,7 +47,7 @@ def choose_bands(way: Winograd, x: Shape, weight: Shape, y: Shape) -> tuple[Band
     positions = sizes[2] // (y[1] * prod(counts) * prod(each.points for each in way.filters))  # for each tile
     fitting = PRIVATE_CACHE * prod(counts) // (sizes[0] + sizes[2])
     tiles = max(fitting, ceil_div(_POSITIONS * (1 + (sizes[1] > PRIVATE_CACHE)), positions))
-    if way.is_cut or 2 * tiles >= prod(counts):
+    if way.is_cut or 3 * tiles > 2 * prod(counts):
         return ()
     bands = []
     for each, count in reversed(list(zip(way.filters, counts, strict=True))):

@@ -8,6 +8,7 @@ from minidl.graph.primitives import LEAST_INTEGER, DType
 
 _LOG2_HIGH = 355 / 512  # few bits, so that its product with a whole number is exact
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
+_EXP = 1, 1, 0.49999142573, 0.16666886383, 0.04189857794, 0.00833383795  # fitted within ±log(2)/2, to 1.2e-7
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 
 
@@ -35,16 +36,14 @@ def _clamp(x: Vector, low: float, high: float) -> Vector:
 
 
 def _exp(x: Vector) -> Vector:
-    x = _clamp(x, -104, 89)
-    rounded = x.multiply_add(1 / math.log(2), _ROUNDER)
-    twos = rounded - _ROUNDER
+    """2**twos can lie outside float32 when the result does not, so half of it multiplies twice the polynomial."""
+    x = _clamp(x, -87.3, 89)  # at the lower end that half is 0
+    rounded = x.multiply_add(1 / math.log(2), _ROUNDER + 126)
+    twos = rounded - (_ROUNDER + 126)
     rest = twos.multiply_add(-_LOG2_LOW, twos.multiply_add(-_LOG2_HIGH, x))
-    result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    # Two factors, because 2**twos alone can lie outside float32 when the result does not.
-    biased = rounded.words("bitcast") + (2 * 127 - 0x4B400000)
-    for exponent in biased >> 1, (biased + 1) >> 1:
-        result *= exponent.operate("shl", 23).floats("bitcast")
-    return result
+    return _polynomial(rest, [2 * each for each in _EXP]) * rounded.words("bitcast").operate("shl", 23).floats(
+        "bitcast"
+    )
 
 
 def _log(x: Vector) -> Vector:

@@ -1,4 +1,4 @@
-"""Puts kernels into jobs, and those into stages. The jobs of one stage do not depend on each other.
+"""Puts kernels into jobs, and those into stages. Blobs of different stages may share memory.
 
 Kernels that treat each row on its own are chained: one task runs them all on a few rows while those are in the
 cache, and blobs that only the chain reads never leave the thread's scratch memory. Kernels that are too small to
@@ -8,8 +8,9 @@ split are chained too, into one task, since handing a result to another thread w
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import ceil, prod
+from math import prod
 
 from minidl.backends.cpu.formats import Layouts
 from minidl.backends.cpu.partition import ROWS_FOR_A_WEIGHT, WORTH_A_TASK, Partition
@@ -57,7 +58,9 @@ def schedule(fused: Fused, layouts: Layouts, partition: Partition, chain: bool =
         # What the next stage is likely to need comes first.
         jobs = _serial([kernel for kernel in kernels if kernel in small], partition.rows)
         if links := [kernel for kernel in kernels if kernel in chained]:
-            jobs.append(_chain(links, readers, layouts, partition))
+            jobs += (
+                _chain(*piece, readers, layouts, partition) for piece in _cut(links, readers, layouts, partition.block)
+            )
         alone = [kernel for kernel in kernels if kernel not in chained and kernel not in small]
         alone.sort(key=lambda kernel: (not kernel.results[0].has_rows, -work(kernel)))
         stages.append(jobs + [_alone(kernel, layouts, partition) for kernel in alone])
@@ -102,14 +105,29 @@ def _weight_uses(kernel: Kernel) -> float | None:
     return first.primitive.multiply_adds(1) / prod(first.inputs[1].shape)
 
 
-def _fewest_rows(kernels: list[Kernel]) -> int:
-    """The rows at a time that make up for fetching the weights: from far away, or at each time of a scan."""
-    if any(isinstance(kernel, ScanKernel) and any(map(_weight_uses, kernel.body)) for kernel in kernels):
-        return _ROWS_IN_A_TILE
-    weights = [(prod(each.results[0].inputs[1].shape), uses) for each in kernels if (uses := _weight_uses(each))]
-    if (total := sum(size for size, _ in weights)) <= 2 * PRIVATE_CACHE:
-        return 1
-    return ceil(2 * ROWS_FOR_A_WEIGHT * total / sum(size * uses for size, uses in weights))
+def _chunks(kernel: Kernel, layouts: Layouts) -> range | None:
+    """The good numbers of rows in a call of a product: enough to make up for fetching a weight, and few enough to stay
+    in the cache."""
+    if isinstance(kernel, ScanKernel):
+        return range(_ROWS_IN_A_TILE, _ROWS_IN_A_SCAN + 1) if any(map(_weight_uses, kernel.body)) else None
+    first = kernel.results[0]
+    if not isinstance(first.primitive, Product):
+        return None
+    weight = next((prod(x.shape) for x in (first, first.inputs[1]) if not x.has_rows), 0)
+    row = max(1, _row_size(kernel, layouts))
+    most = max(1, 2 * PRIVATE_CACHE // row)
+    fewest = (
+        ceil_div(2 * ROWS_FOR_A_WEIGHT * weight, first.primitive.multiply_adds(1) or 1)
+        if weight > PRIVATE_CACHE // 4
+        else 1
+    )
+    if fewest > most:  # one of them has to leave the cache
+        fewest = most = most if weight < 4 * row * most else fewest
+    return range(fewest, most + 1)
+
+
+def _row_size(kernel: Kernel, layouts: Layouts) -> int:
+    return sum(layouts.of(x).size for x in kernel.reads + kernel.writes if x.has_rows)
 
 
 def _is_small(kernel: Kernel, partition: Partition) -> bool:
@@ -221,7 +239,32 @@ def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
     return Job([kernel], block, block)
 
 
-def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Layouts, partition: Partition) -> Job:
+def _cut(
+    kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Layouts, block: int
+) -> Iterator[tuple[list[Kernel], int]]:
+    """Pieces of a chain whose products agree on a chunk, each with its least. Cuts are where the least data is in use."""
+    position = {kernel: number for number, kernel in enumerate(kernels)}
+    changes = [0] * (len(kernels) + 1)
+    for number, kernel in enumerate(kernels):
+        for blob in kernel.writes:
+            changes[number + 1] += (size := layouts.of(blob).size * blob.has_rows)
+            changes[max([number, *(position.get(each, 0) for each in readers[blob])]) + 1] -= size
+    in_use = list(itertools.accumulate(changes))
+    start, last, fewest, most = 0, 0, 1, block
+    for number, kernel in enumerate(kernels):
+        if chunks := _chunks(kernel, layouts):
+            low, high = min(chunks[0], block), chunks[-1]
+            if low > most or high < fewest:
+                cut = min(range(last + 1, number + 1), key=in_use.__getitem__)
+                yield kernels[start:cut], fewest
+                start, fewest, most = cut, 1, block
+            last, fewest, most = number, max(fewest, low), min(most, high)
+    yield kernels[start:], fewest
+
+
+def _chain(
+    kernels: list[Kernel], fewest_rows: int, readers: dict[Blob, set[Kernel]], layouts: Layouts, partition: Partition
+) -> Job:
     position = {kernel: number for number, kernel in enumerate(kernels)}
     scratch = {
         blob: Lifetime(
@@ -231,8 +274,8 @@ def _chain(kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Lay
         for blob in kernel.writes
         if blob.has_rows and not layouts.is_external(blob) and readers[blob] <= position.keys()
     }
-    widest = max(sum(layouts.of(x).size for x in kernel.reads + kernel.writes if x.has_rows) for kernel in kernels)
+    widest = max(_row_size(kernel, layouts) for kernel in kernels)
     fitting = max(1, PRIVATE_CACHE // max(widest, place(scratch)[1], 1))
     chunks = ceil_div(partition.block, fitting)
-    chunks = max(1, min(chunks, partition.block // _fewest_rows(kernels)))
+    chunks = max(1, min(chunks, partition.block // fewest_rows))
     return Job(kernels, partition.block, ceil_div(partition.block, chunks), is_chain=True, scratch=scratch)

@@ -28,7 +28,7 @@ _POINTS = {
     7: (0, 1, -1, 0.5, -0.5, 2),
     8: (0, 1, -1, 2, -2, 0.5, -0.5),
 }
-_OUTPUTS_FOR_TAPS = {3: (2, 3, 4), 4: (3, 4), 5: (2, 4), 6: (3,), 7: (2,)}
+_OUTPUTS_FOR_TAPS = {3: (2, 3, 4, 6), 4: (3, 4), 5: (2, 4), 6: (3,), 7: (2,)}
 _PIECE = 4  # taps of a long kernel. It equals the outputs of a tile, so that the pieces share the input's tiles.
 _MOST_POINTS = 36  # of a nested tile: more would cost too many digits
 
