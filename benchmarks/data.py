@@ -5,6 +5,8 @@
 Every measurement has a process of its own, and the kinds of storage take turns. The rows are MNIST's, repeated
 and stored as float32. By default they are too many to be held in memory, so the files really are streamed; they
 are read from the page cache, since they were just written. The files take about 3.5 GB, in TMPDIR.
+
+The bound for gzip is the step from memory, plus the time that zlib takes for a batch divided by the cores.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import re
 import statistics
 import tempfile
 import time
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -20,8 +23,10 @@ import h5py
 import numpy as np
 
 import minidl as md
+from minidl.system import default_threads
 
 SHARDS = 1000
+BATCH = {"mlp": 128, "lenet": 64}
 SOURCES = {"memory": None, "plain file": "plain.h5", "gzip chunks": "gzip.h5", "1,000 shards": "shard*.h5"}
 LARGE_ROWS = 2**31 // 784 + 1000
 
@@ -70,7 +75,7 @@ def data_layer(folder, source, batch_size):
 
 def time_training(kind, folder, source, seconds, backend):
     """The seconds that building the net takes, and those of one iteration."""
-    layer = data_layer(folder, source, 128 if kind == "mlp" else 64)
+    layer = data_layer(folder, source, BATCH[kind])
     start = time.perf_counter()
     solver = solver_for(build(kind, [layer], backend))
     building = time.perf_counter() - start
@@ -82,6 +87,18 @@ def time_training(kind, folder, source, seconds, backend):
 
     seconds_each(10)  # compiles
     return building, seconds_each(max(10, round(seconds / seconds_each(500))))
+
+
+def time_inflating(path):
+    """The seconds for each row, on one core."""
+    with h5py.File(path) as file:
+        data = file["data"]
+        height, starts = data.chunks[0], range(0, min(len(data), 8000), data.chunks[0])
+        chunks = [data.id.read_direct_chunk((start, 0, 0, 0))[1] for start in starts]
+        size, start = data[:height].nbytes, time.perf_counter()
+    for chunk in chunks:
+        zlib.decompress(chunk, bufsize=size)
+    return (time.perf_counter() - start) / len(chunks) / height
 
 
 def time_checking(folder, source, backend):
@@ -114,7 +131,11 @@ def use_large(path, backend):
     solver_for(net).solve(epochs=1)
     right = net.evaluate(path).confusion.trace()
     assert len(net.predict(path)) == LARGE_ROWS
-    return right / LARGE_ROWS, 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return right / LARGE_ROWS, peak_memory()
+
+
+def peak_memory():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def in_new_process(function, *arguments):
@@ -145,6 +166,9 @@ def main():
             medians = {name: list(map(statistics.median, zip(*each, strict=True))) for name, each in runs.items()}
             for name, (building, step) in medians.items():
                 print(f"| {kind} | {name} | {building:.2f} | {step * 1e3:.3f} | {medians['memory'][1] / step:.0%} |")
+            bound = medians["memory"][1] + time_inflating(folder / "gzip.h5") * BATCH[kind] / default_threads()
+            reached = f"{medians['memory'][1] / bound:.0%}, of which {bound / medians['gzip chunks'][1]:.0%} is reached"
+            print(f"| {kind} | the bound for gzip | | {bound * 1e3:.3f} | {reached} |")
         if args.nets:
             print("\n| storage | one epoch, s | with snapshots, s | resuming, s |\n|---|---|---|---|")
             for name, source in SOURCES.items():

@@ -1,7 +1,6 @@
-import contextlib
-
 """Rows with missing values, and rows that were never written, as a user meets them."""
 
+import contextlib
 import tracemalloc
 
 import h5py
