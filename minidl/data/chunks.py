@@ -54,7 +54,7 @@ def in_chunks(data: Pipeline, runner_for: Any, seed: int, exact: bool) -> Iterat
             yield Chunk(piece, room, places[these], numbers[these], column)
             is_empty = False
         done += len(numbers)
-    if is_empty:
+    if is_empty and data.shard[1] == 1:
         raise DataError(
             f"All {len(data):,} rows of {data.name} are bad: each has a missing or infinite value, or a size that the "
             "net cannot take."

@@ -290,7 +290,7 @@ class Dataset(Pipeline):
 
         Large rows come in slabs, in which `by_class` keeps the first axis whole that is longer than 1.
         """
-        dataset = self.current()
+        dataset = self.current().changed(shard=(0, 1))
         (column := dataset.columns[top]).keep(KEPT_LABEL_BYTES)
         alone = dataset.whole().only([top])
         first = next((axis + 1 for axis, size in enumerate(column.shape) if size > 1), 0) * by_class

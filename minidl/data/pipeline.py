@@ -44,6 +44,7 @@ class Pipeline:
         self.missing: Collection[str] = ()  # the tops that may hold NaN
         self.tokens: Mapping[str, int] = {}  # by top, how many there are
         self.conditions: Sequence[Condition] = ()
+        self.shard = 0, 1  # `in_order` gives only this one of so many runs of the rows
         self.borrows = False  # whether a single row in memory is read as a view, in its stored type
         self.format_1 = False  # for a run that began then: rows are checked before the transform, and little else is
         self.patches: Patches | None = None
@@ -166,8 +167,11 @@ class Pipeline:
 
         With `full`, a transform gets only full batches, as in training.
         """
-        iteration, prepare = 0, self._prepare_full if full and self.transform else self.prepare
-        for index, slab in enumerate(selection.pieces(self.selected, most := self._rows_per_read())):
+        prepare = self._prepare_full if full and self.transform else self.prepare
+        unit = self.batch_size if self.transform else 1
+        iteration, stop = (ceil_div(len(self), unit) * (self.shard[0] + end) // self.shard[1] for end in (0, 1))
+        rows, most = self.selected[iteration * unit : stop * unit], self._rows_per_read()
+        for index, slab in enumerate(selection.pieces(rows, most)):
             stored = self.read(slab, None, seed, index * most + np.arange(len(slab)) if self.cut else None)
             height = self.batch_size if self.transform else len(slab)
             for start in range(0, len(slab), height):

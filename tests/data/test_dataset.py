@@ -144,3 +144,18 @@ def test_a_file_split_by_rows_is_not_scored_whole(tmp_path):
     with pytest.raises(ConfigError, match=r"split .*a\.h5 by rows=.*Give a data layer"):
         as_dataset(tmp_path / "*.h5", TOPS, readings, scoring=True)
     assert len(as_dataset(path, ["data"], readings)) == len(as_dataset(other, TOPS, readings, scoring=True)) == 5
+
+
+@pytest.mark.parametrize("count", [2, 3, 9])
+def test_shards_of_a_pass_transform_each_row_once_and_as_one_process_does(count):
+    def transform(batch, rng):
+        seen.extend(batch["data"][:, 0].tolist())
+        return {"data": batch["data"] + rng.random()}
+
+    seen = []
+    dataset = in_memory(*numbered(23), batch_size=4, transform=transform)
+    expected = whole(dataset)
+    seen.clear()
+    chunks = [chunk for rank in range(count) for chunk in dataset.changed(shard=(rank, count)).chunks(7)]
+    assert np.array_equal(np.concatenate([chunk.arrays["data"] for chunk in chunks]), expected)
+    assert seen == list(range(23))
