@@ -171,7 +171,18 @@ class Labels:
         )
 
 
+class Integers(int):
+    """In place of a count of tokens: whole numbers of either sign, whose size is below this."""
+
+
 def as_tokens(values: np.ndarray, count: int, where: Where) -> np.ndarray:
+    if isinstance(count, Integers) and values.dtype != TEXT:
+        if (wrong := ~((abs(values.astype(float)) < count) & (values % 1 == 0))).any():
+            raise DataError(
+                f"{where(first_true(wrong) or 0)} holds {brief(_plain(values[wrong][0]))}, but the model's input is "
+                f"of integers, which are exact within ±{count - 1:,}. Give whole numbers, counted from a nearer origin."
+            )
+        return values.astype(np.int32)
     if values.dtype != TEXT and _all_below(values, count):
         return values.astype(np.int32)
     wrong = values == values if values.dtype == TEXT else ~((values >= 0) & (values < count) & (values % 1 == 0))

@@ -29,9 +29,15 @@ class Score(Layer):
     higher_is_better: ClassVar[bool] = False
 
     def tally(self, *values: np.ndarray) -> Sequence[Any]:
+        """What some rows add to the totals, given an array for each blob of `forward`. By default a sum and a count.
+
+        The rows are of one size, without padding. It returns a sequence of things that `+` joins: numbers, arrays of
+        one shape, or lists. The totals must not depend on how the rows are grouped into calls.
+        """
         return values[0].sum(dtype=float), values[1].sum(dtype=float) if len(values) > 1 else values[0].size
 
     def result(self, *totals: Any) -> Any:
+        """The score, given the total of each thing that `tally` returns, over all rows and MPI ranks."""
         total, weight = totals
         return float(total / weight) if weight else 0.0
 

@@ -12,6 +12,8 @@ from minidl.data.moments import Moments
 from minidl.errors import ConfigError, ShapeError
 from minidl.graph import Shape, Step
 from minidl.graph.primitives import multiply_adds
+from minidl.interop.imported.layer import ImportedModel
+from minidl.interop.imported.records import OFFSET
 from minidl.layers import Channels, FillMissing, Layer, Rescale, Standardize
 from minidl.layers.data import DataLayer
 from minidl.net.parameters import FAR_MEAN, Parameters
@@ -23,7 +25,7 @@ LEAST_PATCHES = 256
 
 
 def centres(train: Phase, test: Phase) -> dict[str, tuple[str, Shape]]:
-    """The means that can be subtracted from a top as it is read, since nothing but their `Standardize` reads it."""
+    """The means that can be subtracted from a top as it is read, since nothing but their own layer reads it."""
     found = {}
     for phase in (test, train):
         for layer in (each for each in phase.layers if type(each) is Standardize):
@@ -32,6 +34,15 @@ def centres(train: Phase, test: Phase) -> dict[str, tuple[str, Shape]]:
             if top in phase.shapes and readers == {layer.name}:
                 axes = phase.graph.measurements[name].axes
                 found[name] = top, tuple(1 if axis in axes else n for axis, n in enumerate(phase.shapes[top], 1))
+        for model in (each for each in phase.layers if isinstance(each, ImportedModel)):
+            for top, own in zip(model.bottoms, model.inputs, strict=True):
+                if (name := f"{model.name}/{own.name}{OFFSET}") in phase.graph.parameters:
+                    readers = {each.name for each in (*train.layers, *test.layers) if top in each.bottoms}
+                    if top not in phase.shapes or readers != {model.name}:
+                        raise ConfigError(
+                            f"{model} needs {top!r} in float64, so from a data layer and for itself alone."
+                        )
+                    found[name] = top, phase.graph.parameters[name].shape[1:]
     return found
 
 

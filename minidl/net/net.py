@@ -301,9 +301,8 @@ def load(path: PathLike, backend: Backend | str | None = None, check_code: bool 
     if os.path.isfile(as_path(path)) and file.kind_of(as_path(path)) == kinds.ONNX:  # noqa: PTH113
         from minidl.interop.imported import onnx_reader  # slow to import
 
-        layers, classes, files, values = onnx_reader.load(path)
+        layers, classes, files = onnx_reader.load(path)
         net = Net(layers, backend, classes=classes)
-        net.parameters.update(values)
         core_of(net).model_files = files
         return net
     model = snapshots.load(path)

@@ -206,6 +206,8 @@ class Parameters(MutableMapping[str, np.ndarray]):
 
     def _as_offset(self, name: str, given: Mapping[str, Any]) -> np.ndarray | None:
         """The mean `name`, if it is given in float64 and needs that."""
+        if not name.endswith("/mean"):  # an imported model's offset
+            return _read_only(np.array(given[name], np.float64), self.known[name].shape)
         other = name.removesuffix("mean") + "deviation"
         mean, deviation = np.array(given[name]), given.get(other, self._present[1][other].array)
         far = abs(mean) > (2**24 if deviation is None else FAR_MEAN * np.asarray(deviation))

@@ -63,7 +63,7 @@ def profile(outline: Outline, backend: Backend, rows: int, show: bool) -> Profil
     graph, lines, shown, _ = outline
 
     def place(blob: Blob) -> Origin:
-        return blob.origin._replace(layer=shown.get(blob.origin.layer, ""))
+        return Origin(shown.get(blob.origin.layer, ""), "forward" if blob.origin.part == "forward" else "backward")
 
     if graph.loss is None:
         step = Step({"last": list(graph.blobs.values())[-1]})

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl.data.labels import Integers
 from minidl.errors import UnknownKey, did_you_mean
 from minidl.layers.metrics import Accuracy, Confusion, Detailed, Dice, Fit, ratio
 from minidl.net.classes import Classes, classes_of
@@ -191,8 +192,9 @@ def tallied(graph: Graph) -> list[Scoring]:
     confusions = {_label(graph, each): each for each in graph.details if isinstance(each.layer, Confusion)}
     found = [*graph.scores.values(), *confusions.values()]
     has_dice = {_label(graph, each) for each in found if type(each.layer) is Dice}
+    reads_tokens = not all(isinstance(count, Integers) for count in graph.tokens.values())
     for label, (layer, terms) in confusions.items():
-        is_segmentation = any(size != 1 for size in terms[0].shape[2:]) and not graph.tokens
+        is_segmentation = any(size != 1 for size in terms[0].shape[2:]) and not reads_tokens
         if is_segmentation and label not in has_dice and isinstance(layer, Confusion):
             binary: Any = {} if layer.threshold is None else {"multilabel": True, "threshold": layer.threshold}
             found.append(Scoring(Dice(name="Dice", bottoms=layer.bottoms, **binary), terms))

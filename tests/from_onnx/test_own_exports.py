@@ -93,10 +93,15 @@ def test_classes_columns_and_gaps_come_back(tmp_path):
     assert list(back.classify(table)) == list(net.classify(table))
 
 
-def test_an_offset_is_subtracted_in_float64_or_refused(tmp_path):
+def test_an_offset_is_subtracted_in_float64(tmp_path):
     x = rows(40, 2) * [20, 1e-7] + [1.7e9, 3]
     net = md.Net([md.MemoryData(data=[x], tops="data", batch_size=4), md.Standardize()], "reference")
     round_trip(net, tmp_path).save(tmp_path / "model.h5")
     assert_close(md.load(tmp_path / "model.h5").predict(x), net.predict(x))
+    layers = [md.MemoryData(data=[x, rows(40, 1)], batch_size=4), md.from_onnx(tmp_path / "model.onnx")]
+    head = [md.InnerProduct(name="y", output_dim=1), md.SquareLoss(bottoms=["y", "label"])]
+    built = md.Net([*layers, *head], "reference")
+    assert md.Solver(built, md.SGD(0.01), progress=False).solve(max_iter=3).loss.max() < 20
+    assert_close(built.predict(x, "model"), net.predict(x))
     with pytest.raises(md.ConfigError, match="float64"):
-        md.from_onnx(tmp_path / "model.onnx")
+        md.Net([layers[0], md.Identity(), layers[1]])

@@ -110,6 +110,16 @@ FUNCTIONS = {
     "roots and logarithms": lambda x: (x.abs() + 1).rsqrt() + x.abs().log1p() + x.expm1() + (x.exp() + 1).log10(),
     "powers": lambda x: 2**x + (x.abs() + 1) ** x.tanh() + (x * x + 1) ** -1.5 + x.sin() * x.cos() + x.erf(),
     "rounding": lambda x: x * ((3 * x).round() + x.floor() + x.ceil() + x.trunc() + x.sign() + x.detach() // 0.3),
+    "sine near 0": lambda x: (x * 1e-6).sin() * 1e6,
+    "nearest by a factor that keeps or doubles the size": lambda x: torch.cat(
+        [
+            F.interpolate(y, scale_factor=factor, mode=mode).flatten(1)
+            for y in (x, x[:, None])
+            for factor in (1.1, 2.1)
+            for mode in ("nearest", "nearest-exact")
+        ],
+        1,
+    ),
     "remainders": lambda x: x % 0.7 + x.fmod(0.7) + torch.div(x, -0.3, rounding_mode="trunc"),
     "limits": lambda x: x.clamp(-0.5, 1) + x.clamp(min=0) + torch.maximum(x, x.flip(1)) + torch.min(x, x * x),
     "masks": lambda x: torch.where((x > 0) & ~(x >= 1) | (x < -1), x, 0.5).masked_fill(x.long() == 1, 3),

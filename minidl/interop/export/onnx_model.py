@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minidl.arguments import whole
+from minidl.data.labels import Integers
 from minidl.errors import ConfigError, import_extra
 from minidl.graph import ROWS, Blob, Step, primitives as p
 from minidl.graph.padding import symbols
@@ -70,8 +71,9 @@ def onnx_bytes(
                 x = graph.cast(graph.node("Sub", x, np.asarray(offsets[name], np.float64)), "float32")
             checks = [zero] if zero else []
             if count := (tokens or {}).get(name):
-                why = f"a token is not from 0 to {count - 1}"
-                checks.append(_checked(graph, why, x, graph.integer(0), graph.integer(count - 1)))
+                least = 1 - count if isinstance(count, Integers) else 0
+                why = "an integer is too large" if least else f"a token is not from 0 to {count - 1}"
+                checks.append(_checked(graph, why, x, graph.integer(least), graph.integer(count - 1)))
             for check in checks:
                 x = graph.node("Add", x, graph.cast(check, blob.dtype))
             graph.values[blob] = x

@@ -3,7 +3,7 @@
 import string
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops
 from minidl.graph.sizes import capacity
 from minidl.graph.subscripts import parse_einsum
+from minidl.interop.imported.functions import tanh_gelu
 from minidl.interop.imported.structure import arange, pad, squeeze, unsqueeze
 from minidl.interop.imported.tensor import Kind, Stored, Tensor, Unsupported, each, factored, spelled, tensor
-from minidl.layers.neurons import Neuron, safe_sqrt
+from minidl.layers.neurons import GELU, Neuron, safe_sqrt
 
 Axes = int | Sequence[int] | None
 
@@ -29,6 +30,10 @@ def neuron(function: Neuron, x: Any) -> Tensor:
     return each(lambda x: function.forward(None, ops.to_float(x)), x)  # type: ignore[arg-type]
 
 
+def gelu(x: Any, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    return neuron(GELU(), x) if approximate == "none" else each(tanh_gelu, x)
+
+
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     kinds = {tensor(a).kind, tensor(b).kind}
     a = a if isinstance(a, float) else tensor(a)  # so that two integers stay integers
@@ -39,6 +44,12 @@ def clip(x: Any, low: Any = None, high: Any = None) -> Tensor:
     """The gradient passes at the bounds too."""
     x = x if low is None else each(lambda x, low: ops.where(x < low, low, x), x, low)
     return tensor(x) if high is None else each(lambda x, high: ops.where(x > high, high, x), x, high)
+
+
+def triangle(x: Any, diagonal: Any, upper: bool) -> Tensor:
+    """With 0 beyond that diagonal of the last two axes."""
+    offset = arange(x.shape[-1]) - unsqueeze(arange(x.shape[-2]), 1)
+    return where(each(Blob.__ge__ if upper else Blob.__le__, offset, diagonal), x, cast(0, tensor(x).kind))
 
 
 def power(x: Any, exponent: Any) -> Tensor:

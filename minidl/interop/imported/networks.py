@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops, primitives
-from minidl.interop.imported.arithmetic import along, cast, where
+from minidl.interop.imported.arithmetic import along, cast, reduce, where
 from minidl.interop.imported.context import CONTEXT
 from minidl.interop.imported.structure import concatenate, expand, full, sliced, split, take
 from minidl.interop.imported.tensor import BATCH, Stored, Tensor, Unsupported, by_rows, each, spelled, tensor
@@ -46,6 +46,11 @@ def layer_norm(x: Tensor, axes: Sequence[int], scale: Any, bias: Any, eps: float
     y = x.like(normalization.standardized(x.blob, sorted(x.within_rows(axes)), eps))
     y = y if scale is None else y * scale
     return y if bias is None else y + bias
+
+
+def inverse_root(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    """Of the mean square along these axes, as in an RMS norm."""
+    return each(lambda squares: 1 / ops.sqrt(squares + eps), reduce(ops.mean, x * x, axes, keepdims=True))
 
 
 def group_norm(x: Tensor, groups: int, scale: Any, bias: Any, eps: float) -> Tensor:

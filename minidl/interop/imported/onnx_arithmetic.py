@@ -12,8 +12,9 @@ from minidl.errors import ShapeError
 from minidl.graph import Blob, ops
 from minidl.graph.sizes import Size, greater, lesser
 from minidl.interop.imported import arithmetic, networks, structure
-from minidl.interop.imported.arithmetic import cast, neuron, where
+from minidl.interop.imported.arithmetic import cast, gelu, neuron, where
 from minidl.interop.imported.context import CONTEXT
+from minidl.interop.imported.functions import ceil, celu, expm1, is_nan, log1p, mish, rounded, sin
 from minidl.interop.imported.onnx_values import beside_rows, fixed, folding, listed, scalar
 from minidl.interop.imported.tensor import Kind, Tensor, Unsupported, divided, each, spelled, tensor
 from minidl.layers import neurons
@@ -60,12 +61,6 @@ def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -
 def _sign(x: Blob) -> Blob:
     sign = ops.stop_gradient(ops.where(x > 0, 1, ops.where(x < 0, -1, x * 0)))
     return ops.to_int(sign) if x.dtype == "int32" else sign
-
-
-def _round(x: Blob) -> Blob:
-    """Halves go to the even neighbour."""
-    low = ops.floor(x)
-    return low + ops.where(ops.equal(x - low, 0.5), low % 2, x - low > 0.5)
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -119,26 +114,8 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     return x if high is None else _MINIMUM(x, high)
 
 
-def _log1p(x: Blob) -> Blob:
-    return ops.where(abs(x) < 0.01, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), ops.log(1 + x))
-
-
-def _expm1(x: Blob) -> Blob:
-    return ops.where(abs(x) < 0.01, x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24))), ops.exp(x) - 1)
-
-
-def _sin(x: Blob) -> Blob:
-    return ops.where(abs(x) < 0.1, x * (1 - x * x / 6 * (1 - x * x / 20)), ops.cos(x - math.pi / 2))
-
-
 def _hard_sigmoid(x: Any, *, alpha: float, beta: float) -> Tensor:
     return arithmetic.clip(tensor(x) * alpha + beta, 0.0, 1.0)
-
-
-def gelu(x: Any, *, approximate: Literal["none", "tanh"]) -> Tensor:
-    if approximate == "none":
-        return neuron(neurons.GELU(), x)
-    return each(lambda x: x * ops.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)), x)
 
 
 def is_inf(x: Any, *, detect_negative: int, detect_positive: int) -> Tensor:
@@ -216,13 +193,13 @@ def require(zero: Any, size: Any, least: Any, most: Any, *, why: str) -> Any:
 
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "Celu": lambda x, *, alpha: each(lambda x: ops.where(x > 0, x, alpha * _expm1(-ops.relu(-x) / alpha)), x),
+    "Celu": lambda x, *, alpha: each(celu, x, alpha),
     "Elu": lambda x, *, alpha: neuron(neurons.ELU(alpha), x),
     "Gelu": gelu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: _hard_sigmoid(x, alpha=1 / 6, beta=0.5) * x,
     "LeakyRelu": lambda x, *, alpha: neuron(neurons.LeakyReLU(alpha), x),
-    "Mish": _of_floats(lambda x: x * ops.tanh(neurons.softplus(x))),
+    "Mish": _of_floats(mish),
     "PRelu": lambda x, slope: networks.prelu(*beside_rows([x, slope])),
     "Relu": lambda x: each(ops.relu, x),
     "Selu": lambda x, *, alpha, gamma: neuron(neurons.ELU(alpha), x) * gamma,
@@ -241,10 +218,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "And": _both(operator.and_, operator.mul, "bool"),
     "ArgMax": _arg(1),
     "ArgMin": _arg(-1),
-    "Atanh": _of_floats(lambda x: (_log1p(x) - _log1p(-x)) / 2),
+    "Atanh": _of_floats(lambda x: (log1p(x) - log1p(-x)) / 2),
     "Cast": cast_,
     "CastLike": cast_like,
-    "Ceil": _both(np.ceil, lambda x: -ops.floor(-x)),
+    "Ceil": _both(np.ceil, ceil),
     "Clip": clip,
     "Cos": _of_floats(ops.cos),
     "Cosh": _of_floats(lambda x: (ops.exp(x) + ops.exp(-x)) / 2),
@@ -255,7 +232,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "Erf": _of_floats(ops.erf),
     "Erfc": _of_floats(lambda x: 1 - ops.erf(x)),  # not ONNX's, but Keras writes it for a GELU
     "Exp": _of_floats(ops.exp),
-    "Expm1": _of_floats(_expm1),
+    "Expm1": _of_floats(expm1),
     "Floor": _both(np.floor, ops.floor),
     "GeGLU": lambda a, b, *, approximate: gelu(a, approximate=approximate) * b,
     "Gemm": gemm,
@@ -263,11 +240,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "GreaterOrEqual": _both(operator.ge, kind="bool"),
     "Hardmax": _along_axis(_hardmax),
     "IsInf": is_inf,
-    "IsNaN": lambda x: each(lambda x: 1 - ops.equal(x, x), x, kind="bool"),
+    "IsNaN": lambda x: each(is_nan, x, kind="bool"),
     "Less": _both(operator.lt, kind="bool"),
     "LessOrEqual": _both(operator.le, kind="bool"),
     "Log": _of_floats(ops.log),
-    "Log1p": _of_floats(_log1p),
+    "Log1p": _of_floats(log1p),
     "LogSoftmax": _along_axis(arithmetic.log_softmax),
     "MatMul": arithmetic.matmul,
     "Max": _of_many(_MAXIMUM),
@@ -291,16 +268,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "ReduceSum": _reduction(ops.sum, np.sum),
     "ReduceSumSquare": _reduction(lambda x, axes, keepdims: ops.sum(x * x, axes, keepdims)),
     "Require": require,
-    "Round": _both(np.round, _round),
+    "Round": _both(np.round, rounded),
     "Sign": _both(np.sign, _sign),
-    "Sin": _of_floats(_sin),
-    "Sinh": _of_floats(lambda x: (_expm1(x) - _expm1(-x)) / 2),
+    "Sin": _of_floats(sin),
+    "Sinh": _of_floats(lambda x: (expm1(x) - expm1(-x)) / 2),
     "Softmax": _along_axis(arithmetic.softmax),
     "Sqrt": _both(np.sqrt, ops.sqrt),
     "Sub": _both(operator.sub),
     "Sum": _of_many(_ADD),
     "SwiGLU": lambda a, b, *, alpha: neuron(neurons.SiLU(alpha), a) * b,
-    "Tan": _of_floats(lambda x: _sin(x) / ops.cos(x)),
+    "Tan": _of_floats(lambda x: sin(x) / ops.cos(x)),
     "Where": folding(lambda c, a, b: np.where(c, a, b) if isinstance(c, np.ndarray) else a if c else b, where),
     "Xor": _both(operator.xor, lambda a, b: abs(a - b), "bool"),
 }

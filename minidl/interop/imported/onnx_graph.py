@@ -9,6 +9,7 @@ import numpy as np
 
 from minidl.interop.imported.onnx_arithmetic import NARROW
 from minidl.interop.imported.onnx_file import File, Graph, Node
+from minidl.interop.imported.records import OFFSET
 from minidl.text import escaped
 
 TYPES = {"float16", "float32", "float64", "bool", "int32", "int64", *NARROW}
@@ -150,15 +151,28 @@ def _users(file: File) -> dict[str, list[Node]]:
     return users
 
 
-def shifts(file: File) -> dict[str, Node]:
-    """For a float64 input, the node that subtracts an offset before it is rounded, as for Unix times."""
-    users, found = _users(file), {}
-    for name in (each.name for each in file.inputs if each.dtype == "float64"):
-        for node in users[name]:
-            subtracts = node.operator == "Sub" and not node.problem and node.inputs[1] in file.arrays
-            if subtracts and any(user.operator == "Cast" for output in node.outputs for user in users[output]):
-                found[name] = node
-    return found
+def split_offsets(file: File) -> list[str]:
+    """Where an offset is subtracted from a float64 input before it is rounded, as from Unix times.
+
+    Its first 24 bits become an array of their own, which the net subtracts as it reads the data. Gives their names.
+    """
+    users, names = _users(file), []
+    for name, _, shape in (each for each in file.inputs if each.dtype == "float64"):
+        for node in (each for each in users[name] if each.operator == "Sub" and each.inputs[1] in file.arrays):
+            if node.problem or not any(user.operator == "Cast" for y in node.outputs for user in users[y]):
+                continue
+            offset = file.arrays[node.inputs[1]]
+            offset = offset.reshape((1,) * (len(shape or ()) - offset.ndim) + offset.shape)
+            if sum(each.operator != "Shape" for each in users[name]) > 1 or offset.shape[0] != 1:
+                node.problem = "it needs its input in float64, which minidl has only if nothing else reads that input."
+                continue
+            coarse, rest, centred = name + OFFSET, f"{name} rest", f"{name} centred"
+            file.arrays[coarse] = offset.astype(np.float32)
+            file.arrays[rest] = offset - file.arrays[coarse]
+            file.graph.nodes.insert(0, replace(node, inputs=[name, coarse], outputs=[centred]))
+            node.inputs = [centred, rest]
+            names.append(coarse)
+    return names
 
 
 def fills_gaps(graph: Graph, name: str) -> bool:

@@ -11,8 +11,9 @@ from minidl.errors import ShapeError
 from minidl.graph import Window, ops
 from minidl.graph.sizes import Size, capacity, greater
 from minidl.interop.imported import arithmetic, networks, structure, windows
-from minidl.interop.imported.arithmetic import along, where
+from minidl.interop.imported.arithmetic import where
 from minidl.interop.imported.context import CONTEXT
+from minidl.interop.imported.functions import ceil
 from minidl.interop.imported.onnx_values import is_small, listed, scalar
 from minidl.interop.imported.tensor import Tensor, Unsupported, divided, each, has_batch, spelled, tensor
 from minidl.layers.neurons import safe_sqrt
@@ -173,10 +174,10 @@ def resize(
         if mode == "nearest":
             down, up = source - 0.5 * ("round" in nearest_mode), source + 0.5 * ("round" in nearest_mode)
             rounds_up = nearest_mode in ("ceil", "round_prefer_floor")
-            x = windows.resample(x, axis, each(lambda x: -ops.floor(-x), down) if rounds_up else up, mode)
+            x = windows.resample(x, axis, each(ceil, down) if rounds_up else up, mode)
         elif exclude_outside or (antialias and scale < 1):
             shrink = min(scale, 1) if antialias else 1
-            x = _filtered(x, axis, source, shrink, mode, cubic_coeff_a, bool(exclude_outside))
+            x = windows.filtered(x, axis, source, shrink, mode, cubic_coeff_a, bool(exclude_outside))
         else:
             x = windows.resample(x, axis, source, mode, cubic_coeff_a)
     return x
@@ -219,20 +220,6 @@ def _source(old: Any, new: Any, scale: float, how: str) -> Any:
     return (at + 0.5) / scale + (offset - 0.5)
 
 
-def _filtered(x: Tensor, axis: int, source: Any, shrink: float, mode: str, a: float, inside_only: bool) -> Tensor:
-    """With a kernel that is `1 / shrink` times as wide, and whose weights add up to 1."""
-    size, reach = int(x.shape[axis]), int(np.ceil((1 if mode == "linear" else 2) / shrink))
-    if not is_small([len(source), reach]):
-        raise Unsupported(f"its filter for {spelled(x.shape)} is too large.")
-    places = np.floor(source).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
-    d = abs(places - source[:, None]) * shrink
-    cubic = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a * (d < 2))
-    weights = np.maximum(1 - d, 0) if mode == "linear" else cubic
-    weights = weights * ((places >= 0) & (places < size)) if inside_only else weights
-    taps = structure.take(x, places.clip(0, size - 1), axis)
-    return arithmetic.reduce(ops.sum, taps * along(weights / weights.sum(1, keepdims=True), axis + 1, taps), axis + 1)
-
-
 def upsample(x: Any, scales: Any, *, mode: Literal["nearest", "linear"]) -> Tensor:
     """Also the Resize of opset 10, whose nearest value lies before in a growing axis and after in a shrinking one."""
     for growing in (True, False):
@@ -264,16 +251,11 @@ def layer_norm(x: Any, scale: Any, b: Any = None, *, axis: int, epsilon: float, 
     """With the mean and the inverse of the deviation."""
     x, axes = tensor(x), range(tensor(x).axis(axis), x.ndim)
     mean = arithmetic.reduce(ops.mean, x, axes, keepdims=True)
-    return [networks.layer_norm(x, axes, scale, b, epsilon), mean, _inverse_root(x - mean, axis, epsilon)]
-
-
-def _inverse_root(x: Tensor, axis: int, epsilon: float) -> Tensor:
-    squares = arithmetic.reduce(ops.mean, x * x, range(x.axis(axis), x.ndim), keepdims=True)
-    return each(lambda squares: 1 / ops.sqrt(squares + epsilon), squares)
+    return [networks.layer_norm(x, axes, scale, b, epsilon), mean, networks.inverse_root(x - mean, axes, epsilon)]
 
 
 def rms_norm(x: Any, scale: Any, *, axis: int, epsilon: float, stash_type: Stash) -> Tensor:
-    return tensor(x) * _inverse_root(tensor(x), axis, epsilon) * scale
+    return tensor(x) * networks.inverse_root(tensor(x), range(tensor(x).axis(axis), x.ndim), epsilon) * scale
 
 
 def group_norm(x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float, stash_type: Stash = 1) -> Tensor:

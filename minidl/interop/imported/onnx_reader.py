@@ -22,7 +22,6 @@ from minidl.interop.imported.replay import forward, function_of, refusal
 from minidl.interop.imported.tensor import Unsupported
 from minidl.layers import data
 from minidl.layers.base import Layer
-from minidl.layers.preprocessing import Standardize
 from minidl.layers.saved import SavedData
 from minidl.layers.scope import Registry, Scope
 from minidl.text import brief, escaped, shortened, shown
@@ -30,7 +29,6 @@ from minidl.text import brief, escaped, shortened, shown
 Problem = tuple[Operation, MinidlError]
 
 _TRIAL_SIZES = (64, 224, 32, 256, 16, 384, 8, 512, 4, 2, 1)  # for free axes, until one fits
-_TINY = 2.0**-30  # a power of 2, so that dividing by it is exact
 _SEVERAL_OUTPUTS = {"GRU", "If", "LSTM", "LayerNormalization", "Loop", "RNN", "Scan", "Split"}
 
 
@@ -40,7 +38,6 @@ class Loaded(NamedTuple):
     layers: list[Layer]
     classes: Any
     paths: set[Path]
-    values: dict[str, np.ndarray]  # of the parameters that have no start
 
 
 def layer(path: Path, output: str | Sequence[str] | None, **naming: Any) -> ImportedModel:
@@ -52,7 +49,6 @@ def load(given: PathLike) -> Loaded:
     """An `Input` for each of the model's, and the model. A free axis gets a size that fits."""
     file = read(path := as_path(given))
     outputs, names = list(file.graph.outputs), {*file.graph.inputs, *file.graph.outputs}
-    means = _take_offsets(file)
     model, shapes = _imported(path, file, "model" if "model" not in names else max(names, key=len) + "_", None)
     if shapes is None:
         raise ConfigError(
@@ -62,12 +58,9 @@ def load(given: PathLike) -> Loaded:
     layers: list[Layer] = [
         _source(x.name, shape, _property(file, "columns")) for x, shape in zip(model.inputs, shapes, strict=True)
     ]
-    bottoms = [f"{each.name} centred" if each.name in means else each.name for each in model.inputs]
-    layers += [Standardize(name=f"{name} centred", bottoms=[name]) for name in means]
+    bottoms = [each.name for each in model.inputs]
     layers.append(replace(model, bottoms=bottoms, tops=[name + "_" * (name in file.graph.inputs) for name in outputs]))
-    values = {f"{name} centred/mean": mean for name, mean in means.items()}
-    values |= {f"{name} centred/deviation": np.full(mean.shape, _TINY) for name, mean in means.items()}
-    return Loaded(layers, _property(file, "classes"), file.paths, values)
+    return Loaded(layers, _property(file, "classes"), file.paths)
 
 
 def _property(file: File, name: str) -> Any:
@@ -83,20 +76,6 @@ def _source(name: str, shape: list[int], columns: Any) -> Layer:
     return data.Input(name=name, shape=shape)
 
 
-def _take_offsets(file: File) -> dict[str, np.ndarray]:
-    """Those of each channel, for a `Standardize`: it subtracts in float64 if its deviation is small enough."""
-    means, shapes = {}, {each.name: each.shape or () for each in file.inputs}
-    for name, node in onnx_graph.shifts(file).items():
-        offset, shape = file.arrays[node.inputs[1]], shapes[name]
-        alone = sum(name in each.inputs for each in file.graph.walk() if each.operator != "Shape") == 1
-        with suppress(ValueError, TypeError, IndexError):
-            if alone and isinstance(shape[1], int) and shape[1] <= 2**24:
-                means[name] = np.broadcast_to(offset, (shape[1], *[1] * (len(shape) - 2))).ravel()
-                node.operator, node.inputs[1] = "Mul", f"{name} deviation"
-                file.arrays[node.inputs[1]] = np.array(_TINY, np.float32)
-    return means
-
-
 def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedModel, list[list[int]] | None]:
     """With shapes for a row of each input, if any were found to fit."""
     if output is not None:
@@ -109,9 +88,8 @@ def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedM
     declared = [each for each in file.inputs if output is None or each.name in used]
     batch = _batch(path, declared)
     onnx_graph.mark_types(file)
-    for node in onnx_graph.shifts(file).values():
-        node.problem = "it needs its input in float64, and a layer gets float32. To predict, use md.load."
-    kinds = onnx_roles.kinds(file)
+    offsets = onnx_graph.split_offsets(file)
+    kinds = onnx_roles.kinds(file) | dict.fromkeys(offsets, "state")
     if sum(4 * x.size for x in file.arrays.values()) > MOST_BYTES:
         raise ConfigError(f"{shown(path)} is too large to import: its arrays take more than 2 GiB.")
     onnx_graph.unrepeat(file, batch)

@@ -10,7 +10,7 @@ from minidl.graph import Blob, ops
 from minidl.graph.shapes import ceil_div
 from minidl.graph.sizes import Size, capacity, greater, lesser
 from minidl.interop.imported import networks, structure
-from minidl.interop.imported.arithmetic import along, cast, where
+from minidl.interop.imported.arithmetic import along, cast, triangle, where
 from minidl.interop.imported.context import CONTEXT
 from minidl.interop.imported.onnx_values import beside_rows, fixed, is_small, known, listed, once, scalar
 from minidl.interop.imported.tensor import BATCH, Tensor, Unsupported, aligned, each, has_batch, spelled, tensor
@@ -216,12 +216,6 @@ def pad(
     return x
 
 
-def trilu(x: Any, k: Any = None, *, upper: int) -> Tensor:
-    offset = structure.arange(x.shape[-1]) - structure.unsqueeze(structure.arange(x.shape[-2]), 1)
-    inside = each(Blob.__ge__ if upper else Blob.__le__, offset, 0 if k is None else k)
-    return where(inside, x, cast(0, tensor(x).kind))
-
-
 def one_hot(indices: Any, depth: Any, values: Any, *, axis: int) -> Tensor:
     indices, depth = structure.unsqueeze(cast(indices, "int"), axis), int(scalar(depth, "depth"))
     places = along(range_(0, depth, 1), axis, indices)
@@ -229,25 +223,17 @@ def one_hot(indices: Any, depth: Any, values: Any, *, axis: int) -> Tensor:
     return where(hit, *(structure.select(tensor(values), 0, n) for n in (1, 0)))
 
 
-def depth_to_space(x: Any, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    (rows, channels, height, width), b = x.shape, blocksize
-    depth = [b, b, channels // b**2] if mode == "DCR" else [channels // b**2, b, b]
-    order = [0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3]
-    blocks = tensor(x).reshaped([rows, *depth, height, width]).transposed(order)
-    return blocks.reshaped([rows, channels // b**2, height * b, width * b])
+def _blocks(function: Any) -> Any:
+    def moved(x: Any, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+        return function(x, blocksize, channels_first=mode == "CRD")
 
-
-def space_to_depth(x: Any, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    (rows, channels, height, width), b = x.shape, blocksize
-    blocks = tensor(x).reshaped([rows, channels, height // b, b, width // b, b])
-    blocks = blocks.transposed([0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
-    return blocks.reshaped([rows, channels * b * b, height // b, width // b])
+    return moved
 
 
 OPERATIONS = {
     "Concat": concat,
     "ConstantOfShape": constant_of_shape,
-    "DepthToSpace": depth_to_space,
+    "DepthToSpace": _blocks(structure.depth_to_space),
     "Expand": expand,
     "Flatten": flatten,
     "Gather": gather,
@@ -263,11 +249,11 @@ OPERATIONS = {
     "Shape": shape,
     "Size": lambda x: fixed(prod(x.shape)),
     "Slice": slice_,
-    "SpaceToDepth": space_to_depth,
+    "SpaceToDepth": _blocks(structure.space_to_depth),
     "Split": split,
     "Squeeze": squeeze,
     "Tile": tile,
     "Transpose": transpose,
-    "Trilu": trilu,
+    "Trilu": lambda x, k=None, *, upper: triangle(x, 0 if k is None else k, upper),
     "Unsqueeze": unsqueeze,
 }

@@ -5,6 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from minidl.graph import Shape
 
+OFFSET = " offset"
+"""After an input's name: the array that is subtracted from it in float64, as the data is read."""
+
 
 class Operation(NamedTuple):
     """One step of a model. Its `name` is a table's and an entry's, as in `"aten.conv2d"`.

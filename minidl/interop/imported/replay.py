@@ -10,6 +10,7 @@ from typing import Any
 from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError
 from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops
 from minidl.graph.shapes import describe
+from minidl.interop.imported import integers
 from minidl.interop.imported.arithmetic import cast
 from minidl.interop.imported.context import CONTEXT, Context
 from minidl.interop.imported.parts import RECORDED, Part
@@ -92,7 +93,9 @@ def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError
     for array in model.arrays:
         make = partial(_stored, model, scope, array)
         values[array.name] = Stored(array.name, array.shape, array.kind != "state", make)
-    values |= {each.name: _entering(each, x, model.batch) for each, x in zip(model.inputs, bottoms, strict=True)}
+    pairs = list(zip(model.inputs, bottoms, strict=True))
+    pairs = [(each, integers.exact(x, scope) if each.kind == "int" else x) for each, x in pairs]
+    values |= {each.name: _entering(each, x, model.batch) for each, x in pairs}
     token = CONTEXT.set(Context(scope, model.batch))
     try:
         operations = _chosen(model, scope)
@@ -102,7 +105,10 @@ def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError
             recorded[model.name] = [_recorded(model.name, Operation._make(each), values) for each in operations]
     finally:
         CONTEXT.reset(token)
-    return [_leaving(name, values.get(name)) for name in model.outputs if values.get(name) is not _FAILED]
+    tops = [_leaving(name, values.get(name)) for name in model.outputs if values.get(name) is not _FAILED]
+    if whole := [x for each, x in pairs if each.kind == "int"]:
+        integers.limit(scope, whole, tops)
+    return tops
 
 
 def _chosen(model: Any, scope: Scope) -> Sequence[Any]:
@@ -130,7 +136,9 @@ def _stored(model: Any, scope: Scope, array: Array, shape: Shape) -> Blob:
     if array.kind == "state":
         return ops.reshape(scope.state(array.name, shape, start), shape)
     options: Any = {"lr_mult": int(array.kind == "learnt"), "decay_mult": int(len(array.shape) > 1)}
-    return ops.reshape(scope.parameter(array.name, shape, start, public_shape=array.shape, **options), shape)
+    known = scope.registry.outside.get(f"{model.name}/{array.name}")  # for rows of another size, it may be split anew
+    kept = shape if known is None else known.blob.shape
+    return ops.reshape(scope.parameter(array.name, kept, start, public_shape=array.shape, **options), shape)
 
 
 def _entering(expected: Input, x: Blob, batch: int | None) -> Tensor:
@@ -149,7 +157,7 @@ def _leaving(name: str, value: Any) -> Blob:
         y = y.reshaped(y.shape[1:])
     elif y.shape[:1] != (BATCH,):
         raise Unsupported(f"its output {brief(name)} is {spelled(y.shape)}, and must have the rows first.")
-    return cast(y, "float").plain()
+    return y.plain()
 
 
 def refusal(source: str, problems: Iterable[tuple[Operation, MinidlError]]) -> ConfigError:

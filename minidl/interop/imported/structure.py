@@ -65,6 +65,22 @@ def move_axis(x: Tensor, source: int, target: int) -> Tensor:
     return x.transposed(order)
 
 
+def depth_to_space(x: Any, block: int, channels_first: bool = True) -> Tensor:
+    """The channels' index has the block's two axes last, or else first."""
+    *batch, channels, height, width = x.shape
+    kept = channels // block**2
+    y = tensor(x).reshaped([*batch, *([kept, block, block] if channels_first else [block, block, kept]), height, width])
+    order = [-5, -2, -4, -1, -3] if channels_first else [-3, -2, -5, -1, -4]
+    return y.transposed([*range(len(batch)), *order]).reshaped([*batch, kept, height * block, width * block])
+
+
+def space_to_depth(x: Any, block: int, channels_first: bool = True) -> Tensor:
+    *batch, channels, height, width = x.shape
+    y = tensor(x).reshaped([*batch, channels, height // block, block, width // block, block])
+    y = y.transposed([*range(len(batch)), *([-5, -3, -1] if channels_first else [-3, -1, -5]), -4, -2])
+    return y.reshaped([*batch, channels * block**2, height // block, width // block])
+
+
 def full(shape: Sequence[Any], value: Any, kind: Kind | None = None) -> Tensor:
     x = tensor(value if kind is None else {"float": float, "int": int, "bool": bool}[kind](value))
     return expand(x, shape)

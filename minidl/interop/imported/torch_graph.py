@@ -245,6 +245,26 @@ class Translation:
         why = f"the model was traced for sizes like its example's, and {otherwise}"
         self.add("require", gap, *_RANGES[relation], {"text": why}, outputs=0)
 
+    def separate_projections(self) -> None:
+        """Queries, keys and values each get their own product. Joining their gradients would take a pass of its own."""
+        makers = {each.outputs[0]: each for each in self.operations if each.outputs}
+        for at, operation in enumerate(self.operations):
+            if operation.name == "aten.select" and operation.inputs[1] == 0 and isinstance(operation.inputs[2], int):
+                chain, maker = list[Operation](), operation
+                while len(chain) < 5 and (source := next(names_in(maker.inputs[:1]), "")) in makers:
+                    maker = makers[source]
+                    chain += [maker] * (maker.name != "aten.contiguous")
+                match [(each.name, *each.inputs[1:]) for each in chain]:  # as in torch's _in_projection_packed
+                    case [
+                        ("aten.squeeze", -2),
+                        ("aten.transpose", 0, -2),
+                        ("aten.unsqueeze", 0),
+                        ("aten.unflatten", -1, (int(count), _)),
+                        ("aten.linear", *_),
+                    ]:
+                        inputs = (*chain[-1].inputs, operation.inputs[2], count)
+                        self.operations[at] = operation._replace(name="aten.minidl.projection", inputs=inputs)
+
     def needed(self, outputs: Sequence[str]) -> list[Operation]:
         """The operations that these values depend on, and those that have no result but an effect."""
         wanted, kept = set(outputs), []
@@ -260,7 +280,10 @@ def _guards(shapes: Any) -> Iterator[tuple[sympy.Basic, FrameSummary]]:
     """What the traced code asked about sizes, and where. Checks that a window fits are left to the operations."""
     for guard in shapes.guards:
         if not _CHECKS.fullmatch((where := guard.sloc.framework_loc).name):
-            yield from ((shapes.replace(condition), where) for condition in sympy.And.make_args(guard.expr))
+            for condition in sympy.And.make_args(guard.expr):
+                # An operation itself asks whether an axis is not 1 only to choose strides.
+                if not (isinstance(condition, sympy.Ne) and Path(where.filename).name == "_ops.py"):
+                    yield shapes.replace(condition), where
 
 
 def names_in(inputs: Any) -> Iterator[str]:

@@ -23,7 +23,7 @@ from minidl.errors import ConfigError, MinidlError, did_you_mean
 from minidl.graph import ROWS, Blob
 from minidl.graph.blob import ordered
 from minidl.graph.primitives import Feed
-from minidl.interop.imported.aten import filled
+from minidl.interop.imported.aten_structure import filled
 from minidl.interop.imported.layer import ImportedModel
 from minidl.interop.imported.records import Array, Input, Operation
 from minidl.interop.imported.replay import forward, refusal
@@ -284,6 +284,7 @@ def _trace(
     sure = translation.require(fakes)
     any_rows = not translation.fixes_rows or _marked_rows(model, program, list(examples.values()))
     results = translation.run(program.graph_module, given)
+    translation.separate_projections()
     for node, name in zip(placeholders, given, strict=True):
         if translation.names[node] != name and name not in examples and not name.endswith("num_batches_tracked"):
             translation.where = name if name in stored else "a buffer that is not saved"

@@ -147,10 +147,24 @@ def resample(x: Tensor, axis: int, source: Any, mode: str, cubic: float = -0.75)
         y = take(x, clip(cast(first, "int") + offset, 0, x.shape[axis] - 1), axis)
         if mode != "nearest":
             distance = each(abs, source - first - offset)
-            y = y * along(1 - distance if mode == "linear" else each(_cubic(cubic), distance), axis, y)
+            y = y * along(1 - distance if mode == "linear" else each(_cubic, distance, cubic), axis, y)
         terms.append(y)
     return functools.reduce(Tensor.__add__, terms)
 
 
-def _cubic(a: float) -> Callable[[Blob], Blob]:
-    return lambda d: ops.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
+def filtered(x: Tensor, axis: int, source: Any, shrink: float, mode: str, a: float, inside_only: bool) -> Tensor:
+    """As `resample`, with a kernel that is `1 / shrink` times as wide, and whose weights add up to 1."""
+    size, reach = int(x.shape[axis]), int(np.ceil((1 if mode == "linear" else 2) / shrink))
+    if len(source) * reach > 2**20:
+        raise Unsupported(f"its filter for {spelled(x.shape)} is too large.")
+    places = np.floor(source).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
+    d = abs(places - source[:, None]) * shrink
+    cubic = _cubic(d, a, np.where) * (d < 2)
+    weights = np.maximum(1 - d, 0) if mode == "linear" else cubic
+    weights = weights * ((places >= 0) & (places < size)) if inside_only else weights
+    taps = take(x, places.clip(0, size - 1), axis)
+    return reduce(ops.sum, taps * along(weights / weights.sum(1, keepdims=True), axis + 1, taps), axis + 1)
+
+
+def _cubic(d: Any, a: float, where: Callable[..., Any] = ops.where) -> Any:
+    return where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)

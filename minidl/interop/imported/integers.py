@@ -1,0 +1,66 @@
+"""Keeps a model's integer inputs exact. Models compute in int64 and minidl in int32, so the data's range is limited."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from minidl.data.labels import Integers
+from minidl.graph import Blob, ordered, primitives as p
+from minidl.graph.shapes import row_size
+from minidl.layers.scope import Scope
+
+
+def exact(x: Blob, scope: Scope) -> Blob:
+    """A bottom as int32, if the data layer gives it so."""
+    if x.primitive != p.Map("to_float") or x not in scope.sources:
+        return x
+    scope.sources = {**scope.sources, x.inputs[0]: scope.sources[x]}
+    return x.inputs[0]
+
+
+def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> None:
+    """Has the data layer refuse values of these `bottoms` that are not whole, or too large for exact results."""
+    blobs = ordered(results)
+    rounded = set(ordered(blob for blob in blobs if blob.primitive == p.Map("to_int")))  # floats on the way to integers
+    blobs = [
+        blob for blob in blobs if blob.dtype == "int32" or (blob.primitive == p.Map("to_float") and blob in rounded)
+    ]
+    bound = next((2**bits for bits in range(31, 1, -1) if _fits(blobs, bottoms, 2**bits - 1)), 2)
+    for x in (each for each in bottoms if each in scope.sources):
+        top, tokens = scope.sources[x], scope.registry.tokens
+        own = bound if isinstance(x.primitive, p.Feed) else min(bound, 2**24)  # else it has been through float32
+        kind = type(tokens.get(top, Integers()))
+        tokens[top] = kind(min(own, tokens.get(top, own)))
+
+
+def _fits(blobs: Sequence[Blob], inputs: Sequence[Blob], largest: int) -> bool:
+    """Whether all that follows from inputs of at most this size stays exact."""
+    bounds: dict[Blob, float] = dict.fromkeys(inputs, largest)
+    for blob in blobs:
+        if blob in bounds or not any(x in bounds for x in blob.inputs):
+            continue
+        given = [bounds[x] if x in bounds else _sizes(x).max() for x in blob.inputs]
+        match blob.primitive:
+            case p.Map("add" | "subtract"):
+                bounds[blob] = sum(given)
+            case p.Map("multiply"):
+                bounds[blob] = prod(given)
+            case p.Map("floor_divide"):
+                bounds[blob] = given[0] / max(1, _sizes(blob.inputs[1]).min()) + 1
+            case p.Reduce("sum"):
+                bounds[blob] = given[0] * min(2**16, row_size(blob.inputs[0].shape) // row_size(blob.shape))
+            case p.Gather():
+                bounds[blob] = given[0]
+            case _:
+                bounds[blob] = max(given)
+        if bounds[blob] >= (2**31 if blob.dtype == "int32" else 2**24):
+            return False
+    return True
+
+
+def _sizes(x: Blob) -> np.ndarray:
+    """The absolute values of a constant. All else that is no input, such as a position, counts as small."""
+    while isinstance(x.primitive, p.View):
+        x = x.inputs[0]
+    return np.abs(np.array(getattr(x.primitive, "values", getattr(x.primitive, "value", 1)), float))
