@@ -1,14 +1,20 @@
 """Why training produced NaN or infinity: the bad iteration is run again on `reference`, rounded to float32."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from minidl.backends.reference import ReferenceProgram
+from minidl.data import Dataset
 from minidl.data.ragged import Arrays
 from minidl.errors import DivergenceError
 from minidl.graph import Blob, Step, ordered
 from minidl.graph.padding import symbols
 from minidl.graph.passes import optimized
 from minidl.graph.primitives import Map
+from minidl.graph.shapes import with_rows
+from minidl.layers import OneHot
 from minidl.layers.scores import Score
 from minidl.snapshots.file import is_finite
 from minidl.snapshots.probes import real_values
@@ -26,12 +32,13 @@ _UNDEFINED = {
 }
 
 Values = dict[Blob, np.ndarray]
+RowOf = Callable[[Blob, int], str]  # names the row of the data that one of a blob's real values, in C order, is from
 
 
 def explain(experiment: Experiment, schedule: Schedule, state: State) -> DivergenceError:
     """The error for the iteration that follows `state`, on the net's present weights."""
     history, iteration = state.history, state.iteration
-    step, culprit, values = _replay(experiment, schedule, state)
+    step, culprit, values, row_of = _replay(experiment, schedule, state)
     layer, part = culprit.origin
     place = f"the {_PARTS[part]} of layer {layer!r}" if layer else "the total of the losses or gradients"
     lines = [f"training diverged at iteration {iteration}: NaN or infinity first appeared in {place}."]
@@ -40,12 +47,12 @@ def explain(experiment: Experiment, schedule: Schedule, state: State) -> Diverge
     if iteration:
         lines.append(f"  recent losses  {', '.join(f'{loss:.4g}' for loss in history.loss[-6:])}")
     lines.append(f"  learning rate  {schedule(iteration):.4g}")
-    lines.append(f"Likely cause: {_cause(experiment, step, culprit, values)}")
+    lines.append(f"Likely cause: {_cause(experiment, step, culprit, values, row_of)}")
     lines.append("The net keeps the weights that it had before that iteration.")
     return DivergenceError("\n".join(lines), iteration, layer or step.first_layer)
 
 
-def _replay(experiment: Experiment, schedule: Schedule, state: State) -> tuple[TrainingStep, Blob, Values]:
+def _replay(experiment: Experiment, schedule: Schedule, state: State) -> tuple[TrainingStep, Blob, Values, RowOf]:
     weights, parts = experiment.core.parameters.snapshot(), experiment.recipe.accumulate
     variables = {name: weights.compiled(name) for name in experiment.recipe.graph.parameters} | state.method
     with experiment.stream(state.iteration * parts) as stream, np.errstate(all="ignore"):
@@ -54,11 +61,18 @@ def _replay(experiment: Experiment, schedule: Schedule, state: State) -> tuple[T
             step = TrainingStep(experiment.recipe if experiment.is_long(stream) else experiment.usual[1], state.since)
             feeds = {name: x[0] for name, x in (stream.take(1) | step.tables(schedule, number, 1)).items()}
             values = _traced(step.step, variables, feeds, experiment.dataset.batch_size, number)
+            row_of = partial(_row_of, experiment.dataset, stream.numbers[0], feeds)
             if culprit := _first_to_blame(step.step, values):
-                return step, culprit[0], values
+                return step, culprit[0], values, row_of
             variables |= {name: values[blob] for name, blob in step.step.updates.items()}
     # The backend overflowed within a sum, or by a rounding, where the reference did not.
-    return step, max(values, key=lambda blob: np.abs(np.nan_to_num(values[blob], posinf=0, neginf=0)).max()), values
+    largest = max(values, key=lambda blob: np.abs(np.nan_to_num(values[blob], posinf=0, neginf=0)).max())
+    return step, largest, values, row_of
+
+
+def _row_of(dataset: Dataset, numbers: np.ndarray, feeds: Arrays, blob: Blob, index: int) -> str:
+    spread = np.broadcast_to(numbers.reshape(-1, *[1] * (blob.ndim - 1)), with_rows(blob.shape, len(numbers)))
+    return dataset.where(next(iter(dataset.columns)), real_values(spread, blob, feeds).ravel())(index)
 
 
 def _traced(step: Step, variables: Arrays, feeds: Arrays, rows: int, number: int) -> Values:
@@ -105,15 +119,15 @@ def _is_unscaled(values: np.ndarray) -> bool:
     return bool(np.sqrt(np.mean(values**2)) > _UNSCALED)
 
 
-def _cause(experiment: Experiment, step: TrainingStep, culprit: Blob, values: Values) -> str:
+def _cause(experiment: Experiment, step: TrainingStep, culprit: Blob, values: Values, row_of: RowOf) -> str:
     graph = step.graph
     for layer in experiment.core.training_layers:
         if layer.name == culprit.origin.layer and (classes := graph.computed_labels.get(layer.name)):
-            labels = values.get(graph.blobs[layer.bottoms[-1]], np.zeros(0))
+            labels = values.get(blob := graph.blobs[layer.bottoms[-1]], np.zeros(0)).ravel()
             valid = np.isin(labels, range(classes)) | (labels == getattr(layer, "ignore_label", None))
-            for label in labels[~valid & np.isfinite(labels)][:1]:
-                found = f"the blob {layer.bottoms[-1]!r} holds"
-                if not isinstance(layer, Score):
+            for index in np.flatnonzero(~valid & np.isfinite(labels))[:1].tolist():
+                label, found = labels[index], f"for {row_of(blob, index)}, the blob {layer.bottoms[-1]!r} holds"
+                if not isinstance(layer, Score | OneHot):
                     return f"{found} {label:g}, but a token must be a whole number from 0 to {classes - 1}."
                 return (
                     f"{found} the label {label:g}, but labels must be 0 … {classes - 1}. "

@@ -113,13 +113,15 @@ def test_a_run_that_soars_from_the_start_has_no_good_snapshot(tmp_path):
     assert "last good snapshot" not in message and "had soared" in message
 
 
-def test_a_bad_token_that_the_net_has_sliced_is_named():
+@pytest.mark.parametrize("last", [[0, 1, 2], [0, 1, 2, 1, 0]])
+def test_a_bad_token_that_the_net_has_sliced_is_named_with_its_row(last):
+    rows = [np.array(row) for row in ([0, 1, 2], [2, 2, 2], [1, 7, 2], last)]
     layers = [
-        md.MemoryData(data=[np.array([[0, 1, 2], [1, 7, 2]])], tops="data", batch_size=2),
+        md.MemoryData(data=[rows], tops="data", batch_size=4),
         md.Slice(axis=1, points=[-1], tops=["before", "last"]),
         md.Embedding(name="vectors", n_token=3, output_dim=3),
         md.GlobalPooling(name="scores"),
         md.SoftmaxLoss(bottoms=["scores", "last"]),
     ]
-    with pytest.raises(md.DivergenceError, match="'before' holds 7, but a token must be a whole number from 0 to 2"):
+    with pytest.raises(md.DivergenceError, match=r"row 2, the blob 'before' holds 7, but a token must be .* 0 to 2"):
         solver(md.Net(layers, "reference")).solve(max_iter=1)
