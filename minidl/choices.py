@@ -71,6 +71,7 @@ class _Training(NamedTuple):
     weight_decay: float
     batch_size: int
     epochs: float
+    l1: float = 0
 
 
 def choose(
@@ -95,7 +96,7 @@ def choose(
     number(None, "epochs", epochs, above=0)
     if method is None:
         rate = schedules.WarmUp(schedules.Cosine(usual.lr, epochs=epochs), epochs=epochs / 20)
-        method = AdamW(rate, weight_decay=float(f"{usual.weight_decay:.2g}"))
+        method = AdamW(rate, weight_decay=_rounded(usual.weight_decay), l1=_rounded(usual.l1))
     stack = _around_body(task, listed(layers)) if layers is not None else _around_model(task, name, epochs)
     return Choices(name, stack, data, method, epochs, {})
 
@@ -157,13 +158,19 @@ def _training(task: Task, model: str, trained: tuple[int, ...]) -> _Training:
         epochs = _within(100, 10_000 / rows, 300) if rows < 10_000 else max(10, 10_000 / math.sqrt(rows))
         return _Training(3e-3, decay, batch_size, epochs)
     if model == "MiniRocket":
-        return _Training(2e-4, 0, batch_size, _within(10, 4e7 / (rows * positions), 300))
+        l1 = 0.3 / math.sqrt(rows) if task.target == "values" else 0  # or its many features would fit the noise
+        return _Training(2e-4, 0, batch_size, _within(10, 4e7 / (rows * positions), 300), l1)
     if task.masks:
         steps = _within(500, 100 * math.sqrt(rows * math.prod(task.space) / positions), 5000)
         batch_size = min(batch_size, 8, rows)
         return _Training(3e-3, 0.01, batch_size, max(10, steps * batch_size / rows))
     epochs = 4000 / math.sqrt(rows * max(1, positions / 4096))
     return _Training(3e-3, 0.05, batch_size * (2 if rows > 20_000 else 1), _within(5, epochs, 200))
+
+
+def _rounded(value: float) -> float:
+    """For a script that people read."""
+    return float(f"{value:.2g}")
 
 
 def _within(least: int, value: Any, most: int) -> Any:

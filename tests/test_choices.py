@@ -28,7 +28,7 @@ def built(shape, target="classes", model=None, rank=None, masks=False, varies=Fa
         ("MiniRocket", (12,), {"rank": 1}),
         ("MiniRocket", (2, 5), {"varies": True}),
         ("ResNet", (3, 10, 10), {"varies": True}),
-        ("ResNet", (9, 9, 9), {"rank": 3}),
+        ("ResNet", (2, 3, 9), {"rank": 3}),
         ("UNet", (1, 40), {"masks": True, "target": "labels"}),
         ("UNet", (1, 9, 9), {"masks": True, "varies": True}),
         ("UNet", (2, 9, 9), {"masks": True, "target": "values"}),

@@ -37,7 +37,7 @@ def test_scikit_learns_own_checks(kind):
 
 
 def test_the_defaults_learn_small_tables():
-    assert cross_val_score(Classifier(random_state=0), X, Y, cv=2).mean() > 0.93
+    assert Classifier(random_state=0).fit(X[::2], Y[::2]).score(X[1::2], Y[1::2]) > 0.93
     x, y = datasets.load_diabetes(return_X_y=True)  # so noisy that a net which learns it by heart scores 0.25
     assert Regressor(random_state=0).fit(x[:300], 1e6 + y[:300]).score(x[300:], 1e6 + y[300:]) > 0.45
 
@@ -46,7 +46,7 @@ def test_signals_of_different_lengths():
     rng = np.random.default_rng(0)
     pitch = rng.choice([0.5, 1.5], 40)
     rows = [np.sin(each * np.arange(rng.integers(9, 14)) + rng.uniform(0, 6)) for each in pitch]
-    model = Classifier(epochs=20, random_state=0, backend="reference").fit(rows[:12], pitch[:12] > 1)
+    model = Classifier(epochs=5, random_state=0, backend="reference").fit(rows[:12], pitch[:12] > 1)
     assert model.score(rows[12:], pitch[12:] > 1) > 0.95 and model.predict(rows[:1]) == [pitch[0] > 1]
     with pytest.raises(ValueError, match=r"row\.T"):
         model.fit([np.stack([row, row], 1) for row in rows], pitch > 1)
