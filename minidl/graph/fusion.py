@@ -145,11 +145,16 @@ def row_sizes(blob: Blob) -> list[Blob]:
     return list(dict.fromkeys(size.sizes for shape in shapes for size in shape if isinstance(size, Extent)))
 
 
+def _slight(blob: Blob) -> int:
+    """The cost up to which each reader computes the blob for itself. What is recomputed is so to save memory."""
+    return 3 * _RECOMPUTE_UP_TO if blob.origin.part == RECOMPUTE else _RECOMPUTE_UP_TO
+
+
 def _cost(blob: Blob) -> int:
     """Of computing one element from its inputs, in cheap maps."""
     if isinstance(blob.primitive, p.Map):
-        return 1 if blob.primitive.function in _CHEAP else _RECOMPUTE_UP_TO + 1
-    return _RECOMPUTE_UP_TO + 1 if isinstance(blob.primitive, p.Uniform) else int(isinstance(blob.primitive, p.View))
+        return 1 if blob.primitive.function in _CHEAP else _slight(blob) + 1
+    return _slight(blob) + 1 if isinstance(blob.primitive, p.Uniform) else int(isinstance(blob.primitive, p.View))
 
 
 def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
@@ -164,6 +169,8 @@ def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
             stored.add(blob)
         match blob.primitive:
             case p.Rearrange() | p.Slice() | p.Current() if isinstance(blob.inputs[0].primitive, p.View):
+                pass
+            case p.Slice() if blob.origin.part == RECOMPUTE:
                 pass
             case p.Map() | p.Reduce() | p.Recurrence() | p.Carry() | p.Stack():
                 pass
@@ -183,7 +190,7 @@ def _choose_stored(order: list[Blob], required: set[Blob]) -> set[Blob]:
             leaves = {blob}
         reader, *others = readers[blob]
         reads_once = reader.shape == blob.shape or isinstance(reader.primitive, p.Reduce | p.Recurrence | p.Stack)
-        is_slight = is_view or (total <= _RECOMPUTE_UP_TO and len(leaves) <= 1)
+        is_slight = is_view or (total <= _slight(blob) and len(leaves) <= 1)
         if total > _INLINE_UP_TO or not (is_slight or (reads_once and not others)):
             stored.add(blob)
         else:

@@ -99,6 +99,7 @@ def minimum(a: Operand, b: Operand) -> Blob:
 
 
 def equal(a: Operand, b: Operand) -> Blob:
+    """1 where the values are equal, and else 0."""
     return apply("equal", a, b)
 
 
@@ -160,6 +161,7 @@ def rearrange(x: Blob, axes: Sequence[int | None]) -> Blob:
 
 
 def broadcast(x: Operand, shape: Shape) -> Blob:
+    """As `numpy.broadcast_to`."""
     x, shape = as_blob(x), tuple(shape)
     if x.ndim > len(shape) or any(size not in (1, new) for size, new in zip(x.shape[::-1], shape[::-1], strict=False)):
         raise ShapeError(f"{describe(x.shape)} cannot be broadcast to {describe(shape)}: only axes of size 1 repeat.")
@@ -284,6 +286,7 @@ def inner_product_back(x: Blob, weight: Blob) -> Blob:
 
 
 def sum_pool(x: Blob, window: Window) -> Blob:
+    """The sum over each `Window` of `(rows, channels, *spatial)`."""
     return Blob(primitives.Pool("sum", window), to_float(x))
 
 
@@ -293,10 +296,12 @@ def spread(x: Blob, window: Window) -> Blob:
 
 
 def max_pool(x: Blob, window: Window) -> Blob:
+    """The maximum of each `Window` of `(rows, channels, *spatial)`. Padding never wins."""
     return Blob(primitives.Pool("max", window), to_float(x))
 
 
 def stop_gradient(x: Blob) -> Blob:
+    """The same values, through which no gradient flows."""
     return with_gradient(x, [], lambda gradient: [])
 
 

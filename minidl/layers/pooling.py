@@ -12,7 +12,7 @@ from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.fields import Sizes
 from minidl.layers.scope import Scope
-from minidl.layers.spatial import MAX_RANK, Rounding, Sliding, along, last_axes, need_axes, places
+from minidl.layers.spatial import MAX_RANK, Rounding, Sliding, cells, last_axes, need_axes, places, resized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,23 +100,23 @@ class Upsample(Layer):
         factor, ones = last_axes(x, "factor", self.factor), (1,) * rank
         if len(factor) != rank or rank > MAX_RANK:
             raise ShapeError(f"factor={self.factor} does not fit the {rank} spatial axes of {describe(x.shape)}.")
-        size = tuple(n * f for n, f in zip(x.shape[2:], factor, strict=True))
-        y = ops.spread(x, Window(size, x.shape[2:], factor, factor, (0,) * rank, ones))
         if self.mode == "linear":
             for axis, f in enumerate(factor, start=2):
-                y = _blended(y, axis, f)
-        return y
+                x = _interpolated(x, axis, f) if f > 1 else x
+            return x
+        size = tuple(n * f for n, f in zip(x.shape[2:], factor, strict=True))
+        return ops.spread(x, Window(size, x.shape[2:], factor, factor, (0,) * rank, ones))
 
 
-def _blended(y: Blob, axis: int, factor: int) -> Blob:
-    """Mix each repeated value with the cell before or after its own. The outer halves of the end cells stay flat."""
-    if factor == 1:
-        return y
+def _interpolated(x: Blob, axis: int, factor: int) -> Blob:
+    """Each value spreads as a triangle. The outer halves of the end cells get only one, which is scaled to be flat."""
+    channels, ones, pad = x.shape[1], (1,) * (x.ndim - 2), factor // 2
+    taps = factor + 2 * pad
+    kernel, stride = (resized(ones, axis - 2, each) for each in (taps, factor))
+    size, pads = resized(x.shape[2:], axis - 2, x.shape[axis] * factor), resized((0,) * len(ones), axis - 2, pad)
+    triangle = 1 - abs(np.arange(taps) - (taps - 1) / 2).reshape(kernel) / factor
+    weight = ops.constant(np.broadcast_to(triangle, (channels, 1, *kernel)))
+    y = ops.deconvolve(x, weight, Window(size, x.shape[2:], kernel, stride, pads, ones), channels)
     position = places(y, axis)
-    offset = (position % factor + 0.5) / factor - 0.5
-    mixed = y
-    for side in (-1, 1):
-        neighbour = position + side * factor
-        weight = side * offset * (side * offset > 0) * (neighbour >= 0) * (neighbour < y.shape[axis])
-        mixed = mixed + (along(y, axis, side * factor, y.shape[axis]) - y) * weight
-    return mixed
+    missing = [(factor - 1) / 2 - from_end for from_end in (position, cells(y, axis) - 1 - position)]
+    return y * (1 / (1 - sum(each * (each > 0) for each in missing) / factor))

@@ -10,10 +10,12 @@ from math import prod
 from typing import NamedTuple
 
 from minidl.backends.cpu.code import Loop
+from minidl.backends.cpu.partition import MOST_GROUPS
 from minidl.backends.cpu.processor import PRIVATE_CACHE
 from minidl.backends.cpu.winograd import Winograd
 from minidl.graph import Blob, Shape
 from minidl.graph.fusion import Fused, Kernel
+from minidl.graph.primitives import Convolution
 from minidl.graph.shapes import ceil_div, row_size
 
 _POSITIONS = 48  # at least, in a band, to make up for fetching the weight
@@ -40,11 +42,15 @@ def temporaries(kernel: Kernel) -> dict[Blob, Shape]:
     return kernel.temporaries if isinstance(kernel, BandKernel) else {}
 
 
-def choose_bands(way: Winograd, x: Shape, weight: Shape, y: Shape) -> tuple[Band, ...]:
-    """For blobs of these shapes; none if a whole row does well."""
-    sizes = [row_size(way.to(role).result(shape)) for role, shape in zip("xwy", [x, weight, y], strict=True)]
+def choose_bands(way: Winograd, convolution: Convolution, rows: int) -> tuple[Band, ...]:
+    """None if a whole row does well, or if a weight gradient's partial sums would be larger than what bands save."""
+    sizes = [row_size(way.to(role).result(convolution.shapes[role])) for role in "xwy"]
+    if convolution.roles[2] == "w" and 2 * MOST_GROUPS * sizes[1] > rows * (sizes[0] + sizes[2]):
+        return ()
     counts = [int(way.tiles(each)) for each in way.filters]
-    positions = sizes[2] // (y[1] * prod(counts) * prod(each.points for each in way.filters))  # for each tile
+    positions = sizes[2] // (
+        convolution.filters * prod(counts) * prod(each.points for each in way.filters)
+    )  # for each tile
     fitting = PRIVATE_CACHE * prod(counts) // (sizes[0] + sizes[2])
     tiles = max(fitting, ceil_div(_POSITIONS * (1 + (sizes[1] > PRIVATE_CACHE)), positions))
     if way.is_cut or 3 * tiles > 2 * prod(counts):

@@ -67,11 +67,11 @@ class Lowering:
         if not way:
             return self._product(*_input_first(product, blob.inputs), lanes, in_scan=blob.scan is not None)
 
-        shapes, role = (convolution.shapes[each] for each in "xwy"), convolution.roles[2]
-        bands = () if blob.scan else choose_bands(way, *shapes)
+        role = convolution.roles[2]
+        bands = () if blob.scan else choose_bands(way, convolution, rows)
         if role != "y":
             way = way.for_gradient(role, convolution.channels, bool(bands))
-            bands = bands and choose_bands(way, *(convolution.shapes[each] for each in "xwy"))
+            bands = bands and choose_bands(way, convolution, rows)
         inputs = tuple(
             self._transformed(way, convolution.roles, side, x, bool(bands)) for side, x in enumerate(blob.inputs)
         )

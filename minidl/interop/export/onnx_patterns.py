@@ -15,7 +15,6 @@ from minidl.interop.export.onnx_products import pooled, product
 from minidl.layers import Upsample
 from minidl.layers.group_norm import group_norm
 from minidl.layers.neurons import ELU
-from minidl.layers.spatial import MAX_RANK
 
 _NO_SCOPE: Any = None  # the layers used here have no parameters
 _MOST_OFFSET = 100  # in deviations. Runtimes multiply before they subtract a mean, which loses more digits beyond it.
@@ -127,13 +126,14 @@ def _group_norm(graph: Graph, blob: Blob) -> str | None:
 
 
 def _linear_upsampling(graph: Graph, blob: Blob) -> str | None:
-    repeated = blob
-    while _adds(repeated) and repeated.inputs[1].primitive == p.Map("multiply"):
-        repeated = repeated.inputs[0]
-    if isinstance(repeated.primitive, p.Unpool) and (window := repeated.primitive.window).rank <= MAX_RANK:
-        layer = Upsample(factor=window.kernel, mode="linear")
-        if x := arguments(blob, partial(layer.forward, _NO_SCOPE), repeated.inputs[0].shape):
-            return graph.node("Resize", *x, "", np.array([1, 1, *window.kernel], np.float32), mode="linear")
+    x, factor = blob, np.ones(max(0, blob.ndim - 2), int)
+    while x.primitive == p.Map("multiply") and (spread := getattr(x.inputs[0].primitive, "convolution", None)):
+        if spread.roles != "ywx" or any(factor[np.greater(spread.window.stride, 1)] > 1):
+            break
+        x, factor = x.inputs[0].inputs[0], factor * spread.window.stride
+    layer = Upsample(factor=tuple(factor.tolist()), mode="linear") if x is not blob else None
+    if layer and (found := arguments(blob, partial(layer.forward, _NO_SCOPE), x.shape)):
+        return graph.node("Resize", *found, "", np.array([1, 1, *factor], np.float32), mode="linear")
     return None
 
 
@@ -156,8 +156,8 @@ def _concatenation(graph: Graph, total: Blob) -> str | None:
 
 
 _PATTERNS: dict[str, list[Callable[[Graph, Blob], str | None]]] = {  # by the function that ends them
-    "add": [_biased_product, _concatenation, _batch_norm, _group_norm, _linear_upsampling],
-    "multiply": [_mean_pooling, _batch_norm, _group_norm],
+    "add": [_biased_product, _concatenation, _batch_norm, _group_norm],
+    "multiply": [_linear_upsampling, _mean_pooling, _batch_norm, _group_norm],
     "divide": [_softmax, partial(_neuron, ops.sigmoid, "Sigmoid")],
     "where": [_leaky_relu, partial(_neuron, partial(ELU().forward, _NO_SCOPE), "Elu")],
 }
