@@ -394,15 +394,18 @@ def test_sound_of_several_types_gets_one_scale():
     packed("in/a.wav", output="mono.h5")
     same(packed(like="mono.h5")["data"][:, 0], np.stack([wave, 0 * wave, wave]))
     sound("in/d.wav", wave, 44100)
-    refused("d.wav has a sample rate of 44100 Hz, but .*b.wav has 8000 Hz")
+    refused("d.wav has a sample rate of 44100 Hz, but .*b.wav has a sample rate of 8000 Hz")
 
 
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda: picture("in/b.png", DEEP[..., 0]), "b.png has values of 16 bits or more, but .*a.png has 8 bits"),
+        (
+            lambda: picture("in/b.png", DEEP[..., 0]),
+            "b.png has values of 16 bits or more, but .*a.png has values of 8 bits",
+        ),
         (lambda: tiff("in/b.tif", STACK), "b.tif has 3 spatial axes"),
-        (lambda: tiff("in/b.tif", PLANES[:2], metadata={"axes": "CYX"}), "a.png has 1 channel, but .*b.tif has 2"),
+        (lambda: tiff("in/b.tif", PLANES[:2], metadata={"axes": "CYX"}), "a.png has 1 channel.*, but .*b.tif has 2"),
         (lambda: tiff("in/b.tif", HYPER), "b.tif has the axes 5×2×6×9"),
         (lambda: [tiff("in/b.tif", page, append=True) for page in (GREY, GREY.T)], "b.tif holds 2 separate images"),
         (lambda: scan("in/b.nii"), "b.nii has the kind 'scan'"),

@@ -138,5 +138,5 @@ def test_classes_carry_their_files_and_new_images_are_read_as_the_old():
     with pytest.raises(md.ConfigError, match=r"does not cover.*\.csv"):
         md.write_predictions(net, "new", "masks")
     picture("new/deep.png", GREY.astype(np.uint16))
-    with pytest.raises(md.DataError, match="16 bits or more, but the net's training data has 8 bits"):
+    with pytest.raises(md.DataError, match="16 bits or more, but the net's training data has values of 8 bits"):
         md.write_predictions(net, "new", "deep.csv")

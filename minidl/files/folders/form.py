@@ -16,7 +16,13 @@ from minidl.files.folders.opening import imported, opened
 from minidl.text import shown
 
 _SAME_SPACING = 0.05  # headers of one protocol differ by less
-_THE_NETS = "the net's training data"
+_DIFFERENCES = {
+    "kind": ("the kind {!r}", "Keep each kind in a folder of its own."),
+    "rank": ("{} spatial axes", "Keep stacks and single images apart."),
+    "rate": ("a sample rate of {} Hz", "Resample the sound files to one rate."),
+    "channels": ("{} channel(s)", "All need the same channels."),
+    "depth": ("values of {}", "Their scales differ, so save them all with one depth."),
+}
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,7 @@ def form_for(
         given.pop("type", None)
     own |= given
     for other, header in sorts.values():
-        _refuse_other(other, header, Form(**own), _THE_NETS if "kind" in like else shown(path))  # type: ignore[arg-type]
+        _refuse_other(other, header, Form(**own), path, like)  # type: ignore[arg-type]
     form = Form(**own | _sizes(own, headers))  # type: ignore[arg-type]
     for row, header in zip(rows, headers, strict=True) if form.resize or form.spacing else ():
         if form.channels * math.prod(size := form.size_for(header)) > MOST_VALUES:
@@ -144,24 +150,16 @@ def _depth(header: Header) -> str | None:
     )
 
 
-def _refuse_other(path: str, header: Header, form: Form, first: str) -> None:
-    def refuse(found: object, expected: object, fix: str) -> None:
-        raise DataError(f"{shown(path)} has {found}, but {first} has {expected}. {fix}")
-
-    if header.kind != form.kind:
-        refuse(f"the kind {header.kind!r}", f"the kind {form.kind!r}", "Keep each kind in a folder of its own.")
-    if len(header.shape) - 1 != form.rank:
-        refuse(
-            f"{len(header.shape) - 1} spatial axes ({by(header.shape[1:])})",
-            form.rank,
-            "Keep stacks and single images apart.",
-        )
-    if header.rate != form.rate:
-        refuse(f"a sample rate of {header.rate} Hz", f"{form.rate} Hz", "Resample the sound files to one rate.")
-    if header.shape[0] != form.channels and not (header.mixable and form.mixable):
-        refuse(f"{header.shape[0]} channel{'s' * (header.shape[0] > 1)}", form.channels, "All need the same channels.")
-    if header.kind == "image" and _depth(header) != form.depth:
-        refuse(f"values of {_depth(header)}", form.depth, "Their scales differ, so save them all with one depth.")
+def _refuse_other(path: str, header: Header, form: Form, first: str, like: Mapping[str, Any]) -> None:
+    """`first` is the file that set whatever `like` did not."""
+    found = {"kind": header.kind, "rank": len(header.shape) - 1, "rate": header.rate}
+    found |= {} if header.mixable and form.mixable else {"channels": header.shape[0]}
+    found |= {"depth": _depth(header)} if header.kind == "image" else {}
+    for key, value in found.items():
+        if value != (expected := getattr(form, key)):
+            words, fix = _DIFFERENCES[key]
+            other = "the net's training data" if key in like else shown(first)
+            raise DataError(f"{shown(path)} has {words.format(value)}, but {other} has {words.format(expected)}. {fix}")
 
 
 def _sizes(form: Mapping[str, Any], headers: Sequence[Header]) -> dict[str, Any]:
