@@ -475,3 +475,14 @@ def test_workers_stay_few_files_ahead():
     with workers.workers(100) as pool:
         for done, _ in enumerate(pool.map(begun.append, [(k,) for k in range(100)], [workers.BATCH_BYTES] * 100)):
             assert len(begun) <= done + workers.default_threads() + 2
+
+
+def test_the_commands_options(capsys):
+    from minidl.cli import main
+
+    scan("in/a/1.nii")
+    for options, shape in [("--resize 2x3,4", "(1, 1, 2, 3, 4)"), ("--spacing 0.5", "(1, 1, 10, 12, 14)")]:
+        with pytest.raises(SystemExit, match="0"):
+            main(f"pack in out.h5 --force {options}".split())
+        assert shape in capsys.readouterr().out
+    assert md.inspect("in")["datasets"]["data"]["max"] == VOLUME.max()

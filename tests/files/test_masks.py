@@ -99,8 +99,8 @@ def test_a_blob_is_written_as_numbers():
     stack = np.stack([GREY] * 5)
     tiff("train/images/a.tif", stack)
     tiff("train/masks/a.tif", stack > 127)
-    md.write_predictions(threshold(rank=3), "train/images/a.tif", "out", top="s", tile=4)
-    np.testing.assert_allclose(tifffile.imread("out/a.tif"), [0 * stack, stack - 127.5], atol=1e-4)
+    md.write_predictions(threshold(rank=3), "train/images/a.tif", "s.tiff", top="s", tile=4)
+    np.testing.assert_allclose(tifffile.imread("s.tiff"), [0 * stack, stack - 127.5], atol=1e-4)
 
 
 def test_nothing_is_replaced_by_accident():
@@ -109,6 +109,8 @@ def test_nothing_is_replaced_by_accident():
     net = threshold()
     for source, output, force, message in [
         ("train/images", "out", False, "b.png exists"),
+        ("train/images", "one.png", True, "names one file, and there are 2"),
+        ("train/images/a.png", "one.jpg", True, r"ends in \.png"),
         ("train/images", "train/images", True, "among the images"),
         ("train/images/a.png", "train/images", True, "data is read from that file"),
     ]:

@@ -14,7 +14,7 @@ from minidl.files.folders import resampling
 from minidl.files.folders.legend import rgb
 from minidl.files.folders.listing import Row, normal
 from minidl.files.folders.media import by, narrowest
-from minidl.files.folders.opening import ending_of, imported, opened
+from minidl.files.folders.opening import ENDINGS, ending_of, imported, opened
 from minidl.files.folders.packing import Survey, recorded
 from minidl.files.folders.workers import workers
 from minidl.net import Net, core_of
@@ -28,7 +28,7 @@ def write_masks(
     net: Net, source: Path, output: Path, top: str | None, force: bool, progress: bool, **tiling: Any
 ) -> int:
     """Gives the number of files. Each has its image's name, size and geometry, and appears whole."""
-    if os.path.lexists(output) and not output.is_dir():
+    if os.path.lexists(output) and not output.is_dir() and not _names_a_file(output):
         raise ConfigError(f"The output, {shown(output)}, is not a folder. Choose another name.")
     if source.is_dir() and output.resolve().is_relative_to(source.resolve()):
         raise ConfigError(
@@ -42,15 +42,13 @@ def write_masks(
             raise ConfigError(f"{shown(source)} holds sound, which has no masks. {_OTHER_OUTPUT}")
         if survey.notes and progress:
             say("\n".join(survey.notes))
-        paths = None
-        for row, header, image in zip(
-            survey.rows, survey.headers, survey.each(pool, form.read, "Predicting", form), strict=True
-        ):
+        paths, images = None, survey.each(pool, form.read, "Predicting", form)
+        for row, header, image in zip(survey.rows, survey.headers, images, strict=True):
             values = _result(net, row, image, top, tiling)
             is_mask = values.dtype.kind != "f"
             values = (resampling.smooth_labels if is_mask else resampling.linear)(values, header.shape[1:])
             is_picture = is_mask and len(values) == 1 and values.dtype.kind == "u" and values.itemsize <= 2
-            paths = paths or iter(_free_paths(survey.rows, output, is_picture, force, core_of(net).files))
+            paths = paths or _free_paths(survey.rows, output, is_picture, force, core_of(net).files)
             _write(row, next(paths), values, like["label"] if is_picture else {})
     return len(survey.rows)
 
@@ -88,6 +86,11 @@ def _free_paths(rows: list[Row], output: Path, is_picture: bool, force: bool, re
         if ending.lower() not in (*_KEPT_ENDINGS, *(".png", ".bmp") * is_picture):
             ending = ".png" if is_picture else ".tif"
         path = output / (row.stem + ending)
+        if _names_a_file(output):
+            if rows[1:]:
+                raise ConfigError(f"{shown(output)} names one file, and there are {len(rows):,} images. Name a folder.")
+            if ending_of((path := output).name)[:4] != ending.lower()[:4]:  # .nii.gz for .nii is fine, as is .tiff
+                raise ConfigError(f"The result for {shown(source.path)} needs an output that ends in {ending}.")
         if (other := taken.setdefault(normal(str(path)).casefold(), (path, source.path))[1]) != source.path:
             raise DataError(
                 f"The masks of {shown(other)} and {shown(source.path)} would both be {shown(path)}. Rename one."
@@ -97,6 +100,10 @@ def _free_paths(rows: list[Row], output: Path, is_picture: bool, force: bool, re
             if not force:
                 raise ConfigError(f"{shown(path)} exists. Choose another folder, or give --force to replace its masks.")
     return (path for path, _ in taken.values())
+
+
+def _names_a_file(output: Path) -> bool:
+    return ending_of(output.name) in ENDINGS and not output.is_dir()
 
 
 def _write(row: Row, path: Path, values: np.ndarray, legend: Any) -> None:

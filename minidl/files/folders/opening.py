@@ -20,6 +20,7 @@ _READERS = {
     **dict.fromkeys([".wav", ".flac"], "sounds.Sound"),
 }
 ENDINGS = tuple(_READERS)
+_INSTALL = 'pip install "minidl[images]"'
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
@@ -36,7 +37,7 @@ def imported(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"{__package__}.{module}"), member)
     except ImportError as error:
-        raise ConfigError(f"Reading such files needs {error.name}: pip install 'minidl[images]'.") from error
+        raise ConfigError(f"Reading such files needs {error.name}: {_INSTALL}.") from error
 
 
 @contextmanager
@@ -59,9 +60,7 @@ def opened(path: str) -> Iterator[Media]:
     except Exception as error:  # the libraries raise all kinds for a damaged file
         if isinstance(error, OSError) and error.errno:
             raise DataError(f"{shown(path)} cannot be read: {error.strerror}.") from error
-        cause = (
-            "it needs pip install 'minidl[images]'" if "imagecodecs'" in str(error) else "it is cut short or damaged"
-        )
+        cause = f"it needs {_INSTALL}" if "imagecodecs'" in str(error) else "it is cut short or damaged"
         raise DataError(f"{shown(path)} cannot be read: {cause} ({brief(str(error))}).") from error
 
 

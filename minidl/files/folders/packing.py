@@ -35,7 +35,13 @@ Like = Mapping[str, Mapping[str, Any]]  # the recorded `Form` under "data", and 
 
 def pack_for(net: Net, sources: Sequence[Path], path: Path, labelled: bool, progress: bool) -> list[str]:
     """Pack a folder, or one of images and one of masks, as the net's training images were. Gives notes."""
-    return pack_folder(sources, path, labelled=labelled, progress=progress, like=net)
+    notes = pack_folder(sources, path, labelled=labelled, progress=progress, like=net)
+    with opened(path) as file:
+        if labelled and "label" not in file:
+            raise DataError(
+                f"{shown(sources[0])} has no labels. Give it a subfolder for each class, or give --labels MASKS."
+            )
+    return notes
 
 
 @enough_memory()
@@ -62,9 +68,8 @@ def pack_folder(
             facts |= {"voxels": voxel_range(survey.headers)} if form.kind == "scan" else {}
             outputs = [_Output(file, "data", (form.channels,), sizes, asdict(form) | facts)]
             if legend:
-                outputs.append(
-                    _Output(file, "label", (legend.channels,) * (legend.channels > 1), sizes, asdict(legend))
-                )
+                channels = (legend.channels,) if legend.channels > 1 else ()
+                outputs.append(_Output(file, "label", channels, sizes, asdict(legend)))
             elif rows[0].label is not None:
                 file["label"] = _classes([row.label or "" for row in rows], known.get("label", {}).get("is_text"))
             file["file"] = _text([as_text(row.files[0].name) for row in rows])
@@ -127,7 +132,7 @@ class Survey:
         form = form_for(self.rows, self.headers, self._like.get("data", {}), resize, spacing)
         legend = legend_for(masks, self._like.get("label", {})) if self.rows[0].mask else None
         self.notes += [f"Left out: {error}" for error in self._errors]
-        self.notes += legend.notes() if legend else []
+        self.notes += legend.notes() if legend and "values" not in self._like.get("label", {}) else []
         if form.kind == "scan" and not (form.spacing or form.resize):
             self.notes += spacing_notes(self.headers, self._like.get("data", {}).get("voxels"))
         return form, legend
@@ -137,10 +142,9 @@ class Survey:
             max(each.bytes, form.channels * math.prod(form.size_for(each)) * each.dtype.itemsize)
             for each in self.headers
         ]
+        results = pool.map(function, list(zip(self.rows, self.headers, strict=True)), sizes)
         with bar(doing, self._progress) as advance:
-            for done, result in enumerate(
-                pool.map(function, list(zip(self.rows, self.headers, strict=True)), sizes), 1
-            ):
+            for done, result in enumerate(results, 1):
                 if isinstance(result, DataError):
                     raise DataError(f"{result} {_TO_SKIP}")
                 yield result
