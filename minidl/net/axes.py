@@ -14,7 +14,7 @@ class Frame(NamedTuple):
     """The spatial axes that a net works on, as `axes` of `blob`: an input, or what that was last reshaped to."""
 
     blob: Blob
-    axes: list[int]
+    axes: list[Any]  # None for one that the net has added
     crops: list[list[tuple[Any, Any, Any]]]  # for each axis, from the last cut to the first: start, kept and whole size
 
 
@@ -41,15 +41,20 @@ def frame_of(result: Blob, rank: int, layers: Sequence[Layer], graph: Graph, unt
     axes: Any = list(range(x.ndim - rank, x.ndim))
     crops: list[list[Any]] = [[] for _ in axes]
     while x is not until and (source := next((each for each in x.inputs if each in fed), None)) is not None:
-        if isinstance(x.primitive, p.Rearrange) and all(x.primitive.axes[axis] is not None for axis in axes):
-            axes = [x.primitive.axes[axis] for axis in axes]
+        if isinstance(x.primitive, p.Rearrange):
+            axes = [None if axis is None else x.primitive.axes[axis] for axis in axes]
         elif source.ndim != x.ndim or (
             isinstance(x.primitive, p.Reshape) and capacities(source.shape) != capacities(x.shape)
         ):
+            orders = (
+                getattr(each.primitive, "axes", ()) for each in ordered([x]) if isinstance(each.primitive, p.View)
+            )
+            if any((kept := [axis for axis in order if axis is not None]) != sorted(kept) for order in orders):
+                return None  # its values are not in the input's order
             break
         elif isinstance(x.primitive, p.Slice) and x.origin.layer in cutting:
             for cuts, axis in zip(crops, axes, strict=True):
-                cuts.append((x.primitive.start[axis], x.shape[axis], source.shape[axis]))
+                cuts += [] if axis is None else [(x.primitive.start[axis], x.shape[axis], source.shape[axis])]
         x = source
     return Frame(x, axes, crops)
 

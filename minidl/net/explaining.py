@@ -1,9 +1,11 @@
 """`explain`: what a row's score owes to each of its values. Rows go through a block at a time, as in `predict`."""
 
+import operator
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import dropwhile
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from minidl.graph.sizes import Size
 from minidl.interop.imported.arithmetic import log_softmax_of
 from minidl.interop.imported.parts import Parts, recording
 from minidl.layers import Layer
-from minidl.net.axes import Frame, convolutions, fed_blobs, frame_of
+from minidl.net.axes import Frame, convolutions, fed_blobs, first_learning, frame_of
 from minidl.net.classes import classes_of
 from minidl.net.core import NetCore
 from minidl.net.gradients import own_node
@@ -185,7 +187,7 @@ class _Question:
     def classes(self, count: int) -> list[Any] | None:
         predictor = self.core.predictor
         loss = predictor._losses.get(self.name)
-        label = loss and predictor._heads._label(loss)
+        label = predictor._heads._label(loss) if loss else None
         found = classes_of(label, self.core.classes) if label or self.name in predictor._default else None
         return found if found and len(found) == max(count, 2) else None
 
@@ -230,7 +232,7 @@ class _Question:
         grids = {blob.shape[2:] for blob in windows}  # in an imported model, other tensors may have any order of axes
         spatial: dict[str, Blob] = {}
         named = None
-        for layer in layers:
+        for layer in dropwhile(partial(operator.is_not, first_learning(layers, graph)), layers):
             inside = [(part, part.blob) for part in parts.get(layer.name, ()) if part.blob is not None]
             offered = [(each.name, x, each.is_named(self.layer or "")) for each, x in inside if x.shape[2:] in grids]
             if not inside:
@@ -251,7 +253,9 @@ class _Question:
 
 def _unsquashed(y: Blob) -> Blob:
     """Without the softmax or sigmoid that it ends in, be that a loss's, a neuron or part of an imported model."""
-    squashes = [partial(function, axis=axis) for function in (ops.softmax, log_softmax_of) for axis in range(1, y.ndim)]
+    squashes: Any = [
+        partial(function, axis=axis) for function in (ops.softmax, log_softmax_of) for axis in range(1, y.ndim)
+    ]
     for function in [ops.sigmoid, *squashes] if y.dtype == "float32" else ():
         if found := arguments(y, function, y.shape, is_simplified=False):
             return _unsquashed(found[0])
@@ -268,7 +272,9 @@ def _enlarged(heat: np.ndarray, frame: Frame, shape: Shape, value_of: Any) -> np
         return size.evaluate(value_of) if isinstance(size, Size) else size
 
     sizes = [number(size) for size in frame.blob.shape]
-    for at, (axis, crops) in enumerate(zip(frame.axes, frame.crops, strict=True)):
+    heat = heat.mean(tuple(at for at, axis in enumerate(frame.axes) if axis is None))
+    own = {axis: crops for axis, crops in zip(frame.axes, frame.crops, strict=True) if axis is not None}
+    for at, (axis, crops) in enumerate(own.items()):
         places, count = (np.arange(sizes[axis]) + 0.5) / sizes[axis], heat.shape[at]  # as shares of the size
         for start, kept, size in (map(number, crop) for crop in reversed(crops)):
             places = (places * size - start) / kept
@@ -278,7 +284,7 @@ def _enlarged(heat: np.ndarray, frame: Frame, shape: Shape, value_of: Any) -> np
             "f4"
         )
         heat = np.moveaxis(lines * ((places > 0) & (places < 1)), -1, at)
-    heat = heat.transpose(np.argsort(frame.axes))
+    heat = heat.transpose(np.argsort(list(own)))
     heat = heat.reshape([size if axis in frame.axes else 1 for axis, size in enumerate(sizes)][1:])
     if not isinstance(frame.blob.primitive, p.Feed):
         if prod(sizes[1:]) != prod(shape):

@@ -37,7 +37,7 @@ def plot_explanation(core: NetCore, run: Explanation) -> Any:
             found[place] = Row(f"row {place}: {_what(chosen, run.classes)}", x, owed)
     rows = [found[place] for place in sorted(found)]
     names, shape = core.columns.get(top, ()), rows[0].values.shape
-    if axes is None and len(shape) < 2 and not ragged.varies(run.dataset.shapes):
+    if axes is None and len(shape) < 2 and plan.frame is None and not ragged.varies(run.dataset.shapes):
         count = rows[0].values.size
         if len(names) == count or count <= _MOST_COLUMNS:
             return drawing.plot_columns(rows, title, names or [f"column {k}" for k in range(count)])
@@ -60,14 +60,15 @@ def plot_batch(core: NetCore, iteration: int, most_rows: int, top: str | None) -
     if train.data is None:
         raise ConfigError("The net has no training data to draw. Give it md.HDF5Data or md.MemoryData.")
     top = _seen(train.layers, graph) if top is None else top
-    if top not in graph.blobs:
+    if not isinstance(top, str) or top not in graph.blobs:
         raise ConfigError(f"top={top!r} is no blob of the training phase. {did_you_mean(top, graph.blobs)}")
     axes = _spatial_axes(list(graph.blobs.values())[-1] if graph.loss is None else graph.loss, train.layers, graph, top)
     targets = [layer.bottoms[-1] for layer in train.layers if isinstance(layer, Loss)]
     labels = [name for name in targets if graph.label_sources.get(name) in graph.labels]
     labels.sort(key=lambda name: -row_size(graph.blobs[name].shape))  # masks first
     blobs = {name: graph.blobs[name] for name in [top, *labels[:1]]}
-    values, rows, masks = _batch(core, blobs, iteration), [], []
+    values, rows = _batch(core, blobs, iteration), []
+    masks: Sequence[Any] = ()
     for number, x in enumerate(values[top][:most_rows]):
         (x,), over, title = _channels_first(axes, x), None, f"row {number}"
         if labels:
@@ -121,13 +122,13 @@ def _spatial_axes(result: Blob, layers: Sequence[Layer], graph: Graph, top: str)
     frame = None if first is None else frame_of(result, first.ndim - 2, layers, graph, until=graph.blobs[top])
     if frame is None or not same_rows(frame.blob.shape, graph.blobs[top].shape):
         return None
-    return [axis - frame.blob.ndim for axis in frame.axes]
+    return [axis - frame.blob.ndim for axis in frame.axes if axis is not None] or None
 
 
 def _channels_first(axes: list[int] | None, x: np.ndarray, *others: Any) -> list[np.ndarray]:
     """Each as `(channels, *spatial)`. With no `axes`, a short first or last axis is taken for the channels."""
     if axes is None or len(axes) > x.ndim:
-        x, *others = (np.atleast_1d(each) for each in (x, *others))
+        x, others = np.atleast_1d(x), tuple(map(np.atleast_1d, others))
         has_channels = x.ndim > 3 or (x.ndim > 1 and x.shape[0] <= (12 if x.ndim == 2 else 4))
         is_last = x.ndim == 3 and not has_channels and x.shape[-1] <= 4
         axes = [-3, -2] if is_last else list(range(-min(3, x.ndim - has_channels), 0))

@@ -111,6 +111,15 @@ def test_gradcam_lies_where_the_net_looks():
         np.testing.assert_allclose(built.explain(given, "gradcam", layer="first"), expected, atol=1e-6)
 
 
+def test_gradcam_follows_axes_that_are_moved_and_added():
+    x, rest = noise(2, 1, 9, 12), [md.Convolution(n_filter=3, kernel=(1, 3), neuron="tanh"), md.GlobalPooling()]
+    plain = net(md.Input(shape=(9, 1, 12)), *rest).explain(x.reshape(2, 9, 1, 12), "gradcam")
+    moved = net(md.Input(shape=(12, 9)), md.Channels(axis=-1), md.Reshape(shape=(9, 1, 12)), *rest)
+    np.testing.assert_allclose(moved.explain(x[:, 0].swapaxes(1, 2), "gradcam"), plain[:, 0].swapaxes(1, 2), atol=1e-6)
+    with pytest.raises(md.ConfigError, match="needs a layer with spatial axes"):
+        net(md.Input(shape=(12, 9)), md.InnerProduct(output_dim=2)).explain(x[:, 0].swapaxes(1, 2), "gradcam")
+
+
 def test_several_inputs_give_a_dict_and_tokens_are_explained_by_their_embedding():
     tokens = np.arange(12).reshape(6, 2)
     layers = [md.Embedding(name="words", n_token=12, output_dim=3, bottoms="tokens"), md.Flatten(name="flat")]

@@ -74,7 +74,7 @@ class Graph:
     def node(self, operator: str, *inputs: Input, **attributes: Any) -> str:
         """Takes each operator in its form of opset 18, and writes the older one where that is asked for."""
         if self.opset < _AXES_AS_INPUT.get(operator, 0) and len(inputs) == 2:
-            inputs, attributes = inputs[:1], {"axes": list(inputs[1])}  # type: ignore[arg-type]
+            attributes, inputs = {"axes": list(inputs[1])}, inputs[:1]  # type: ignore[arg-type]
         elif operator == "Resize" and self.opset < 13:
             inputs = (inputs[0], np.zeros(0, np.float32), inputs[2])
         elif operator == "LessOrEqual" and self.opset < 12:

@@ -89,7 +89,7 @@ def _imported(path: Path, file: File, name: str, output: Any) -> tuple[ImportedM
     batch = _batch(path, declared)
     onnx_graph.mark_types(file)
     offsets = onnx_graph.split_offsets(file)
-    kinds = onnx_roles.kinds(file) | dict.fromkeys(offsets, "state")
+    kinds: dict[str, Any] = onnx_roles.kinds(file) | dict.fromkeys(offsets, "state")
     if sum(4 * x.size for x in file.arrays.values()) > MOST_BYTES:
         raise ConfigError(f"{shown(path)} is too large to import: its arrays take more than 2 GiB.")
     onnx_graph.unrepeat(file, batch)

@@ -53,7 +53,8 @@ RECORDED: ContextVar[Parts | None] = ContextVar("recorded", default=None)
 @contextmanager
 def recording() -> Iterator[Parts]:
     """Gets the parts of each model that is wired inside."""
-    token = RECORDED.set(parts := {})
+    parts: Parts = {}
+    token = RECORDED.set(parts)
     try:
         yield parts
     finally:
