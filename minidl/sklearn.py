@@ -47,7 +47,7 @@ class _Estimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train a new net. A row of weight 0 is left out."""
-        vars(self).pop("net_", None)  # it would not go with the new columns and classes, should training fail
+        self.__dict__.pop("net_", None)  # it would not go with the new columns and classes, should training fail
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         x = self._rows(X, reset=True)
@@ -79,7 +79,7 @@ class _Estimator(BaseEstimator):
             self._varies, self._inputs = _differ_in_size(X), None
         if self._varies or _differ_in_size(X):
             for name in ("n_features_in_", "feature_names_in_") if reset else ():
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
             return [check_array(row, ensure_2d=False, **_NUMBERS) for row in X]
         is_frame = isinstance(X, pandas.DataFrame)
         if reset and is_frame and any(each.kind not in "biuf" for each in X.dtypes):
@@ -88,7 +88,8 @@ class _Estimator(BaseEstimator):
                 warnings.warn(note, stacklevel=3)
         if self._inputs:
             validate_data(self, X, reset=reset, skip_check_array=True)
-            return encode(X if is_frame else pandas.DataFrame(X, columns=self.feature_names_in_), self._inputs)
+            columns = getattr(self, "feature_names_in_", None)
+            return encode(X if is_frame else pandas.DataFrame(X, columns=columns), self._inputs)
         x = validate_data(self, X, reset=reset, **_NUMBERS)
         if reset and hasattr(self, "feature_names_in_"):  # for the net to remember
             return pandas.DataFrame(x, columns=self.feature_names_in_, copy=False)

@@ -4,7 +4,7 @@ The step updates the average as it does the method's state, and so checkpoints, 
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,16 @@ class Substitution:
 
 
 @contextmanager
-def averaged(method: Mapping[str, Any], parameters: Parameters) -> Iterator[None]:
-    """Inside, the net holds the average, if there is one."""
-    substitution = Substitution(parameters, values) if (values := averages(method, parameters)) else None
+def substituted(parameters: Parameters, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+    """Inside, the net holds `values`. With none, not even a copy of the weights is made."""
+    substitution = Substitution(parameters, values) if values else None
     try:
         yield
     finally:
         if substitution:
             substitution.undo()
+
+
+def averaged(method: Mapping[str, Any], parameters: Parameters) -> AbstractContextManager[None]:
+    """Inside, the net holds the average, if there is one."""
+    return substituted(parameters, averages(method, parameters))

@@ -12,6 +12,7 @@ from minidl.arguments import Checked
 from minidl.errors import ConfigError, SnapshotError
 from minidl.layers.fields import Count, NonNegative, check_fields
 from minidl.net import Net
+from minidl.solver.averaging import substituted
 from minidl.solver.epochs import Interval, checked_interval
 from minidl.solver.history import History
 from minidl.solver.schedules import Schedule
@@ -126,7 +127,7 @@ class KeepBest(Callback):
 
     def on_resume(self, solver: SolverView) -> None:
         """The test data may have changed, and a new score can only be held against one on the same rows."""
-        memory, parameters = solver.memory(self), solver.net.parameters
+        memory = solver.memory(self)
         if not memory:  # the best by another metric is in best.h5, and must be beaten like any other
             for earlier in (each for key, each in solver.memories.items() if key.startswith("KeepBest ") and each):
                 memory.update(earlier, gain=-math.inf)
@@ -137,12 +138,8 @@ class KeepBest(Callback):
             raise SnapshotError(f"The snapshot's record of {self} is damaged. Resume without that callback.")
         afresh = unwatched or solver.changed_at == solver.iteration
         if best:
-            last = parameters.snapshot()
-            parameters.update(best)
-            try:
+            with substituted(solver.net.parameters, best):
                 gain = self._gain(solver, solver.evaluate())
-            finally:
-                parameters.restore(last, best)
             if not math.isclose(gain, memory["gain"], rel_tol=1e-5) and math.isfinite(gain):
                 memory["gain"], afresh = gain, True
         if unwatched:  # the run has gone on without KeepBest
