@@ -23,6 +23,8 @@ LINES = {
     "pack {size}-de.csv out.h5 --force": "{rows:,} rows with `;` and decimal commas",
     "pack {size}.npy out.h5 --force": "{rows:,} images as float32",
     "pack {size}-idx.gz out.h5 --force": "{rows:,} images",
+    "fit {size}-words.csv {fresh}/model.h5 --label kind": "{rows:,} rows of 20 numbers and 2 words",
+    "predict words.h5 {size}-words.csv out.csv --force": "{rows:,} rows of 20 numbers and 2 words",
     "inspect {size}.h5": "{rows:,} images",
     "train lenet.h5 --data {size}.h5 --epochs 1 --method sgd --lr 0.01 --snapshots {fresh}": "LeNet, {rows:,} images",
     "test lenet.h5 {size}.h5": "LeNet, {rows:,} images",
@@ -37,6 +39,7 @@ LAYERS = {"small": 2, "large": 100}
 def make_inputs():
     import h5py
     import numpy as np
+    import pandas as pd
 
     import minidl as md
     from minidl.cli.solvers import demo_solver
@@ -50,6 +53,10 @@ def make_inputs():
         whole = header + text * (rows // 1000)
         Path(f"{size}.csv").write_text(whole)
         Path(f"{size}-de.csv").write_text(whole.replace(",", ";").replace(".", ","))
+        rng = np.random.default_rng(0)
+        frame = pd.DataFrame(rng.normal(size=(rows, 20)).round(4)).add_prefix("x")
+        frame = frame.assign(ward=rng.choice([*"abcdef"], rows), sex=rng.choice(["F", "M"], rows))
+        frame.assign(kind=np.where(frame.x0 > (frame.sex == "F"), "ill", "well")).to_csv(f"{size}-words.csv")
         x = np.resize(images, (rows, 1, 28, 28))
         np.save(f"{size}.npy", x.astype(np.float32))
         Path(f"{size}-idx.gz").write_bytes(gzip.compress(struct.pack(">4I", 0x803, rows, 28, 28) + x.tobytes(), 1))
@@ -58,6 +65,7 @@ def make_inputs():
         options = {"n_filter": 32, "kernel": (3, 3), "pad": 1, "neuron": "relu"}
         layers = [md.Convolution(name=f"conv{k}", **options) for k in range(LAYERS[size])]
         md.Net([md.Input(shape=(3, 16, 16)), *layers]).save(f"{size}-net.h5")
+    measure("fit small-words.csv words.h5 --label kind")
 
 
 def measure(line):

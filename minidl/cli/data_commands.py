@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from minidl import files
+from minidl.cli import shell
 from minidl.cli.devices import devices as find_devices
 from minidl.cli.shell import Datasets, Force, Json, app, argument, option, pairs, show, sizes
 from minidl.errors import ConfigError
@@ -35,9 +36,7 @@ def pack(
     no_label: Annotated[bool, option("The table or folder has no labels.", "--no-label")] = False,
     drop: Annotated[list[str] | None, option("Leave out a column. Can be repeated.", metavar="COLUMN")] = None,
     keep: Annotated[list[str] | None, option("Keep an ID column in the data.", metavar="COLUMN")] = None,
-    key: Annotated[
-        str | None, option("Which table of an HDF5 file, or which sheet of a workbook, to read.", metavar="PATH")
-    ] = None,
+    key: shell.Key = None,
     shape: Annotated[str | None, option("The shape of one row of data, such as 1,28,28.", metavar="SIZES")] = None,
     resize: Resize = None,
     spacing: Spacing = None,
@@ -46,14 +45,12 @@ def pack(
     on_bad_row: Annotated[
         Literal["raise", "skip", "keep"], option("For a bad row or file: stop, leave it out, or store NaN.")
     ] = "raise",
-    padded: Annotated[
-        bool | None, option("Whether missing values at a row's end only pad it.", "--padded/--no-padded")
-    ] = None,
-    header: Annotated[bool | None, option("Whether the first row names the columns.", "--header/--no-header")] = None,
-    skip: Annotated[int, option("Pass over this many lines at the top.", metavar="LINES")] = 0,
-    delimiter: Annotated[str | None, option("The character between cells, or tab.", metavar="CHARACTER")] = None,
-    decimal: Annotated[str | None, option("The decimal mark: a point or a comma.", metavar="MARK")] = None,
-    encoding: Annotated[str | None, option("Such as cp1252, if it is not UTF-8 or UTF-16.", metavar="NAME")] = None,
+    padded: shell.Padded = None,
+    header: shell.Header = None,
+    skip: shell.Skip = 0,
+    delimiter: shell.Delimiter = None,
+    decimal: shell.Decimal = None,
+    encoding: shell.Encoding = None,
     text_labels: Annotated[
         bool | None,
         option(
@@ -71,14 +68,9 @@ def pack(
     """
     if label and no_label:
         raise ConfigError("Give either --label or --no-label.")
-    options: dict[str, Any] = {
-        "label": () if no_label else label or None,
-        "drop": drop or (),
-        "keep": keep or (),
-        "delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter,
-    }
-    options |= {"header": header, "skip": skip, "decimal": decimal, "encoding": encoding}
-    options |= {"key": key, "text_labels": text_labels, "on_bad_row": on_bad_row, "padded": padded}
+    options: dict[str, Any] = {"label": () if no_label else label or None, "drop": drop or (), "keep": keep or ()}
+    options |= shell.layout(key, header, skip, delimiter, decimal, encoding)
+    options |= {"text_labels": text_labels, "on_bad_row": on_bad_row, "padded": padded}
     options |= image_options(resize, spacing) | {"like": like}
     notes = files.pack(sources, output, datasets=pairs(dataset), shape=sizes(shape), force=force, **options)
     facts = describe_data(output, notes, progress=True)

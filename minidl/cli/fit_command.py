@@ -49,9 +49,7 @@ def fit(
     words: Annotated[list[str] | None, columns("Its numbers stand for categories.")] = None,
     shape: Annotated[str | None, option("The shape of one row, such as 3,-1 or 1,28,28.", metavar="SIZES")] = None,
     channels: Annotated[Literal["first", "last", "none"] | None, option("Where an array has its channels.")] = None,
-    padded: Annotated[
-        bool | None, option("Whether missing values at a row's end only pad it.", "--padded/--no-padded")
-    ] = None,
+    padded: shell.Padded = None,
     text_labels: Annotated[bool, option("Keep labels as text, even numbers and NA.", "--text-labels")] = False,
     key: shell.Key = None,
     header: shell.Header = None,

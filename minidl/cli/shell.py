@@ -60,6 +60,7 @@ Group = Annotated[
 ]
 Key = Annotated[str | None, option("Which table of an HDF5 file, or sheet of a workbook, to read.", metavar="PATH")]
 Header = Annotated[bool | None, option("Whether the first row names the columns.", "--header/--no-header")]
+Padded = Annotated[bool | None, option("Whether missing values at a row's end only pad it.", "--padded/--no-padded")]
 Skip = Annotated[int, option("Pass over this many lines at the top.", metavar="LINES")]
 Delimiter = Annotated[str | None, option("The character between cells, or tab.", metavar="CHARACTER")]
 Decimal = Annotated[str | None, option("The decimal mark: a point or a comma.", metavar="MARK")]

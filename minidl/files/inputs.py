@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from minidl.data.cells import is_missing, is_number, tidy
-from minidl.data.encoding import Cells, Input, encoded, read_numbers
+from minidl.data.encoding import Cells, Input, encoded, read_numbers, word_key
 from minidl.errors import DataError
 from minidl.files.arrays import Array
 from minidl.files.columns import Roles
@@ -16,6 +16,8 @@ from minidl.files.labels import undecoded
 from minidl.files.spill import Spill
 from minidl.files.table import Block, Inputs, Options, Table, kept_datasets
 from minidl.text import brief
+
+UNSEEN = "Words that training did not see count as none, in"
 
 
 class Feed:
@@ -37,13 +39,15 @@ class Feed:
         roles, count = self._roles, len(self._roles.data)
         numeric = [k for k in self._columns if k not in self._words] if roles.names else as_numbers[:count]
         for block in self._table.blocks(numeric + as_numbers[count:], as_text + self._words + self._carried):
-            labelled = has_label(block.text[:, : len(roles.labels)], self._inputs.verbatim)
+            labelled = has_label(block.text[:, : len(roles.labels)], self._inputs.classes)
             self._unlabelled += block.places[~labelled].tolist()
             if not len((block := rows_of(block, labelled)).places):
                 continue
             text, words, carried = np.split(block.text, np.cumsum([len(as_text), len(self._words)]), axis=1)
             for spill, cells in zip(self._spills, carried.T, strict=True):
                 spill.add(np.strings.strip(cells.astype(str)))
+            if roles.names and self._inputs.classes and len(roles.labels) == 1:
+                text[:, 0] = self._respelled(text[:, 0])
             if roles.names:
                 data, targets = np.split(block.numbers, [len(numeric)], axis=1)
                 data = self._encoded(Block(block.places, data, words), numeric)
@@ -78,6 +82,13 @@ class Feed:
         frame.columns = [self._columns[k] for k in numeric + self._words]
         return encoded(Cells(frame, table.origin, table.numbers), self._roles.names, self._unseen)
 
+    def _respelled(self, labels: np.ndarray) -> list[str]:
+        """As the net spells its classes."""
+        classes = {*(self._inputs.classes or ())}
+        alike = {class_key(name): name for name in sorted(classes)}
+        found = {cell: cell if tidy(cell) in classes else alike.get(class_key(cell), cell) for cell in {*labels}}
+        return [found[cell] for cell in labels]
+
     def _targets(self, places: np.ndarray, cells: np.ndarray, text: np.ndarray) -> np.ndarray:
         """Labels that are numbers. In `text`, one such as $5 is replaced by its plain number."""
         table, columns = self._table, self._roles.labels[: cells.shape[1]]
@@ -91,21 +102,25 @@ class Feed:
         return values
 
 
-UNSEEN = "Words that training did not see count as none, in"
+def class_key(label: str) -> str:
+    """The same for Yes and YES, but not for A and a, nor for 1.1 and 1.10."""
+    return word_key(" ".join(label.split())) if sum(map(str.isalpha, label)) > 1 else tidy(label)
 
 
-def has_label(cells: np.ndarray, verbatim: Collection[str] | None) -> np.ndarray:
-    """For each row; all have if no column is given. Words such as NA that are `verbatim` count, or all with None."""
+def has_label(cells: np.ndarray, classes: Collection[str] | None) -> np.ndarray:
+    """For each row; all have if no column is given. NA and the like count if they are `classes`, or it is None."""
 
     def is_label(cell: str) -> bool:
-        return bool(cell.strip()) if verbatim is None else tidy(cell) in verbatim or not is_missing(cell)
+        return bool(cell.strip()) if classes is None else tidy(cell) in classes or not is_missing(cell)
 
     found = {cell: is_label(cell) for cell in set(cells.flat)}
-    return np.array([*map(found.get, cells.flat)], bool).reshape(cells.shape).any(axis=1) | (not cells.shape[1])
+    return np.array([*map(found.get, cells.flat)], bool).reshape(cells.shape).sum(axis=1) >= min(1, cells.shape[1])
 
 
 def rows_of(block: Block, mask: np.ndarray) -> Block:
-    return block if mask.all() else Block(*(each[mask] for each in block[:3]), [*compress(block.series, mask)])
+    if mask.all():
+        return block
+    return Block(block.places[mask], block.numbers[mask], block.text[mask], [*compress(block.series, mask)])
 
 
 def numbers_of(table: Table, block: Block, columns: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -57,7 +57,7 @@ class Inputs:
     names: Sequence[str]
     labelled: bool
     labels: Sequence[str] = ()  # the names of their columns, if the net has any
-    verbatim: Collection[str] | None = ()  # classes that look like missing labels, such as NA; None for any
+    classes: Collection[str] | None = ()  # those that are words, which may be such as NA; None if any word is one
     carried: Sequence[str] = ()  # columns to copy as text, into their `kept_datasets`
 
 

@@ -26,7 +26,7 @@ def ratio(top: np.ndarray, bottom: np.ndarray) -> Estimate:
         return Estimate(math.nan, np.zeros(len(top)), np.zeros(len(top), bool))
     top, bottom = top[:, occurs], bottom[:, occurs]
     values = top.sum(axis=0) / bottom.sum(axis=0)
-    return Estimate(values.mean(), ((top - values * bottom) / bottom.sum(axis=0)).mean(axis=1), bottom.any(axis=1))
+    return Estimate(values.mean(), ((top - values * bottom) / bottom.sum(axis=0)).mean(axis=1), bottom.sum(axis=1) > 0)
 
 
 def hit_rate(hits: np.ndarray, classes: np.ndarray) -> Estimate:

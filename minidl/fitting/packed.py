@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,7 +48,7 @@ class Packed:
         self._survey: Survey | None = None
         self._inputs: Sequence[str] = ()
         self._shape: Sequence[int] | None = None
-        self._is_folder = any(map(is_folder, self.sources))
+        self.is_folder = any(map(is_folder, self.sources))
 
     def read(
         self, label: Columns | None, group: str | int | None, words: Columns, signal: bool, options: dict[str, Any]
@@ -55,18 +56,24 @@ class Packed:
         """`options` are those of `pack`, with `matlab` and `sizes` for HDF5."""
         own = {name: options.pop(name) for name in ("matlab", "sizes") if name in options}
         self.layer, self._shape = replace(self.layer, **own), options.get("shape")
-        if self._is_folder:
+        for name in () if self.is_folder else options.keys() & {"resize", "spacing", "like"}:
+            raise ConfigError(f"--{name} is for a folder of images, and {shown(self.sources[0])} is not one.")
+        if self.is_folder:
             self.notes += pack(self.sources, self.path, progress=self._progress, label=label, **options)
             self.groups = None if group is None else read_groups(self.path, "file", str(group))
         elif not self._read_table(label, group, words, signal, options):
             self._read_arrays(label, options)
             self.groups = None if group is None else read_groups(self.layer.source, str(group))
-        if self.groups is not None and len(self.groups) != len(data := self.columns()[0]):
+        if words and not self._survey:
+            raise ConfigError(f"--words is for a table's columns, and {shown(self.sources[0])} has none.")
+        if self.groups is not None and len(self.groups) != len(data := self.columns[0]):
             raise DataError(
                 f"{data.parts[0].name} has {len(data):,} rows, but there are groups for {len(self.groups):,}."
             )
 
+    @cached_property
     def columns(self) -> tuple[Column, Column]:
+        """The data and the labels."""
         found = self.layer.dataset().columns
         return found["data"].widened(), found["label"].widened()
 
@@ -77,27 +84,25 @@ class Packed:
             self.notes += notes
             if names != self._inputs:
                 self._survey.pack(names, self.path, self._shape, self._progress)
+                del self.columns
+            self._survey = None  # it holds the whole table
 
     def may_have_gaps(self) -> bool:
         """A table's new rows may, even if these have none."""
-        if self._survey or (data := self.columns()[0]).dtype.kind != "f":
-            return bool(self._survey)
+        if self._inputs or (data := self.columns[0]).dtype.kind != "f":
+            return bool(self._inputs)
         return any(ragged.rows_with(block, np.isnan).any() for block in arrays.column_blocks(data))
 
     def channels(self, signal: bool) -> Channels:
         """An array does not say which of its axes they are, if any."""
-        data = self.columns()[0]
+        data = self.columns[0]
         shape, are_bytes = data.shape, data.parts[0].dtype == np.uint8
         if len(shape) < 2:
             return "none" if shape and (signal or data.free or (self._survey and self._survey.is_signal)) else "first"
-        if self._is_folder or self._shape or data.free:
-            return (
-                "last"
-                if data.free and data.free[0] == 0 and len(data.free) < len(shape)
-                else "none"
-                if 0 in data.free
-                else "first"
-            )
+        if 0 in data.free:  # channels never differ in number
+            return "none" if len(shape) - 1 in data.free else "last"
+        if self.is_folder or self._shape or data.free:
+            return "first"
         found: Channels = "first"
         if not signal and (min(shape) >= 16 if are_bytes else min(shape) == max(shape) >= 8):
             found = "none"
@@ -160,10 +165,6 @@ def _named(names: Sequence[str], given: Mapping[str, str], path: Path) -> dict[s
     }
     for top in found.keys() - given.keys():
         if not found[top]:
-            fix = (
-                "Give a second file, of labels" if len(names) == 1 else "Give --dataset data=NAME --dataset label=NAME"
-            )
-            raise DataError(
-                f"{shown(path)} does not show where its data and labels are: it holds {brief(names)}. {fix}."
-            )
+            fix = "--dataset data=NAME --dataset label=NAME" if len(names) > 1 else "a second file, of labels"
+            raise DataError(f"{shown(path)} does not show its data and labels: it holds {brief(names)}. Give {fix}.")
     return {top: each[0] for top, each in found.items() if each} | dict(given)

@@ -51,7 +51,8 @@ def scores_of(target: Target, pairs: Iterable[Pair], groups: np.ndarray) -> tupl
         scores = dict(_overlaps(target, pairs, groups))
         guess = "every class everywhere" if target.masks else "each label's commoner answer in training"
     else:
-        scores = dict(_hits(target, *map(np.concatenate, zip(*pairs, strict=True)), groups))
+        [(shares, true)] = pairs
+        scores = dict(_hits(target, shares, true, groups))
         guess = f"{brief(target.names[int(target.means.argmax())])}, the commonest class in training"
     remarks, (name, lead) = [f"The baseline always guesses {guess}."], next(iter(scores.items()))
     if target.kind == "classes" and not target.masks:  # guessing scores well in accuracy, if one class is rare

@@ -21,6 +21,7 @@ from minidl.net import Net
 from minidl.text import brief, say
 
 LEAST_ROWS, LEAST_MASKS, LEAST_GROUPS = 10, 3, 2  # to hold out
+_MOST_POSITIONS = 2**24  # of the masks that are predicted at once
 _NO_SCORE = (
     "No rows were held out, as asked or since there are too few {} for that, so there is no honest score. "
     "The model was trained on all rows."
@@ -52,7 +53,7 @@ class Split:
 
     def data(self, **options: Any) -> HDF5Data:
         """A data layer of the training rows, with the tops "data" and "label". `options` are those of `HDF5Data`."""
-        return replace(self._packed.layer, **{"rows": self.train} | options)
+        return replace(replace(self._packed.layer, rows=self.train), **options)
 
     def report(self, net: Net) -> HeldOutReport:
         """The scores of a net that was trained on `data()`, on the held-out rows."""
@@ -64,21 +65,20 @@ class Split:
             scores, remarks = scores_of(self._target, self._pairs(net), self._rows.groups)
         remarks += ["The intervals allow for the rows of a group being alike."] * is_grouped
         if self._target.kind == "classes" and (unlearnt := np.flatnonzero(self._target.means == 0)).size:
-            remarks.append(f"No training row has {brief([self._target.names[k] for k in unlearnt])[1:-1]}.")
+            remarks.append(f"No training row has {brief([self._target.names[k] for k in unlearnt.tolist()])[1:-1]}.")
         if (groups or len(self.test)) < (5 if groups else 30):
             remarks.append(f"These are too few {'groups' if groups else 'rows'} for more than a rough score.")
         return HeldOutReport(len(self.test), groups, scores, remarks)
 
     def _pairs(self, net: Net) -> Iterator[Pair]:
-        target, labels = self._target, self._packed.columns()[1]
-        blocks = label_blocks(labels, self.test, target.masks)
-        for rows, true in zip(self.test[:, None] if target.masks else [self.test], blocks, strict=True):
-            layer = self.data(rows=rows, phase="test")
-            if target.masks and target.kind == "classes":  # the shares of all classes may be too large
-                found = np.asarray(net.classify(layer))
-                yield found if target.one_hot else target.truth(found), target.truth(true)
-            else:
-                yield np.asarray(net.predict(layer)), target.truth(true)
+        target, labels = self._target, self._packed.columns[1]
+        at_once = max(1, _MOST_POSITIONS // labels.size) if target.masks else len(self.test)
+        for rows in np.split(self.test, range(at_once, len(self.test), at_once)):
+            has_classes = target.masks and target.kind == "classes"  # the shares of all classes may be too large
+            found = (net.classify if has_classes else net.predict)(self.data(rows=rows, phase="test"))
+            pieces = [row[None] for row in found] if target.masks else [found]
+            for predicted, true in zip(pieces, label_blocks(labels, rows, target.masks), strict=True):
+                yield target.truth(predicted) if has_classes and not target.one_hot else predicted, target.truth(true)
 
     def __repr__(self) -> str:
         return f"<Split of {len(self.train):,} training rows and {len(self.test):,} held out>"
@@ -120,12 +120,13 @@ def hold_out(
 
 
 def _split(packed: Packed, share: float | None, task: str | None, channels: Channels, seed: int) -> Split:
-    data, labels = packed.columns()
+    data, labels = packed.columns
     space = {"first": data.shape[1:], "last": data.shape[:-1], "none": data.shape}[channels]
     masks = bool(space) and labels.shape[-len(space) :] == space and math.prod(space) > 1
     rows, notes = labelled_rows(labels, masks), list[str]()
     if len(rows) < len(labels):
         notes.append(f"Left out the rows with no label: {len(labels) - len(rows):,}.")
+    task = task or ("classification" if packed.is_folder else None)
     target = target_of(labels, rows, len(space), masks, task)
     if task is None and not masks and not target.one_hot and target.kind != "labels":
         if target.kind == "values":
@@ -143,7 +144,7 @@ def _split(packed: Packed, share: float | None, task: str | None, channels: Chan
         parts = Rows(rows, rows[:0], rows[:0], [])
     packed.learn_from(parts.train)
 
-    data, labels = packed.columns()
+    data, labels = packed.columns
     shape = data.shape if data.sizes is None else tuple(np.median(data.sizes[parts.train], axis=0).astype(int).tolist())
     known = Task(
         rows=len(parts.train),

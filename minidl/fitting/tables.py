@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from minidl.arguments import listed
 from minidl.data import features
-from minidl.data.cells import folded
+from minidl.data.cells import folded, tidy
 from minidl.data.encoding import Cells, bare_number, read_words
 from minidl.data.features import FEW, titles
 from minidl.errors import ConfigError, DataError
-from minidl.files.columns import choose_columns, in_time_order, stem
-from minidl.files.inputs import UNSEEN, frame_of, has_label, rows_of
+from minidl.files.columns import Roles, UnknownLabel, choose_columns, in_time_order, stem
+from minidl.files.inputs import UNSEEN, class_key, frame_of, has_label, rows_of
 from minidl.files.packing import write_packed
 from minidl.files.table import LABEL_NAMES, Columns, Inputs, Options, Table
 from minidl.files.tables import names_by_place
@@ -43,16 +43,14 @@ class Survey:
         grouping, kept, declared, dropped = (
             [*map(table.column, listed(each))] for each in (group, options.keep, words, options.drop)
         )
-        dropped += [k for k, holds in table.unreadable.items() if holds.startswith("dates")]
-        own = replace(options, drop=[k + 1 for k in dropped + grouping], **{"label": ()} if sources[1:] else {})
-        roles = choose_columns(table, own, None)
-        self.notes += [note for note in roles.notes if note.startswith("Took")]
-        if self.notes and 0 < (k := roles.labels[0]) < len(names) - 1 and folded(names[k]) not in LABEL_NAMES:
-            raise DataError(f"{table.origin} does not show which column holds the labels. Give --label with its name.")
+        if dates := [k for k, holds in table.unreadable.items() if holds.startswith("dates")]:
+            self.notes.append(f"Left out the dates, in {titles([names[k] for k in dates])}.")
+            dropped += dates
+        roles = self._roles(table, replace(options, label=()) if sources[1:] else options, dropped + grouping)
         if {*grouping} & {*roles.labels}:
             raise ConfigError("--group and --label name the same column, so no class could be both learnt and tested.")
         self._labels = [names[k] for k in roles.labels]
-        self._verbatim = None if options.text_labels else ()
+        self._classes: Collection[str] | None = None if options.text_labels else ()
         if options.text_labels is None and any(len({*table.cells(k)}) > FEW for k in roles.labels):
             options = replace(options, text_labels=False)  # as quantities, 1.1 and 1.10 are the same
 
@@ -61,6 +59,8 @@ class Survey:
             k for k in rest if k in declared or features.may_be_id(names[k]) or table.holds_words(k, bare_number)
         ]
         self._cells = self._read(table, names, roles.labels, sorted({*rest} - {*as_text}), as_text + grouping)
+        if self._classes is not None and len(roles.labels) == 1 and table.holds_words(roles.labels[0], bare_number):
+            self._classes = self._spellings(self._cells[self._labels[0]])
         fix = ", or give --drop COLUMN to leave the column out, or --words COLUMN if it holds categories"
         keep, as_words = ([names[k] for k in each] for each in (kept, declared))
         self._kinds = features.column_kinds(self._cells, [names[k] for k in rest], keep, as_words, fix)
@@ -78,16 +78,16 @@ class Survey:
     def groups(self) -> np.ndarray | None:
         if self.group is None:
             return None
-        if (codes := read_words(self._cells[self.group])[0]).min() < 0:
+        if (codes := read_words(self._cells[self.group])[0]).min() < 0 and self.group not in self._kinds:
             found = self._cells.holds(int(codes.argmin()), self.group)
             raise DataError(f"{found}, so the row has no group. Fill it in, or delete the row.")
-        return codes
+        return np.where(codes < 0, -1 - np.arange(len(codes)), codes)  # a row with no ID stands alone
 
     def inputs(self, rows: np.ndarray | None = None) -> tuple[Sequence[str], list[str]]:
         """The names of those that these rows can teach, and notes."""
-        cells = (
-            self._cells if rows is None else Cells(self._cells.frame.iloc[rows], self._cells.owner, self._cells.parser)
-        )
+        cells = self._cells
+        if rows is not None and self._times is None:
+            cells = Cells(cells.frame.iloc[rows], cells.owner, cells.parser)
         names, notes = features.inputs_for(cells, self._kinds) if self._times is None else (self._times, [])
         if not names:
             raise DataError(" ".join([f"No column of {cells.owner} is left to learn from.", *self.notes, *notes]))
@@ -96,20 +96,30 @@ class Survey:
 
     def pack(self, names: Sequence[str], path: Path, shape: Sequence[int] | None, progress: bool) -> list[str]:
         """Through the code that `predict` reads a table with."""
-        inputs = Inputs((len(names),), names, len(self._sources) == 1, self._labels, self._verbatim)
+        inputs = Inputs((len(names),), names, len(self._sources) == 1, self._labels, self._classes)
         options = replace(self._options, on_bad_row="keep")
-        return [
-            note
-            for note in write_packed(self._sources, path, options, progress, None, shape, inputs)
-            if UNSEEN not in note
-        ]
+        notes = write_packed(self._sources, path, options, progress, None, shape, inputs)
+        return [note for note in notes if not note.startswith(UNSEEN)]
+
+    def _roles(self, table: Table, options: Options, others: list[int]) -> Roles:
+        """The labels are found as `pack` finds them. But words amid the columns are more likely a feature."""
+        names = table.unique_names()
+        try:
+            roles = choose_columns(table, replace(options, drop=[names[k] for k in others]), None)
+        except UnknownLabel as error:
+            raise DataError(str(error).replace("; or --no-label", "")) from None
+        if guessed := [note for note in roles.notes if note.startswith("Took")]:
+            if 0 < (k := roles.labels[0]) < len(names) - 1 and folded(names[k]) not in LABEL_NAMES:
+                raise DataError(f"{table.origin} does not show which column holds the labels. Name it with --label.")
+            self.notes += guessed
+        return roles
 
     def _read(self, table: Table, names: list[str], labels: list[int], numeric: list[int], text: list[int]) -> Cells:
         import pandas
 
         frames = []
         for block in table.blocks(numeric, labels + text):
-            if len((block := rows_of(block, has_label(block.text[:, : len(labels)], self._verbatim))).places):
+            if len((block := rows_of(block, has_label(block.text[:, : len(labels)], self._classes))).places):
                 frames.append(pandas.DataFrame(frame_of(table, block, numeric), block.places))
         if not frames:
             raise DataError(f"No row of {table.origin} has a label, in {titles(self._labels)}.")
@@ -120,11 +130,21 @@ class Survey:
                 raise DataError(f"{place} holds {brief(cell)}, so it sums up the rows above. Delete it.")
         return Cells(frame.rename_axis(table.unit), table.origin, table.numbers)
 
+    def _spellings(self, labels: np.ndarray) -> list[str]:
+        """The commonest of each class."""
+        usual: dict[str, str] = {}
+        for label, _ in Counter(map(tidy, labels)).most_common():
+            if (first := usual.setdefault(class_key(label), label)) != label and len(self.notes) < 5:
+                self.notes.append(
+                    f"Took the label {brief(label)} for {brief(first)}. If it is not, give --text-labels."
+                )
+        return [*usual.values()]
+
     def _repeated_id(self) -> str | None:
         """Rows of one patient are alike, so a score is too good unless they stay together."""
         for name in (name for name, kind in self._kinds.items() if kind == features.ID):
             codes, words = read_words(self._cells[name])
-            if len(words) < len(codes) and codes.min() >= 0:
+            if len(words) < (codes >= 0).sum():
                 self.notes.append(
                     f"Took column {brief(name)} for the groups, since it is an ID that repeats. To choose, give "
                     "--group, --drop or --keep."

@@ -1,6 +1,7 @@
 """What the labels ask for: a class, several yes or no, or numbers; for each row, or for each position in it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ def target_of(column: Column, rows: np.ndarray, rank: int, masks: bool, task: st
                 dict(zip(*(each.tolist() for each in np.unique_counts(labels[labels == labels])), strict=True))
             )
     values, place = sorted(counts), column.parts[0].name
-    names = column.names if len(column.names or ()) == width else range(width)
+    names: Sequence[Any] = column.names if column.names and len(column.names) == width else range(width)
     if len(values) < 2:
         raise DataError(
             f"All labels of {place} are {brief(values[0] if values else None)}, so there is nothing to learn."
@@ -87,11 +88,15 @@ def target_of(column: Column, rows: np.ndarray, rank: int, masks: bool, task: st
         )
 
     if width > 1 and values == [0, 1] and not has_gaps and task != "regression":
-        return Target("classes" if one_hot else "labels", names or (), masks, one_hot)
+        return Target("classes" if one_hot else "labels", names, masks, one_hot)
     if width > 1 and task == "classification":
         raise ConfigError(f"With several labels in a row, those of {place} must all be 0 or 1 to be classes.")
-    if width > 1 or task == "regression" or not (is_text or task or _are_classes(values, counts.total(), masks)):
-        return Target("values", names or (), masks, has_gaps=has_gaps)
+    if (
+        width > 1
+        or task == "regression"
+        or not (is_text or task or _are_classes(values, counts.total(), masks, names[0]))
+    ):
+        return Target("values", names, masks, has_gaps=has_gaps)
     if len(values) > min(MOST_CLASSES, max(FEW, 0.8 * counts.total())):
         raise DataError(
             f"{place} has {len(values):,} different labels in {len(rows):,} rows, such as {brief(values[:3])[1:-1]}. "
@@ -100,9 +105,10 @@ def target_of(column: Column, rows: np.ndarray, rank: int, masks: bool, task: st
     return Target("classes", [int(each) if not is_text and each % 1 == 0 else each for each in values], masks)
 
 
-def _are_classes(values: list[float], count: int, masks: bool) -> bool:
-    """Few whole numbers that repeat, or a list of class numbers with none left out."""
+def _are_classes(values: list[float], count: int, masks: bool, name: object) -> bool:
+    """Few whole numbers that repeat; or class numbers with none left out, unless they have a name such as age."""
     if len(values) == 2 or any(each % 1 for each in values):
         return len(values) == 2
-    is_numbering = values[0] in (0, 1) and values[-1] - values[0] < len(values)
+    is_plain = re.fullmatch(r"(?i)0|y|labels?|class|target|column \d+ of \d+", str(name))
+    is_numbering = bool(is_plain) and values[0] in (0, 1) and values[-1] - values[0] < len(values)
     return 2 * len(values) <= count and (len(values) <= (256 if masks else FEW) or is_numbering)

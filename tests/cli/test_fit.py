@@ -60,6 +60,7 @@ SAVED = {
     "german.csv": lambda path: TABLE.to_csv(path, sep=";", decimal=",", date_format="%d.%m.%Y", encoding="utf-8-sig"),
     "typed.txt": lambda path: TABLE.assign(
         ward=[each.upper() if k % 7 == 6 else f" {each}" for k, each in enumerate(TABLE.ward)],
+        kind=TABLE.kind.mask(TABLE.Id % 11 == 0, TABLE.kind.str.title()),
         paid=TABLE.paid.astype(str).str.upper(),
         age=TABLE.age.astype(object).fillna("-"),
     ).to_csv(path, sep="\t", index=False),
