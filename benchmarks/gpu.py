@@ -1,29 +1,36 @@
 """The device tests and the GPU benchmark, within ten minutes: `python benchmarks/gpu.py results/`.
 
 It runs on the first device in CUDA_VISIBLE_DEVICES. Each engine has a process of its own, in turn, in plain float32.
-The peers' batches are on the device beforehand, which only helps them.
+The peers' batches are on the device beforehand, which only helps them. minidl's kernels are compiled first, several
+nets at a time, into CuPy's cache.
 """
 
 import argparse
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+import psutil
 from measure import milliseconds
 from nets import NETS, SECOND_SUITE, named
 
 ROOT = Path(__file__).parents[1]
 ENGINES = {"minidl": "minidl", "eager": "PyTorch eager", "graphs": "PyTorch, CUDA graphs", "jax": "JAX"}
-ENDS = {"tests": 170, "minidl": 290, "eager": 350, "graphs": 415, "jax": 580}  # seconds from the start, at the latest
+# Seconds from the start, at the latest. Timing the 23 nets takes each engine about 25 s; the rest is for compiling.
+ENDS = {"tests": 160, "compiling": 240, "minidl": 300, "eager": 355, "graphs": 410, "jax": 580}
+WORKERS, BLOCK_SECONDS = min(8, os.cpu_count()), 0.1
 WARM_UP_STEPS = 3
+DEVICE_TESTS = "gpu and not full_size and not planted"  # those two kinds never use the device
 
 
 def graphed_trainer(spec):
@@ -94,10 +101,19 @@ def measure(options):
             run = trainer(engine, named(name), options.rehearse)
             in_order = trainer(engine, named(name), options.rehearse, False) if engine == "minidl" else run
             losses = [in_order(1) for _ in range(WARM_UP_STEPS + 2)]
-            results[name] = {"losses": losses, "ms": milliseconds(run, 0.25), "last loss": run(1)}
+            results[name] = {"losses": losses, "ms": milliseconds(run, BLOCK_SECONDS), "last loss": run(1)}
         except Exception:
             traceback.print_exc()
         (options.folder / f"{engine}.json").write_text(json.dumps(results, indent=1))
+
+
+def compile_all(options):
+    with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
+        pool.starmap(first_step, [(name, options.rehearse) for name in options.nets], chunksize=1)
+
+
+def first_step(name, on_cpu):
+    trainer("minidl", named(name), on_cpu)(1)
 
 
 def stage(name, command, folder, began, **environment):
@@ -105,10 +121,12 @@ def stage(name, command, folder, began, **environment):
     print(f"{time.monotonic() - began:3.0f} s  {name}", flush=True)
     with (folder / f"{name}.log").open("w") as log:
         try:
-            seconds = began + ENDS[name] - time.monotonic()
-            streams = {"stdout": log, "stderr": subprocess.STDOUT}
-            return not subprocess.run(command, env=os.environ | environment, timeout=seconds, **streams).returncode
-        except subprocess.TimeoutExpired:
+            process = psutil.Popen(command, env=os.environ | environment, stdout=log, stderr=subprocess.STDOUT)
+            return not process.wait(max(0, began + ENDS[name] - time.monotonic()))
+        except psutil.TimeoutExpired:
+            for each in [*process.children(recursive=True), process]:  # a worker left running would spoil the timings
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
             print("Stopped: out of time.", file=log)
             return False
 
@@ -145,15 +163,15 @@ def main(options):
             if shutil.which(command[0]):
                 subprocess.run(command, stdout=machine, stderr=subprocess.STDOUT)
     if not options.rehearse:
-        tests = [sys.executable, "-m", "pytest", ROOT / "tests", "-k", "gpu", "-m", "slow or not slow"]
-        workers = ["-n", "auto", "--maxprocesses", "8"]
-        if not stage("tests", [*tests, *workers], folder, began, MINIDL_TEST_GPU="0", OMP_NUM_THREADS="1"):
+        tests = [sys.executable, "-m", "pytest", ROOT / "tests", "-k", DEVICE_TESTS, "-m", "slow or not slow"]
+        if not stage("tests", [*tests, "-n", str(WORKERS)], folder, began, MINIDL_TEST_GPU="0", OMP_NUM_THREADS="1"):
             faults.append("The device tests did not pass; see tests.log.")
+    command = [sys.executable, __file__, *sys.argv[1:], "--engine"]
+    stage("compiling", [*command, "compiling"], folder, began)
     for engine in ENGINES:
         saved = folder / f"{engine}.json"
         saved.write_text("{}")
-        command = [sys.executable, __file__, *sys.argv[1:], "--engine", engine]
-        stage(engine, command, folder, began, NVIDIA_TF32_OVERRIDE="0")
+        stage(engine, [*command, engine], folder, began, NVIDIA_TF32_OVERRIDE="0")
         results[engine] = json.loads(saved.read_text())
     figures, wrong = table(results, options.nets)
     title = "A rehearsal on the CPU, with no GPU figure" if options.rehearse else "Training on a GPU"
@@ -168,6 +186,6 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="where the results go")
     parser.add_argument("--nets", nargs="+", default=[*NETS, *SECOND_SUITE, *(f"{name}@512" for name in NETS)])
     parser.add_argument("--rehearse", action="store_true", help="try this script on the CPU, without the tests")
-    parser.add_argument("--engine", choices=ENGINES, help=argparse.SUPPRESS)
+    parser.add_argument("--engine", choices=[*ENGINES, "compiling"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    (measure if arguments.engine else main)(arguments)
+    {None: main, "compiling": compile_all}.get(arguments.engine, measure)(arguments)

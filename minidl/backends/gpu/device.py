@@ -16,8 +16,8 @@ Result = TypeVar("Result")
 OPTIONS = ("--std=c++17", "--fmad=false")
 _NO_MEMORY, _NOT_INITIALIZED, _BUSY, _NO_DEVICE = 2, 3, 46, 100  # values of cudaError_t
 _INSTALL = (
-    "pip install 'minidl[gpu]' "
-    "(or 'minidl[gpu-cuda12]' if nvidia-smi shows CUDA 12, or for a V100, a GTX 10xx or older)"
+    'pip install "minidl[gpu]" '
+    '(or "minidl[gpu-cuda12]" if nvidia-smi shows CUDA 12, or for a V100, a GTX 10xx or older)'
 )
 _IF_FORKED = 'A process cannot use CUDA if it was forked from one that did: use multiprocessing\'s "spawn".'
 _OR_CPU = 'To run without a GPU, use backend="cpu".'
@@ -71,7 +71,7 @@ class Device:
             raise BackendError(
                 f"GPU {number} has compute capability {capability / 10}, and CUDA 13 compiles only for 7.5 and up. "
                 "CUDA 12 works with the same driver: pip uninstall cupy-cuda13x, then "
-                f"pip install 'minidl[gpu-cuda12]'. {_OR_CPU}"
+                f'pip install "minidl[gpu-cuda12]". {_OR_CPU}'
             )
 
     @contextmanager

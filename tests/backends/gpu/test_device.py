@@ -56,7 +56,7 @@ def test_importing_minidl_does_not_import_cupy(tmp_path):
 @pytest.mark.parametrize("backend", ["gpu", md.GPU()])
 def test_no_cupy(backend, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(md.BackendError, match=r"needs CuPy.*pip install 'minidl\[gpu\]'.*backend=\"cpu\""):
+    with pytest.raises(md.BackendError, match=r"needs CuPy.*pip install \"minidl\[gpu\]\".*backend=\"cpu\""):
         choose(backend)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.backends.gpu.program import GPUProgram
 from tests.backends.gpu import nvrtc
 from tests.backends.gpu.stand_in import FakeCuPy, StandIn, gpu_under_test
 
@@ -59,6 +60,7 @@ MODELS = [
     md.models.MLP(output_dim=3, hidden_dims=[7]),
     md.models.TCN(output_dim=3, n_filter=4, depth=2),
     md.models.ResNet(output_dim=3, rank=1, n_filter=2),
+    md.models.MiniRocket(output_dim=3, length=20, n_threshold=2),
 ]
 
 
@@ -71,6 +73,42 @@ def test_the_ready_models_that_no_benchmark_has(model):
         return md.Solver(net, md.SGD(lr=0.01), progress=False).solve(max_iter=3).loss
 
     np.testing.assert_allclose(losses(gpu_under_test()), losses("reference"), rtol=1e-3)
+
+
+def test_every_model_is_among_these_tests():
+    elsewhere = {"FCN", "InceptionTime", "EEGNet", "UNet"}  # the first three are benchmark nets
+    assert {type(model).__name__ for model in MODELS} | elsewhere == set(md.models.__all__)
+
+
+@pytest.mark.slow
+def test_segmenting_in_patches_and_tiles():
+    rng = np.random.default_rng(0)
+    images = [rng.normal(size=(1, 9 + row, 12)) for row in range(4)]
+    data = {"data": images, "label": [(image[0] > 0.5).astype(int) for image in images]}
+
+    def results(backend):
+        layers = [
+            md.MemoryData(data=data, batch_size=2, patch=(8, 8), foreground=0.5),
+            md.RandomFlip(bottoms=["data", "label"], tops=["flipped", "mask"]),
+            md.models.UNet(name="model", bottoms="flipped", output_dim=2, depth=2, n_filter=2),
+            md.DiceLoss(name="loss", bottoms=["model", "mask"]),
+            md.IoU(name="iou", bottoms=["model", "mask"]),
+        ]
+        net = md.Net(layers, backend)
+        losses = md.Solver(net, md.SGD(lr=0.01), average=0.5, progress=False).solve(max_iter=2).loss
+        return [*losses, net.evaluate(data)["iou"], *net.predict(images[0][None]).ravel()]
+
+    np.testing.assert_allclose(results(gpu_under_test()), results("reference"), rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_explaining_and_sampling():
+    def results(backend):
+        net, x = solver(backend)[0], np.random.default_rng(1).normal(size=(3, 2, 8, 8))
+        explained = [net.explain(x, method, steps=4) for method in ("gradient", "integrated", "gradcam")]
+        return np.concatenate([np.ravel(each) for each in (*explained, net.predict(x, samples=2))])
+
+    np.testing.assert_allclose(results(gpu_under_test()), results("reference"), atol=1e-4)
 
 
 @pytest.fixture
@@ -97,14 +135,24 @@ def test_the_benchmark_nets_train_as_on_the_reference(name, benchmark_net):
 @pytest.mark.parametrize(
     "name", [*SEVEN, *(f"{name}@512" for name in SEVEN), *SECOND_SUITE, "drawn1", "drawn2", "transformer:4000@2"]
 )
-def test_the_benchmark_nets_spill_nothing_at_full_size(name, benchmark_net):
-    class Printed(Exception):
+def test_the_benchmark_nets_at_full_size(name, benchmark_net, monkeypatch):
+    """None spills. The second suite also runs the last block of each grid, which meets the ends of all buffers."""
+
+    class Done(Exception):
         pass
 
-    def stop(source):
-        raise Printed(source)
+    def compiled(source):
+        assert "gemm<I, Side<" in source
+        nvrtc.assert_no_spills(source)
+        if name not in SECOND_SUITE:
+            raise Done
+        return source
 
-    with pytest.raises(Printed) as printed:
-        md.Solver(*benchmark_net(name, StandIn(cupy=FakeCuPy(edit=stop))), progress=False).solve(max_iter=1)
-    assert "gemm<I, Side<" in str(printed.value)
-    nvrtc.assert_no_spills(str(printed.value))
+    def run_once(*arguments, run=GPUProgram.run, **options):
+        run(*arguments, **options)
+        raise Done
+
+    monkeypatch.setattr(GPUProgram, "run", run_once)
+    backend = StandIn(cupy=FakeCuPy(edit=compiled, last_blocks=1))
+    with pytest.raises(Done):
+        md.Solver(*benchmark_net(name, backend), progress=False).solve(max_iter=1)
