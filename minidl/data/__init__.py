@@ -1,4 +1,16 @@
-"""Rows from arrays and HDF5 files: read by index, checked, sampled and prefetched."""
+"""Rows from arrays and HDF5 files: read by index, checked, sampled and prefetched.
+
+The way of a row, in the order in which to read:
+
+    sources, column     what the user gave becomes a `Column` of rows for each top
+    pipeline, dataset   rows are read, transformed, checked and encoded; `chunks` takes them all in order
+    sampler, windows    which rows training takes, and reading them ahead
+    batches, stream     making batches, and handing them out
+    training, digests   whether it is still the same data
+
+The other files each serve one kind of row (`ragged`, `patches`, `labels`, `precision`) or one kind of storage, behind
+`parts.Part`. They can be left until they matter.
+"""
 
 from minidl.data.chunks import Chunk
 from minidl.data.dataset import Dataset

@@ -157,7 +157,7 @@ def _end_of_data(columns: list[Column], rows: range) -> int:
         for column in columns:
             is_written, axes = partial(_is_written, column.part_at(rows.start).fill), range(len(column.shape))
             if not filled[-1] and column.is_large:
-                filled |= [any(is_written(slab).any() for slab in column.slabs(row, axes)) for row in numbers]
+                filled |= [any(is_written(slab).any() for slab in column.slabs(row, axes)) for row in numbers.tolist()]
             elif not filled[-1]:
                 filled |= ragged.rows_with(column.take(numbers), is_written)
         if filled.any():

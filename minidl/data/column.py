@@ -216,7 +216,7 @@ class Column:
             pieces = _pieces(local, part.chunk_rows, self.size) if part.is_direct else [slice(None)]
             tasks += [(index, local[each], target[each]) for each in pieces]
         most = len(rows) * self.size // (TASK_VALUES if self.is_compressed else 4 * TASK_VALUES)
-        in_parallel(lambda task: self._read(*task, stop), tasks, most * all(part.is_direct for part in self.parts))
+        in_parallel(lambda task: self._read(stop, *task), tasks, most * all(part.is_direct for part in self.parts))
 
     def view(self, rows: selection.Rows) -> np.ndarray:
         """As `take`, but only to look at: neighbours in memory are not copied."""
@@ -252,7 +252,7 @@ class Column:
             self.take_boxes(rows, [band], [values := np.empty(extent(band), self._slab_dtype)])
             yield from (values[box] for box in _slabs(values.shape, axes, SLAB_VALUES))
 
-    def _read(self, index: int, rows: np.ndarray, out: np.ndarray, stop: threading.Event | None) -> None:
+    def _read(self, stop: threading.Event | None, index: int, rows: np.ndarray, out: np.ndarray) -> None:
         """Ascending rows of one part."""
         part = self.parts[index]
         if stop is not None and stop.is_set():

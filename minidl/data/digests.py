@@ -56,8 +56,7 @@ class Digests:
 
         columns, places = self.dataset.columns.values(), self._places(blocks, self.values[blocks].min(axis=1) == 0)
         is_worth_it = self.sampler.block_rows * sum(column.size for column in columns) >= TASK_VALUES // 4
-        is_safe = all(part.is_thread_safe for column in columns for part in column.stored)
-        in_parallel(add, places, most=8 * (is_worth_it and is_safe and not self.dataset.transform))
+        in_parallel(add, places, most=8 * (is_worth_it and self.dataset.is_thread_safe and not self.dataset.transform))
 
     def leave_out(self, blocks: Sequence[int], numbers: np.ndarray) -> None:
         """Count these rows of these blocks as bad. Only training finds the rows that a transform makes NaN of."""
@@ -148,14 +147,16 @@ class Digests:
         dataset, column = self.dataset, self.dataset.columns[top]
         assert dataset.patches is not None
         axes, may_stop = dataset.patches.axes[top], not (dataset.skip_bad_rows or dataset.transform or column.is_whole)
-        digest = xxhash.xxh3_64(column.sizes_of(np.array([row])))
+        digest = xxhash.xxh3_64(column.sizes_of(np.array([row])).data)
         for slab in column.slabs(row, axes):
             if stop is not None and stop.is_set():
                 raise CancelledError
             if may_stop and checks.missing(slab, top in dataset.missing).any():
                 return 0
             values = np.ascontiguousarray(cast(np.moveaxis(slab, axes, range(len(axes))), column.dtype))
-            digest.update("".join(f"{text}\0" for text in values.flat).encode() if values.dtype == TEXT else values)
+            digest.update(
+                "".join(f"{text}\0" for text in values.flat).encode() if values.dtype == TEXT else values.data
+            )
         return digest.intdigest() >> 1 or 1
 
     def _groups(self, wanted: np.ndarray) -> Iterator[list[int]]:

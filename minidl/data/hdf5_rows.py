@@ -34,7 +34,7 @@ def read_box(item: h5py.h5d.DatasetID, dtype: np.dtype, memory_type: Any, box: B
     space.select_hyperslab(tuple(each.start for each in outer), extent(outer))
     item.read(h5py.h5s.create_simple(extent(outer)), space, stored, memory_type)
     if stored is not out:
-        assign(out, stored[..., *inner])
+        assign(out, stored[whole(extent(outer)) + inner])
 
 
 class VariableLength:

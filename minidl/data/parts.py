@@ -49,7 +49,7 @@ class Part(ABC):
     origin: object = None  # equal for two parts that draw on the same data
     is_direct = False  # whether it is read without HDF5, so that several cores are quicker than one
     is_compressed = False
-    is_thread_safe = True
+    is_thread_safe = True  # as another library's array need not be
     origin_row = 0  # the row of that data at which this part starts
 
     def __init__(self, name: str, stored_shape: tuple[int, ...] | None, dtype: np.dtype, reverse: bool = False) -> None:

@@ -54,6 +54,10 @@ class Pipeline:
     def cut(self) -> Collection[str]:
         return self.patches.axes.keys() & self.columns.keys() if self.patches else ()
 
+    @property
+    def is_thread_safe(self) -> bool:
+        return all(part.is_thread_safe for column in self.columns.values() for part in column.stored)
+
     def stored_shapes(self) -> dict[str, Shape]:
         shapes = {top: column.shape for top, column in self.columns.items()}
         if self.patches:
@@ -78,10 +82,12 @@ class Pipeline:
         """The values in one stored row, over all tops."""
         return sum(row_size(self.raw_shapes[top]) if top in self.cut else c.size for top, c in self.columns.items())
 
-    def empty(self, rows: int) -> Arrays:
-        """Room for `raw` rows."""
+    def empty(self, rows: int, given: Arrays | None = None) -> Arrays:
+        """Room for `raw` rows, beside the tops that are `given`."""
 
         def room(top: str, column: Column) -> np.ndarray:
+            if given and top in given:
+                return given[top]
             if top not in self.cut or ragged.free_axes(self.raw_shapes[top]):
                 return column.empty(rows)
             return np.empty((rows, *self.raw_shapes[top]), column.dtype)
@@ -98,7 +104,7 @@ class Pipeline:
     ) -> Arrays:
         """All tops, or those that `out` has room for. The other arguments say where patches lie."""
         borrowed = self._borrowed(int(numbers[0])) if self.borrows and len(numbers) == 1 else {}
-        out, cut = self.empty(len(numbers)) | borrowed if out is None else out, self.cut
+        out, cut = self.empty(len(numbers), borrowed) if out is None else out, self.cut
         for top in out:
             if top not in cut and top not in borrowed:
                 self.columns[top].take(numbers, out[top])

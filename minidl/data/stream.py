@@ -53,8 +53,7 @@ class Stream:
         self._windows = Windows(
             batches.dataset, batches.sampler, batches.digests, threads, None if is_all else self._is_mine
         )
-        is_safe = all(each.is_thread_safe for column in batches.dataset.columns.values() for each in column.stored)
-        self._workers = max(1, threads // THREADS_PER_WORKER * is_safe)
+        self._workers = max(1, threads // THREADS_PER_WORKER * batches.dataset.is_thread_safe)
         self._room = threading.Semaphore(self._workers + 1)
         self._made: queue.SimpleQueue[Task[Made] | BaseException] = queue.SimpleQueue()
         self._bundles, self._used = deque[Bundle | BaseException](), 0

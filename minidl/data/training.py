@@ -147,10 +147,8 @@ class TrainingData:
             is_cheap = top in dataset.cut and all(part.is_direct for part in column.parts) and not column.is_compressed
             if not is_cheap or column.size < SMALL_ROW:
                 column.keep()
-            if top in dataset.cut:
-                column.unpack(tallest=1)
-            elif sampler.windows_per_epoch > 1:
-                column.unpack(tallest=max(1, at_once // 2))
+            if not is_cheap and (top in dataset.cut or sampler.windows_per_epoch > 1):
+                column.unpack(tallest=1 if top in dataset.cut else max(1, at_once // 2))
 
     def _sample_rows(self) -> np.ndarray:
         self._hold()  # or each row could cost a tall band of chunks

@@ -75,7 +75,7 @@ class Windows:
                 window = Window(epoch, epoch * size, window.members, self.sampler.order(epoch, size), window.held)
             else:
                 upcoming, self._next = self._next, None
-                window = self._current = upcoming and upcoming.result()
+                window = self._current = upcoming.result() if upcoming else None
                 if window is None or not window.start <= position < window.stop:
                     window = Task(partial(self._load, *self.sampler.locate(position)), self._cores, here=True).result()
             self._current = window

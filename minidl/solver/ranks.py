@@ -36,7 +36,7 @@ class Ranks:
         if communicator is not None and not hasattr(communicator, "Allreduce"):
             raise ConfigError(
                 f"communicator={brief(communicator)} must be one of mpi4py's, such as MPI.COMM_WORLD. "
-                "Install it with: pip install 'minidl[mpi]'."
+                'Install it with: pip install "minidl[mpi]".'
             )
         self.rank: int = 0 if communicator is None else communicator.rank
         self.count: int = 1 if communicator is None else communicator.size

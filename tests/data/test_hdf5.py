@@ -315,3 +315,22 @@ def test_rows_that_still_hold_a_chosen_fill_value_were_never_written(tmp_path):
         file.create_dataset("label", (100,), "i4")[:30] = 1
     with pytest.raises(DataError, match="rows 30 to 99 are zero in every top, or the fill value"):
         TrainingData(on_disk(path)).refresh({}, [])
+
+
+@pytest.mark.parametrize("dtype", [">i2", "<f8", "?"])
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True}])
+def test_chunks_are_read_on_several_cores_without_hdf5(tmp_path, monkeypatch, dtype, storage):
+    monkeypatch.setattr("minidl.data.threads.default_threads", lambda: 4)
+    x = np.random.default_rng(0).integers(0, 9, (300, 70, 50)).astype(dtype)
+    with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=512) as file:
+        last = file.create_dataset("data", data=x, chunks=(32, 32, 16), **storage).id.get_chunk_info(119)
+    dataset = from_hdf5(path, ["data"])
+    assert dataset.columns["data"].parts[0].is_direct or h5py.version.hdf5_version_tuple < (2,)
+    assert np.array_equal(whole(dataset), x)
+    assert np.array_equal(whole(from_hdf5(path, ["data"], matlab=True, rows=[40, 3, 4])), x.T[[40, 3, 4]])
+    if storage:
+        with path.open("r+b") as raw:
+            raw.seek(last.byte_offset + last.size // 2)
+            raw.write(b"damage")
+        with pytest.raises(DataError, match=r"a\.h5.* damaged"):
+            whole(dataset)

@@ -100,9 +100,10 @@ def test_patches_and_digests_depend_on_seed_and_iteration_and_not_on_storage(tmp
     assert "values of data differ" in differences(cut(x, y, **options), dataset)[0]
 
 
-def test_training_reads_no_more_than_the_box(tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["array", "group"])
+def test_training_reads_no_more_than_the_box(tmp_path, monkeypatch, form):
     x = np.ones((2, 1, 300, 5000), np.uint8)
-    layer = md.HDF5Data(**stored(tmp_path / "a.h5", "array", x, x[:, 0]), patch=(8, 16), foreground=1, batch_size=2)
+    layer = md.HDF5Data(**stored(tmp_path / "a.h5", form, x, x[:, 0]), patch=(8, 16), foreground=1, batch_size=2)
     data, counts, read_at = TrainingData(layer.training_dataset(), digest=False), [], system.read_at
     data.stream(0).close()  # which finds the foreground
     monkeypatch.setattr(system, "read_at", lambda *given: counts.append(count := read_at(*given)) or count)
