@@ -15,6 +15,21 @@ from minidl.net.classes import classes_of, label_array
 from minidl.net.phases import Phase
 
 
+class SharedClasses(np.ndarray):
+    """The classes of several losses that are one head. Like a dict, it gives them for each loss's name too."""
+
+    losses: tuple[str, ...] = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        return np.asarray(self)[... if isinstance(key, str) and key in self.losses else key]
+
+    def __array_wrap__(self, array: Any, *_: Any) -> Any:
+        return array[()]
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
 class Heads:
     """`default` names those of the results `predicted` that are known to be over classes. `last` is the last layer."""
 
@@ -25,12 +40,13 @@ class Heads:
         self._sources = train.graph.label_sources | test.graph.label_sources
         self._arrays: Cache[tuple[str | None, int], np.ndarray] = Cache()
         self._class_losses = {name: loss for name, loss in losses.items() if type(loss).classify is not Loss.classify}
+        self._heads: dict[str, str] = {}  # for each loss, the first that gives the same classes
         heads: dict[Any, str] = {}
         for name, loss in ((name, losses[name]) for name in predicted if name in self._class_losses):
             key: Any = name
             if isinstance(loss, ClassLoss) and type(loss).classify is ClassLoss.classify:
                 key = loss.bottoms[0], self._label(loss), loss.one_score_each(test.graph.blobs[loss.bottoms[0]].shape)
-            heads.setdefault(key, name)
+            self._heads[name] = heads.setdefault(key, name)
         self.default = tuple(heads.values())
         if not losses:
             y = test.graph.blobs[last.tops[0]]
@@ -54,6 +70,16 @@ class Heads:
         """From the predictions for the rows at `places`. With `compact`, masks get the smallest integer type."""
         found = {name: self._of(name, np.asarray(y), places, compact) for name, y in results.items()}
         return {name: list(each) if isinstance(results[name], list) else each for name, each in found.items()}
+
+    def answer(self, classes: dict[str, Any], top: str | None) -> Any:
+        """What `classify` returns: with several heads, a dict by loss."""
+        if top is None and len(classes) > 1:
+            return {name: classes[head] for name, head in self._heads.items()}
+        (found,) = classes.values()
+        if top is None and len(self._heads) > 1 and isinstance(found, np.ndarray):
+            found = found.view(SharedClasses)
+            found.losses = tuple(self._heads)
+        return found
 
     def _label(self, loss: Loss) -> str | None:
         return self._sources.get(loss.bottoms[-1])

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -9,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from minidl.data import Chunk, Dataset, as_dataset
+from minidl.data.ragged import Arrays
 from minidl.data.reading import column_names
-from minidl.errors import ConfigError, MinidlError, ShapeError
-from minidl.graph import Shape, Step
+from minidl.errors import ConfigError, DataError, MinidlError, ShapeError
+from minidl.graph import Blob, Shape, Step
 from minidl.graph.shapes import capacities
 from minidl.layers import Layer
 from minidl.layers.data import DataLayer
 from minidl.layers.metrics import AUC, SecondPass
-from minidl.layers.scores import Loss, Score
+from minidl.layers.scores import Loss, Score, row_sum
 from minidl.net.cache import ProgramCache
 from minidl.net.classes import expected_labels
 from minidl.net.parameters import Parameters, Weights
@@ -24,6 +26,8 @@ from minidl.net.phases import Phase
 from minidl.net.plans import Pass, Plan, Plans, with_sizes
 from minidl.net.prediction import Predictor
 from minidl.net.report import Report, filled, tallied
+from minidl.net.runner import Runner, has_nan
+from minidl.net.slabs import Slabs
 from minidl.net.tiles import Tiles, Tiling, whole_rows
 
 KEPT_VALUES = 2**24  # for a second pass. Beyond that, the net runs again.
@@ -35,8 +39,8 @@ Terms = list[list[np.ndarray]]  # for each tally
 class Evaluator:
     def __init__(self, test: Phase, predictor: Predictor, parameters: Parameters, programs: ProgramCache) -> None:
         self._test, self._predictor = test, predictor
-        self._make = partial(_Plan, test, parameters, programs)
-        self._plans = Plans(test, partial(self._make, test.layers))
+        self._made_of = test, parameters, programs
+        self._plans = Plans(test, partial(_Plan, *self._made_of, test.layers))
 
     def evaluate(
         self,
@@ -59,14 +63,14 @@ class Evaluator:
             raise ConfigError(
                 'The net has no test data. Call evaluate(data), or build it with a data layer that has phase="test".'
             )
-        dataset, is_checked = dataset.only(inputs), data is None
+        dataset, is_checked = dataset.only(inputs).changed(shard=ranks[:2]), data is None
         chunks: Pass[_Plan] | _TiledPass
         if (tiling := Tiling.of(tile, overlap, test, dataset.shapes)) and tiling.cuts(dataset.shapes) and self._blended:
             tiles = self._predictor.tiles(self._blended, tiling, dataset.shapes, weights, allow_nan=nan_scores)
             chunks = _TiledPass(self._after_blending, tiles, dataset, weights, is_checked)
         else:
             chunks = Pass(self._plans, dataset, weights, is_checked)
-        run = _Evaluation(chunks, weights, *ranks)
+        run = _Evaluation(chunks, weights, ranks[2])
         values, columns = run.values(nan_scores), column_names(test.all_readings)
         report = Report({}, dataset.name, run.rows, len(dataset) - run.rows)
         report = filled(report, chunks.plan.graph, values, test.classes, columns)
@@ -99,7 +103,9 @@ class Evaluator:
             if isinstance(layer, Score) or not wanted.isdisjoint(layer.tops):
                 wanted |= {*layer.bottoms, *layer.consults} - {*self._blended}
                 layers.append(layer)
-        return Plans(self._test, partial(self._make, [DataLayer(tops=self._blended), *reversed(layers)]))
+        return Plans(
+            self._test, partial(_WholeRows, *self._made_of, [DataLayer(tops=self._blended), *reversed(layers)])
+        )
 
 
 class _Plan(Plan):
@@ -114,7 +120,7 @@ class _Plan(Plan):
         changes: Mapping[str, Shape],
     ) -> None:
         graph = test.rewired(layers, changes) if changes else test.graph
-        scorings = tallied(graph)
+        scorings = [(layer, self._terms(layer, terms)) for layer, terms in tallied(graph)]
         # A metric's own terms may hold NaN on purpose, for its `tally` to leave out.
         checked = [graph.blobs[layer.bottoms[0]] for layer, _ in scorings]
         checked += [term for layer, terms in scorings if isinstance(layer, Loss) for term in terms]
@@ -124,6 +130,36 @@ class _Plan(Plan):
         self.tallies = [(layer, [names[term] for term in terms]) for layer, terms in scorings]
         step = Step({name: blob for blob, name in names.items()})
         super().__init__(graph, step, expected_labels(graph, test.classes), parameters, programs)
+
+    def _terms(self, layer: Score, terms: tuple[Blob, ...]) -> tuple[Blob, ...]:
+        """A weighted mean needs only the sums of each row, and no value for each position."""
+        is_mean = isinstance(layer, Loss) and type(layer).tally is Score.tally and len(terms) == 2
+        return tuple(row_sum(y) if y.ndim > 2 else y for y in terms) if is_mean else terms
+
+
+class _WholeRows(_Plan):
+    """For blended rows, which may be very large."""
+
+    def __init__(
+        self,
+        test: Phase,
+        parameters: Parameters,
+        programs: ProgramCache,
+        layers: Sequence[Layer],
+        changes: Mapping[str, Shape],
+    ) -> None:
+        super().__init__(test, parameters, programs, layers, changes)
+        self._slabs, plan_for = None, partial(_Plan, test, parameters, programs, layers)
+        with suppress(MinidlError):  # then it runs in one piece
+            runner = partial(Runner, compile=parameters.compile, programs=programs)
+            self._slabs = None if self._sizes else Slabs(self.step, self._shapes, lambda s: plan_for(s).step, runner)
+
+    def run(
+        self, arrays: Mapping[str, np.ndarray], rows: int, weights: Weights | None = None, *more: Any, **named: Any
+    ) -> Arrays:
+        if self._slabs:
+            return self._slabs.run(arrays, rows, weights)
+        return super().run(arrays, rows, weights, *more, **named)
 
 
 class _TiledPass:
@@ -139,7 +175,7 @@ class _TiledPass:
             dataset = test.prepared(
                 dataset.expecting(tokens=tiles.plan.graph.tokens), self.plan.graph, self.plan.labels
             )
-        self._dataset = dataset.shifted(weights.offsets_among([*tiles.plan.centres, *self.plan.centres]))
+        self._dataset = weights.shifted(dataset, [*tiles.plan.centres, *self.plan.centres])
 
     def chunks(self) -> Iterator[Chunk]:
         return whole_rows(self._dataset, self._plans.phase.seed)
@@ -151,15 +187,13 @@ class _TiledPass:
 
 
 class _Evaluation:
-    """One call of `evaluate`. Each of `ranks` processes takes its part of the rows."""
+    """One call of `evaluate`. Each process reads and scores its shard of the rows."""
 
-    def __init__(
-        self, chunks: Pass[_Plan] | _TiledPass, weights: Weights, rank: int, ranks: int, all_gather: AllGather
-    ) -> None:
+    def __init__(self, chunks: Pass[_Plan] | _TiledPass, weights: Weights, all_gather: AllGather) -> None:
         self._chunks, self._plan, self._weights = chunks, chunks.plan, weights
-        self._rank, self._ranks, self._all_gather = rank, ranks, all_gather
+        self._all_gather = all_gather
         self._kept: list[Terms] | None = []
-        self.rows, self.met_nan = 0, False
+        self.rows, self._own_rows, self.met_nan = 0, 0, False
 
     def values(self, allow_nan: bool) -> list[Any]:
         """The result of each of the plan's tallies."""
@@ -182,24 +216,22 @@ class _Evaluation:
 
     def _outputs(self, allow_nan: bool) -> Iterator[Terms]:
         """Each item has the outputs of some rows of one size, as each tally takes them."""
-        self.rows = 0
         for chunk in self._chunks.chunks():
-            self.rows += chunk.rows
-            if self._ranks > 1 and not (mine := chunk.places % self._ranks == self._rank).all():
-                arrays = {top: x[mine] for top, x in chunk.arrays.items()}
-                chunk = replace(chunk, arrays=arrays, places=chunk.places[mine], numbers=chunk.numbers[mine])
-            if not chunk.rows:
-                continue
-            plan, chunk = self._chunks.fed(chunk)
-            found = plan.run(chunk.arrays, chunk.rows, self._weights, alone=False)
-            for index, outputs in plan.by_size(found, chunk.arrays):
-                yield [[outputs[name] for name in names] for _, names in plan.tallies]
-                # After the tallies, which know when the NaN stands for a label that is out of range.
-                checked = {name: outputs[name] for name in plan.checked}
-                if allow_nan:
-                    self.met_nan |= any(np.isnan(y).any() for y in checked.values())
-                else:
-                    plan.refuse_nan(checked, chunk, index, self._weights)
+            self._own_rows += chunk.rows
+            yield from self._of_chunk(*self._chunks.fed(chunk), allow_nan)
+
+    def _of_chunk(self, plan: _Plan, chunk: Chunk, allow_nan: bool) -> Iterator[Terms]:
+        found = plan.run(chunk.arrays, chunk.rows, self._weights, alone=False)
+        for index, outputs in plan.by_size(found, chunk.arrays):
+            terms = [[outputs[name] for name in names] for _, names in plan.tallies]
+            yield terms
+            terms.clear()  # so that a large row is gone before the next is made
+            # After the tallies, which know when the NaN stands for a label that is out of range.
+            checked = {name: outputs[name] for name in plan.checked}
+            if allow_nan:
+                self.met_nan |= any(map(has_nan, checked.values()))
+            else:
+                plan.refuse_nan(checked, chunk, index, self._weights)
 
     def _results(self, tallies: Mapping[int, Any], chunks: Iterable[Terms]) -> dict[int, Any]:
         """Each tally is a layer or a `SecondPass`."""
@@ -213,10 +245,12 @@ class _Evaluation:
                 totals = added(totals, [each.tally(*terms[index]) for index, each in tallies.items()])
         except MinidlError as error:  # the other processes must raise it too, or they would wait for this one
             totals = error
-        gathered, met_nan = zip(*self._all_gather((totals, self.met_nan)), strict=True)
-        self.met_nan = any(met_nan)
+        gathered, met_nan, rows = zip(*self._all_gather((totals, self.met_nan, self._own_rows)), strict=True)
+        self.met_nan, self.rows = any(met_nan), self.rows or sum(rows)
         if errors := [each for each in gathered if isinstance(each, MinidlError)]:
             raise errors[0]
+        if not self.rows:
+            raise DataError("All the test rows are bad: each has a missing or infinite value, or an unfit size.")
         return {k: tallies[k].result(*total) for k, total in zip(tallies, reduce(added, gathered), strict=True)}
 
 

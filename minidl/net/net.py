@@ -260,6 +260,7 @@ class Net(Checked):
         """Take the parameters by name from a model, snapshot or run folder, a dict, `.npz` or `.safetensors`.
 
         `skip` names layers, blocks or parameters to leave as they are, or has patterns such as `"model/fc*"`.
+        It loads all the others or none. A model that has this net's classes in another order is refused.
         """
         load_weights(self._core, path, skip)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from minidl.backends import Backend, Reference
 from minidl.backends.base import Copy, Exchange, Program
+from minidl.data import Dataset
 from minidl.errors import ConfigError, ShapeError, UnknownKey, did_you_mean
 from minidl.graph import Shape, Step
 from minidl.graph.memory import too_large
@@ -89,6 +90,14 @@ class Weights(Mapping[str, np.ndarray]):
         centres = self._owner.centres
         means = {name: self[name] for name in names if name in centres}
         return {centres[k][0]: mean.reshape(centres[k][1]) for k, mean in means.items() if self._values[k].is_offset}
+
+    def shifted(self, dataset: Dataset, names: Iterable[str]) -> Dataset:
+        """`dataset` less the offsets among `names`. Values that float32 has already rounded too far are refused."""
+        centres = self._owner.centres
+        if not (offsets := self.offsets_among(names)):
+            return dataset
+        spreads = {top: k.removesuffix("mean") + "deviation" for k, (top, _) in centres.items() if top in offsets}
+        return dataset.shifted(offsets, {top: self[name] for top, name in spreads.items() if name in self})
 
     def compiled(self, name: str) -> np.ndarray:
         """The value that a program gets."""
@@ -283,7 +292,7 @@ class BoundProgram:
         if weights.version == self._version:
             return
         self._version = None  # in case this is interrupted
-        lent = {} if self._other_backend else {name: at for name, at in weights.lent.items() if name in self._shapes}
+        lent = {name: at for name, at in weights.lent.items() if name in self._shapes}
         if lent:
             self._serials = {name: serial for name, serial in self._serials.items() if name not in lent}
             self.program.borrow(weights.lender, lent)

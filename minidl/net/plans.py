@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from minidl.wiring import Graph
 
 EXACT_CALLS = 32  # after so many, a size gets a program of its own; sooner if they compute
 EXACT_VALUES = 2**31  # so many values, which takes about as long as compiling
-LARGE_ROW = 2**27  # values, from which spare room costs too much memory
+SPARE_ROOM = 2**24  # values in a row's blobs, from which the room to spare costs too much memory
 RECENT_SIZES = 8  # whose calls are counted
 
 
@@ -34,6 +35,13 @@ class Plan(Runner):
         super().__init__(step, parameters.compile, programs, graph.conditions)
         self.graph, self.labels = graph, labels
         self.centres = [name for name in self.variables if name in parameters.centres]
+
+    def wastes_memory(self, shapes: Shapes) -> bool:
+        """Whether it has too much room for rows of these shapes."""
+        used = min(
+            (row_size(shapes[top]) / prod(room) for top, room in self._shapes.items() if top in shapes), default=1
+        )
+        return self.row_values * (1 - used) >= SPARE_ROOM
 
 
 P = TypeVar("P", bound=Plan)
@@ -96,7 +104,7 @@ class Plans(Generic[P]):
             known |= free
             work = self._work.pop(key, 0) + max(rows * plan.row_values, EXACT_VALUES // EXACT_CALLS)
             self._work = dict([*self._work.copy().items(), (key, work)][-RECENT_SIZES:])
-            if work < EXACT_VALUES and plan.row_values < LARGE_ROW:
+            if work < EXACT_VALUES and not plan.wastes_memory(shapes):
                 return plan, sizes
         plan = self.of(shapes)
         self._families.get_or_make(family, lambda: (shapes, set()))
@@ -140,6 +148,7 @@ class Pass(Generic[P]):
     def __init__(self, plans: Plans[P], dataset: Dataset, weights: Weights, is_checked: bool = False) -> None:
         self._plans, self.varies, self.sizes = plans, ragged.varies(dataset.shapes), dict[str, int]()
         roomy = plans.with_room(ragged.roomy(dataset.shapes)) if self.varies else None
+        roomy = None if roomy and roomy.wastes_memory(dataset.shapes) else roomy
         self.is_exact = self.varies and not roomy  # so each size is compiled for
         try:
             if self.varies:
@@ -150,7 +159,7 @@ class Pass(Generic[P]):
             raise TooShort(f"No row of {dataset.name} fits, from row 0 on. {error}") from None
         if not is_checked:
             dataset = plans.phase.prepared(dataset, self.plan.graph, self.plan.labels, plans.predicting)
-        self._dataset = dataset.shifted(weights.offsets_among(self.plan.centres))
+        self._dataset = weights.shifted(dataset, self.plan.centres)
 
     def __iter__(self) -> Iterator[tuple[P, Chunk]]:
         return map(self.fed, self.chunks())

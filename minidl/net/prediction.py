@@ -27,7 +27,7 @@ from minidl.net.classifying import Heads
 from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase
 from minidl.net.plans import Pass, Plan, Plans
-from minidl.net.runner import Draw
+from minidl.net.runner import Draw, has_nan
 from minidl.net.shortcut import Shortcut
 from minidl.net.tiles import OVERLAP, Tiles, Tiling, whole_rows
 from minidl.system import enough_memory
@@ -103,7 +103,7 @@ class Predictor:
             results = self._heads.classes(results, np.arange(len(x)), self._test.patch is not None)
         else:  # the scores of all rows may be far larger than their classes
             results = _joined(*self._pieces(x, names, sizes, tile, overlap, self._heads.classes))
-        return results if len(names) > 1 else results[names[0]]
+        return self._heads.answer(results, top)
 
     def in_chunks(
         self, x: Any, top: str | None = None, tile: Any = None, overlap: Any = OVERLAP, scores: bool = True
@@ -198,12 +198,12 @@ class Predictor:
         def finished(rows: Chunk, source: str, y: np.ndarray) -> Results:
             found = {k: _probabilities(losses[k], y) if k in losses else y for k in names if sources[k] == source}
             for name, each in found.items():
-                if np.isnan(each.max()):
+                if has_nan(each):
                     row = int(np.isnan(each).reshape(len(y), -1).any(1).argmax())
                     raise DataError(f"{rows.where(row)} is finite, but {name!r} is NaN: {source!r} holds infinity.")
             return finish(found, rows.places, True)
 
-        for rows in whole_rows(dataset.shifted(weights.offsets_among(tiles.plan.centres)), self._test.seed):
+        for rows in whole_rows(weights.shifted(dataset, tiles.plan.centres), self._test.seed):
             results = tiles.run(rows, partial(finished, rows))
             yield rows.places, {key: list(y) if varies and key in tiles.spatial else y for key, y in results.items()}
 

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import isnan, prod
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from minidl.graph import Shape, Step
 from minidl.graph.padding import symbols
 from minidl.graph.shapes import capacities, row_size
 from minidl.graph.sizes import Condition, Size, sizes_in
-from minidl.net.cache import ProgramCache
+from minidl.net.cache import SPARE_VALUES, ProgramCache
 from minidl.net.parameters import BoundProgram, Weights
 from minidl.system import at_fork
 
@@ -110,8 +110,8 @@ class Runner:
     def refuse_nan(self, results: Arrays, chunk: Chunk, index: Any, weights: Weights) -> None:
         """Raise if `results`, for the chunk's rows at `index`, hold NaN: it would pass for the first class."""
         for name, y in results.items():
-            if (is_nan := np.isnan(y)).any():
-                row = int(np.arange(chunk.rows)[index][is_nan.reshape(len(y), -1).any(1).argmax()])
+            if has_nan(y):
+                row = int(np.arange(chunk.rows)[index][np.isnan(y).reshape(len(y), -1).any(1).argmax()])
                 cause = self._cause(name, {top: x[row : row + 1] for top, x in chunk.arrays.items()}, weights)
                 raise DataError(
                     f"{chunk.where(row)} is finite, but its result is NaN. {cause} Check the row for huge values, "
@@ -156,9 +156,14 @@ class Runner:
 
     def _new_program(self, rows: int) -> tuple[BoundProgram, int]:
         values = rows * self.row_values + sum(map(prod, self.variables.values()))
-        self._programs.make_room(values, 4 if self._sizes else 2 * (rows in self._compiled_for))
+        takes_turns = rows in self._compiled_for or (bool(self._sizes) and values < SPARE_VALUES)
+        self._programs.make_room(values, takes_turns * (4 if self._sizes else 2))
         self._compiled_for.add(rows)
         return self._programs.get_or_make((self._key, rows), lambda: (self._compile(self.step, rows), values))
+
+
+def has_nan(y: np.ndarray) -> bool:
+    return isnan(y.max(initial=0))  # which needs no array of y's size
 
 
 def _padded(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from minidl.data.ragged import Arrays
 from minidl.net.parameters import Parameters
 from minidl.net.plans import Plan
+from minidl.net.runner import has_nan
 
 _FLOAT32 = np.dtype(np.float32)
 _FEW_VALUES = 2**13  # up to which a sum of squares is the quickest check, and no BLAS starts threads for it
@@ -33,7 +34,7 @@ class Shortcut:
             return None
         results = plan.run({self._top: fed}, rows, weights)
         for y in results.values():
-            if isnan(np.vdot(y, y) if y.size <= _FEW_VALUES else y.max()):
+            if isnan(np.vdot(y, y)) if y.size <= _FEW_VALUES else has_nan(y):
                 return None
         return results
 

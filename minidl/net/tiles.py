@@ -101,7 +101,7 @@ def whole_rows(dataset: Dataset, seed: int) -> Iterator[Chunk]:
             yield Chunk(rows, shapes, done + np.arange(len(these)), these, column)
             done += len(these)
         del arrays, rows  # before the next large row is read
-    if not done:
+    if not done and dataset.shard[1] == 1:
         raise DataError(f"All {len(dataset):,} rows of {dataset.name} are bad: each has a missing or infinite value.")
 
 

@@ -2,9 +2,9 @@
 
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,24 +12,35 @@ from minidl.arguments import PathLike, as_path, require
 from minidl.data import Reading, kinds
 from minidl.errors import SnapshotError, import_extra
 from minidl.snapshots import file, model
+from minidl.snapshots.description import rebuild
 
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1"}
 
 
-def read(source: PathLike | Mapping[str, Any], needed: Collection[str]) -> tuple[dict[str, Any], list[Reading]]:
-    """The arrays, and how their net read its data if that is known. Those not `needed` may hold anything."""
+class Stored(NamedTuple):
+    """Arrays by name; and from minidl's own files, how their net read its data and what its classes were."""
+
+    values: dict[str, Any]
+    readings: Sequence[Reading] = ()
+    classes: Any = None
+
+
+def read(source: PathLike | Mapping[str, Any], needed: Collection[str]) -> Stored:
+    """Arrays that are not `needed` may hold anything."""
     if isinstance(source, Mapping):
         require(None, "the weights' names", list(source), all(isinstance(name, str) for name in source), "strings")
-        return dict(source), []
+        return Stored(dict(source))
     path = as_path(source)
     kind = file.kind_of(path) if path.is_file() else None
     if kind == kinds.SAFETENSORS:
-        return _safetensors(path), []
+        return Stored(_safetensors(path))
     if kind == kinds.ZIP:
         with file.understood(path, zipfile.BadZipFile, zlib.error), path.open("rb") as stream:
-            return dict(np.load(stream, allow_pickle=False)), []
+            return Stored(dict(np.load(stream, allow_pickle=False)))
     path, contents = model.read(path)
-    return model.values(path, contents, needed), model.readings(path, contents)
+    with file.understood(path):
+        classes = rebuild(contents.header["net"]["classes"], contents.under("arguments"), [])
+    return Stored(model.values(path, contents, needed), model.readings(path, contents), classes)
 
 
 def _safetensors(path: Path) -> dict[str, np.ndarray]:

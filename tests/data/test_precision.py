@@ -159,3 +159,15 @@ def test_times_that_vary_only_between_the_sampled_rows():
 def test_whole_numbers_that_even_float64_would_merge():
     with pytest.raises(md.DataError, match="even for float64"):
         trained(standardized((SECONDS + EPOCH * 10**9, Y)))
+
+
+@pytest.mark.parametrize(("span", "is_lost"), [(60, True), (100_000, False)])
+def test_times_that_were_rounded_to_float32_are_not_predicted_on(span, is_lost):
+    times = 1.7e9 + np.linspace(0, span, 200)[:, None]
+    net = classifier(source((times, np.arange(200) // 100)), md.Standardize())
+    expected = net.predict(times)
+    if is_lost:
+        with pytest.raises(md.DataError, match="float32 has steps of 128"):
+            net.predict(np.float32(times))
+    else:
+        np.testing.assert_allclose(net.predict(np.float32(times)), expected, atol=0.01)

@@ -208,3 +208,20 @@ def test_balanced_class_weights_follow_the_labels_of_the_net_that_loads_the_weig
 def test_a_value_that_is_no_array_names_its_parameter():
     with pytest.raises(md.ConfigError, match="'ip/bias' needs an array"):
         net(rows(X, Y), *head()).parameters["ip/bias"] = [[1], [2, 3]]
+
+
+def test_load_weights_does_not_mix_up_classes(tmp_path):
+    def built(*classes, seed=1):
+        layers = [rows(noise(4, 3), np.array(classes * 2)), md.InnerProduct(name="body", output_dim=3), *head(2)]
+        return net(*layers, classes=classes, seed=seed)
+
+    (saved := built("cat", "dog", seed=0)).save(path := tmp_path / "pets.h5")
+    with pytest.raises(md.SnapshotError, match=r"\['cat', 'dog'\].*\['dog', 'cat'\].*skip=\['ip'\]"):
+        (swapped := built("dog", "cat")).load_weights(path)
+    assert not np.array_equal(swapped.parameters["body/weight"], saved.parameters["body/weight"])
+    swapped.load_weights(path, skip="ip")
+    assert np.array_equal(swapped.parameters["body/weight"], saved.parameters["body/weight"])
+    built("cat", "dog").load_weights(path)
+    with pytest.warns(UserWarning, match="matched by place") as caught:
+        built("ant", "bee").load_weights(path)
+    assert caught[0].filename == __file__

@@ -24,7 +24,7 @@ def no_spare_room(monkeypatch):
     """Small volumes stand in for large ones."""
     monkeypatch.setattr("minidl.net.cache.SPARE_VALUES", 0)
     monkeypatch.setattr("minidl.net.runner.BLOCK_VALUES", 1)
-    monkeypatch.setattr("minidl.net.plans.LARGE_ROW", 0)
+    monkeypatch.setattr("minidl.net.plans.SPARE_ROOM", 0)
 
 
 @pytest.mark.parametrize("call", ["predict", "evaluate", "gradients"])

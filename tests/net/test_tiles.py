@@ -192,3 +192,46 @@ def test_a_bad_row_is_named():
     x[1, 0, 3] = np.nan
     with pytest.raises(md.DataError, match=r"row 1\b.*NaN at index \(0, 3\)"):
         built.predict(x, tile=4)
+
+
+class Centred(md.Loss):
+    """Each position depends on all the others."""
+
+    def forward(self, scope, scores, label):
+        return md.ops.sum((scores - md.ops.mean(scores, (2, 3), keepdims=True)) ** 2, (1, 2, 3))
+
+
+class Scaled(md.Loss):
+    """Each position depends on the row's size."""
+
+    def forward(self, scope, scores, label):
+        return md.ops.sum(abs(scores) / scores.shape[2], (1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        md.DiceLoss(bottoms=["scores", "label"], background=False),
+        md.SoftmaxLoss(bottoms=["scores", "label"], class_weights=[1, 2, 3], focal=2),
+        md.SquareLoss(bottoms=["conv", "conv"], reduction="mean"),
+        md.AUC(bottoms=["scores", "label"]),
+        Centred(bottoms=["scores", "label"]),
+        Scaled(bottoms=["scores", "label"]),
+    ],
+)
+def test_the_losses_of_a_large_row_are_right_in_slabs_or_else_in_one_piece(loss, monkeypatch):
+    monkeypatch.setattr("minidl.net.slabs.SLAB_VALUES", 120)
+    built, data = segmenter((6, 6), 1, loss), (noise(2, 2, 23, 7), masks(2, 23, 7))
+    assert dict(built.evaluate(data, tile=6)) == pytest.approx(dict(built.evaluate(data)), rel=1e-5)
+
+
+def test_evaluate_holds_little_but_the_scores_and_labels_of_a_row(monkeypatch):
+    monkeypatch.setattr("minidl.net.slabs.SLAB_VALUES", 2**15)
+    built = net(*segmenter((128, 128), 1, md.DiceLoss(bottoms=["scores", "label"])).layers, backend="cpu")
+    data = noise(1, 2, 4096, 512), masks(1, 4096, 512).astype(np.uint8)
+    built.evaluate([each[..., :256, :] for each in data], tile=128, overlap=0)
+    tracemalloc.start()
+    built.evaluate(data, tile=128, overlap=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.5 * 4 * (3 + 1) * data[1].size
