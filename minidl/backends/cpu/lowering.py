@@ -68,10 +68,10 @@ class Lowering:
             return self._product(*_input_first(product, blob.inputs), lanes, in_scan=blob.scan is not None)
 
         role = convolution.roles[2]
-        bands = () if blob.scan else choose_bands(way, convolution, rows)
+        bands = () if blob.scan else choose_bands(way, convolution, self._partition)
         if role != "y":
             way = way.for_gradient(role, convolution.channels, bool(bands))
-            bands = bands and choose_bands(way, convolution, rows)
+            bands = bands and choose_bands(way, convolution, self._partition)
         inputs = tuple(
             self._transformed(way, convolution.roles, side, x, bool(bands)) for side, x in enumerate(blob.inputs)
         )
