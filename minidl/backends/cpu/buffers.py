@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from minidl.backends.cpu.code import Code, Loop, Vector, Words
 from minidl.backends.cpu.layout import Layout
+from minidl.backends.cpu.processor import CACHE_LINE
 from minidl.graph.index import ZERO, Index, Position
 
 
@@ -53,7 +54,7 @@ class Buffer:
     def holding(self, corner: Mapping[int, Index]) -> "Buffer":
         """For a buffer that holds only a box of its blob, from `corner` on."""
         box = self.shifted(ZERO)
-        box._origin -= sum((index * self.layout.strides[axis] for axis, index in corner.items()), ZERO)
+        box._origin -= sum((self._along(axis, index) for axis, index in corner.items()), ZERO)
         return box
 
     def locate(self, position: Position) -> tuple[Index, Words | None]:
@@ -62,7 +63,7 @@ class Buffer:
         offset, by_lane = self._origin, None
         for axis, index in enumerate(position):
             if not (layout.panel and axis == layout.order[-1]):
-                offset += index * layout.strides[axis]
+                offset += self._along(axis, index)
                 continue
             first, step = index.without("lane"), index.factor("lane")
             if step == 0 or (step == 1 and first.steps_by(code.lanes) and first.constant % code.lanes == 0):
@@ -70,6 +71,15 @@ class Buffer:
             else:
                 by_lane = self._offsets(axis, code.by_lane(index))
         return offset, by_lane
+
+    def _along(self, axis: int, index: Index) -> Index:
+        """Along an axis of tiles, the variables that do not count whole tiles must stay within one."""
+        offset = index * self.layout.strides[axis]
+        if self.layout.tile and self.layout.tile[0] == axis:
+            length = self.layout.tile[1]
+            whole = tuple((name, factor // length) for name, factor in index.terms if factor % length == 0)
+            offset += Index(index.constant // length, whole) * CACHE_LINE
+        return offset
 
     def _offsets(self, axis: int, indices: Words) -> Words:
         layout = self.layout

@@ -1,11 +1,12 @@
 """Chooses a memory format for each blob, so that few kernels have to read or write with a stride."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from minidl.backends.cpu.bands import temporaries
 from minidl.backends.cpu.layout import Border, Layout, MemoryFormat, c_order, channels_last
 from minidl.backends.cpu.primitives import Product, Total, Transform
-from minidl.backends.cpu.processor import Processor
+from minidl.backends.cpu.processor import CACHE_LINE, Processor
 from minidl.graph import ROWS, Blob, Shape, ordered, primitives as p
 from minidl.graph.access import reshaped_axes
 from minidl.graph.fusion import Fused, ScanKernel
@@ -40,6 +41,7 @@ class Layouts:
         self._shapes = {x: shape for each in fused.kernels for x, shape in temporaries(each).items()}
         self._outputs = set(fused.outputs.values())
         formats, blobs = self._formats, ordered([*fused.outputs.values(), *fused.updates.values()])
+        self._tiles = _in_tiles(blobs)
         self.partial = {blob.inputs[0]: blob.primitive for blob in blobs if isinstance(blob.primitive, Total)}
         for blob in blobs:
             formats[blob] = formats.get(blob) or _from_inputs(blob, formats)
@@ -79,14 +81,29 @@ class Layouts:
             border = ()
         padded = padded and blob.shape[order[-1]] > self._lanes // 2 and not (border and any(border[order[-1]]))
         copies = self.partial[blob].copies if blob in self.partial else 1
-        return Layout(
-            self._shapes.get(blob, blob.shape),
-            order,
-            self._lanes if padded else 1,
-            panel if padded else 0,
-            border,
-            copies,
-        )
+        shape, align = self._shapes.get(blob, blob.shape), self._lanes if padded else 1
+        layout = Layout(shape, order, align, panel if padded else 0, border, copies)
+        tile = self._tiles.get(blob)
+        if tile and padded and not border and layout.strides[tile[0]] * tile[1] % (8 * CACHE_LINE) == 0:
+            return replace(layout, tile=tile)
+        return layout
+
+
+def _in_tiles(blobs: list[Blob]) -> dict[Blob, tuple[int, int]]:
+    """The rows that pass straight between a transform and products, with their last transformed axis and its points."""
+    tiles = {}
+    for blob in blobs:
+        if isinstance(blob.primitive, Transform) and blob.has_rows:
+            last, x = blob.primitive.axes[-1], blob.inputs[0]
+            if last.step < len(last.matrix):
+                tiles[blob] = last.axis, len(last.matrix)
+            elif isinstance(x.primitive, Product):
+                tiles[x] = last.axis, last.step
+    for blob in blobs:
+        for x in blob.inputs:
+            if x in tiles and not isinstance(blob.primitive, Transform if type(x.primitive) is Product else Product):
+                del tiles[x]
+    return tiles
 
 
 def fastest_axis(blob: Blob, found: MemoryFormat) -> int:

@@ -35,6 +35,9 @@ class Layout:
 
     The spare lanes of a padded axis hold garbage. A `border` before and after each axis holds zeros, and whoever
     writes the blob writes them. A partial sum has several `copies`, one after another.
+
+    A `tile` is an axis and a length. Each such run is followed by a spare cache line, since a product would otherwise
+    find all its terms in the same few sets of the cache.
     """
 
     shape: Shape
@@ -43,6 +46,7 @@ class Layout:
     panel: int = 0
     border: Border = ()
     copies: int = 1
+    tile: tuple[int, int] | None = None
 
     def margins(self, axis: int) -> tuple[int, int]:
         return self.border[axis] if self.border else (0, 0)
@@ -60,11 +64,15 @@ class Layout:
             if self.shape[axis] != ROWS:
                 strides[axis] = stride
                 stride *= self.extent(axis)
+                if self.tile and self.tile[0] == axis:
+                    stride += self.shape[axis] // self.tile[1] * CACHE_LINE
         strides[None] = stride
         if ROWS in self.shape:
             # Without the extra line, all rows would compete for the same few sets of the cache.
             size = stride * self._panels
-            strides[0] = size + CACHE_LINE * (self.align > 1 and size % (16 * CACHE_LINE) == 0)
+            strides[0] = size + CACHE_LINE * (
+                self.align > 1 and size % (4 * CACHE_LINE) == 0 and size >= 8 * CACHE_LINE
+            )
         return strides
 
     @property

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache
 from math import prod
+from typing import NamedTuple
 
 from minidl.backends.cpu.buffers import Site
 from minidl.backends.cpu.code import LANE, Accumulator, Blocks, Code, Loop, Vector
 from minidl.backends.cpu.elements import Elements
 from minidl.backends.cpu.primitives import Product
 from minidl.backends.cpu.processor import CACHE_LINE, PRIVATE_CACHE, Processor
-from minidl.graph import ROWS, Blob, primitives as p
+from minidl.graph import ROWS, Blob, Shape, primitives as p
 from minidl.graph.index import ZERO, Index, Nest, substituted, variables_in
 from minidl.graph.shapes import ceil_div
 from minidl.graph.sizes import Extent
@@ -30,7 +31,9 @@ _SEGMENTS_IN_A_TOTAL = 16  # if there are more, each starts from 0, or its terms
 class Tiling:
     """How one nest is cut into tiles, for calls that usually have `rows` rows. The loops in `box` run only that far."""
 
-    def __init__(self, nest: Nest, dot: bool, processor: Processor, rows: int, may_pause: bool, box: Blocks) -> None:
+    def __init__(
+        self, nest: Nest, a: Shape, dot: bool, processor: Processor, rows: int, may_pause: bool, box: Blocks
+    ) -> None:
         self.nest = nest
         in_result, in_b = variables_in(nest.out), variables_in(nest.b)
         sizes = nest.sizes | {name: length for name, (_, length) in box.items()}
@@ -45,9 +48,17 @@ class Tiling:
 
         width = processor.lanes if dot else processor.panel(sizes["n"])
         vectors = _DOT_COLUMNS if dot else width // processor.lanes
+        # Beside the totals, registers hold all the values of one input and one of the other.
+        most = (processor.registers - 1) // (vectors + 1) if dot else min((processor.registers - 1) // vectors - 1, 16)
         varies = any(isinstance(size, Extent) for size in nest.sizes.values())  # then a tile stays within one row
         lengths = tuple(1 if varies and name == "r" else usual[name] for name in free)
-        steps = dict(zip(free, _best_tile(lengths, vectors, processor.registers), strict=True))
+        steps = dict(
+            zip(
+                free,
+                _best_tile(lengths, tuple(_edge(nest, a, name) for name in free), vectors, most),
+                strict=True,
+            )
+        )
         tiled = sorted(
             (Loop(name, sizes[name], steps[name], starts[name]) for name in free), key=lambda loop: loop.size == ROWS
         )
@@ -69,10 +80,32 @@ class Tiling:
             self.segment = first._replace(step=ceil_div(first.size, ceil_div(panel, PRIVATE_CACHE // 4)))
 
 
+class _Edge(NamedTuple):
+    """Tap `t` of position `o` reads at `o + t - pad`, and is skipped if that is outside `size` for a whole tile."""
+
+    taps: int
+    pad: int
+    size: int
+
+    def share(self, positions: int, length: int) -> float:
+        """Of the taps that tiles of this length still visit."""
+        tiles = [(start, min(length, positions - start)) for start in range(0, positions, length)]
+        ranges = ((max(0, self.pad - at - n + 1), min(self.taps, self.size + self.pad - at), n) for at, n in tiles)
+        return sum(max(1, end - first) * n for first, end, n in ranges) / (self.taps * positions)
+
+
+def _edge(nest: Nest, shape: Shape, position: str) -> _Edge | None:
+    """None where the edges are too small a part of the axis to matter."""
+    for index, size in zip(nest.a, shape, strict=True):
+        taps = [nest.sizes[name] for name in nest.summed if index.factor(name) == 1]
+        if index.factor(position) == 1 and len(taps) == 1 and nest.sizes[position] < 8 * taps[0]:
+            return _Edge(taps[0], -index.constant, int(size))
+    return None
+
+
 @cache
-def _best_tile(sizes: tuple[int, ...], vectors: int, registers: int) -> tuple[int, ...]:
+def _best_tile(sizes: tuple[int, ...], edges: tuple[_Edge | None, ...], vectors: int, most: int) -> tuple[int, ...]:
     """The tile's length along each loop, by a rough count of cycles. Timing would make results vary."""
-    most = min((registers - vectors - 1) // vectors, 16)
 
     def cycles(lengths: tuple[int, ...]) -> float:
         blocks = [
@@ -84,6 +117,7 @@ def _best_tile(sizes: tuple[int, ...], vectors: int, registers: int) -> tuple[in
             positions = prod(length for length, _ in shape)
             each = max(positions * vectors / 2, (positions + vectors) / 2, 4) + 0.1 * positions + 0.4 * vectors
             total += each * prod(count for _, count in shape)
+        total *= prod(edge.share(*each) for edge, *each in zip(edges, sizes, lengths, strict=True) if edge)
         # Each shape of tile is more code to compile. Among equals, length along the last loop reads fewer cache lines.
         return total * (1 + 0.005 * len(shapes) + 0.002 / (lengths or [1])[-1])
 
@@ -104,7 +138,8 @@ class Products:
         self._rows, self._partial, self._in_bands = rows, partial, bool(box)
         nests = anchor.primitive.nests
         self._tilings = [
-            Tiling(nest, self._dot, processor, 1 if partial else rows, not in_place, box) for nest in nests
+            Tiling(nest, anchor.inputs[0].shape, self._dot, processor, 1 if partial else rows, not in_place, box)
+            for nest in nests
         ]
         # Segments come before rows in a sum's order. So that calls do not change it, they are those of single rows.
         self.rows_at_a_time = max(1, min(PRIVATE_CACHE // 2 // (each.panel or 1) for each in self._tilings))
@@ -230,8 +265,8 @@ class Products:
             totals = [[Accumulator(code, 0) for _ in columns] for _ in positions]
             for block in code.nest([terms._replace(step=code.lanes)]):
                 k, count = block[terms.variable]
-                for values, row in zip(positions, totals, strict=True):
-                    for n, total in zip(columns, row, strict=True):
+                for n, column in zip(columns, zip(*totals, strict=True), strict=True):
+                    for values, total in zip(positions, column, strict=True):
                         vector, factor = (
                             code.select(
                                 code.first_lanes(count),
