@@ -118,7 +118,7 @@ def train(
             raise ConfigError(
                 f"Say how far to train with --max-iter or --epochs, a total. It is at {solver.iteration}."
             )
-        text, facts = _trained(solver, max_iter, epochs)
+        text, facts = _trained(solver, max_iter, epochs, test_data or data)
     if any(isinstance(each, KeepBest) for each in solver.callbacks):
         text += "\nThese rows chose the best weights, so new rows may score lower."
     show(f"{text}\nThe run is in {shown(solver.snapshots)}.", facts | {"snapshots": str(solver.snapshots)}, json)
@@ -207,7 +207,11 @@ def predict(
         with packed_for(net, own := rows.layer(net), False, True, keep=keep or (), **table) as layer:
             options |= {} if layer is own else {"keep": kept_datasets(keep or ())}
             count = files.write_predictions(net, layer, output, top, **options)
-    show(f"Wrote {count:,} rows to {shown(output)}.", {"output": str(output), "rows": count}, json)
+    show(
+        f"Wrote {count:,} {'result' if count == 1 else 'results'} to {shown(output)}.",
+        {"output": str(output), "rows": count},
+        json,
+    )
 
 
 @app.command("time")
@@ -282,11 +286,15 @@ def _labels(names: list[str] | None) -> list[Any] | None:
         return names
 
 
-def _trained(solver: Solver, max_iter: int | None, epochs: float | None) -> tuple[str, dict[str, Any]]:
+def _trained(
+    solver: Solver, max_iter: int | None, epochs: float | None, source: str | None = None
+) -> tuple[str, dict[str, Any]]:
+    """`source` names the test rows, which may be read from a temporary file."""
     first, started = solver.iteration, time.perf_counter()
     loss = solver.solve(max_iter, epochs=epochs).loss
     seconds = time.perf_counter() - started
     report = None if core_of(solver.net).test.data is None else solver.evaluate()
+    report = replace(report, data=shown(source)) if source and isinstance(report, Report) else report
     text = f"Trained from iteration {first:,} to {len(loss):,} in {seconds:.1f} s." + (f"\n{report}" if report else "")
     facts = {"iteration": len(loss), "seconds": seconds, "loss": loss[-100:].mean() if len(loss) else None}
     return text, facts | {"test": _report_facts(report) if isinstance(report, Report) else None}

@@ -61,7 +61,7 @@ def table_arrays(
         labels.add(values[:, len(roles.data) :], names, places)
         advance()
     if bad_count:
-        verb = "Left out" if options.on_bad_row == "skip" else "The net fills in" if inputs else "Kept"
+        verb = "Left out" if options.on_bad_row == "skip" else "Kept"
         notes.append(f"{verb} the rows with missing values: {bad_count:,}, from {table.unit} {first_bad} on.")
     notes += [f"Left out {table.title(k)}, an ID. To keep it, give --keep {k + 1}." for k in ids]
 

@@ -68,9 +68,8 @@ def is_packable(path: Path) -> bool:
         return path.is_file() and (is_table(path) or kind in (kinds.NPY, kinds.ZIP, kinds.GZIP, kinds.PARQUET))
     with path.open("rb") as file:
         start = file.read(2**12)
-    return bool(re.search(rb"\A\0\0[\x08-\x0e]|\d\0?[,;|\t ]", start)) and not re.search(
-        rb"\.(h5|hdf|he5|nc|mat)", start
-    )
+    has_rows = re.search(rb"\A\0\0[\x08-\x0e]|[,;|\t]|\d\0? ", start)  # IDX, or a table
+    return bool(has_rows) and not re.search(rb"\.(h5|hdf|he5|nc|mat)", start)
 
 
 def needs_packing(layer: HDF5Data) -> bool:

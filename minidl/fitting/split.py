@@ -158,4 +158,5 @@ def _split(packed: Packed, share: float | None, task: str | None, channels: Chan
         missing_targets=target.has_gaps,
     )
     target = replace(target, means=target.mean_of(labels, parts.train))
-    return Split(packed, parts, target, known, channels, [*packed.notes, *notes, *parts.notes])
+    notes = [*packed.notes, *notes, *parts.notes]
+    return Split(packed, parts, target, known, channels, [each for each in notes if "md.Net(" not in each])

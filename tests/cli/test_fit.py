@@ -89,11 +89,11 @@ def test_words_in_another_encoding_are_not_taken_for_new_ones(minidl):
 
 @pytest.mark.parametrize("columns", [["kind", "ward", "age"], ["kind", "ward", "paid"]])
 def test_a_table_without_a_header_predicts_with_or_without_its_labels(minidl, columns):
-    for name, chosen in (("t.csv", columns), ("new.csv", columns[1:])):
+    for name, chosen in (("t.data", columns), ("new.data", columns[1:])):
         TABLE.dropna()[chosen].to_csv(name, header=False, index=False)
-    minidl("fit t.csv m.h5 --label first --epochs 3")
+    minidl("fit t.data m.h5 --label first --epochs 3")
     for name in ("t", "new"):
-        minidl(f"predict m.h5 {name}.csv {name}-out.csv")
+        minidl(f"predict m.h5 {name}.data {name}-out.csv")
         assert pd.read_csv(f"{name}-out.csv")["class"].tolist() == TABLE.dropna().kind.tolist()
 
 
