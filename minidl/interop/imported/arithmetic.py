@@ -168,7 +168,7 @@ def linear(x: Tensor, weight: Any, bias: Any = None) -> Tensor:
         if matrix is not None or not weight.has_rows:
             y = ops.inner_product(x.blob, ops.reshape(weight.plain(), shape) if matrix is None else matrix)
             return with_bias(Tensor(y, [*x.axes[:-1], (1,)]), bias, -1)
-    outer = range(x.ndim - 1)
+    x, outer = x.single(-1)[0], range(x.ndim - 1)  # with heads apart, the gradient would be slow
     return with_bias(contract([x, weight], [[*outer, "in"], ["out", "in"]], [*outer, "out"]), bias, -1)
 
 
