@@ -87,7 +87,8 @@ def measure(name: str, parameters: Parameters, train: Phase, test: Phase) -> dic
 def _values(name: str, phase: Phase, data: Dataset, compile: Any) -> Iterator[np.ndarray]:
     """Those that `name` is a statistic of, without padding.
 
-    With patches, that is all of each row if the layers before it work on each position alone, and else many patches.
+    With patches, that is all of each row if the layers before it work on each position alone. Otherwise, and if a
+    transform or skipping decides which values count, it is many patches.
     """
     only = _by_position(name, phase, data)
 
@@ -113,7 +114,7 @@ def _values(name: str, phase: Phase, data: Dataset, compile: Any) -> Iterator[np
 
 def _by_position(name: str, phase: Phase, data: Dataset) -> list[Layer] | None:
     """The layers up to that of `name`, if they can take any box of whole rows in place of patches."""
-    if len(data.shapes) > 1 or not data.cut or (data.transform and data.transform.changes & data.shapes.keys()):
+    if len(data.shapes) > 1 or not data.cut or data.transform or data.skip_bad_rows:
         return None
     graph = phase.wire(training=False)
     (owner,) = (layer for layer in phase.layers if layer.name == name.rpartition("/")[0])

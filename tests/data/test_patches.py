@@ -210,6 +210,8 @@ def test_a_gap_spoils_only_the_patches_that_hold_it(tmp_path):
     x, y = np.ones((1, 1, 8, 8)), np.zeros((1, 8, 8), int)
     x[0, 0, 0, :4] = np.nan
     assert np.isfinite(batches(cut(x, y, patch=(4, 4), on_bad_row="skip"), 20)).all()
+    skipping = md.MemoryData(data=[x, y], batch_size=1, patch=(4, 4), on_bad_row="skip")
+    assert segmenter(skipping, md.Standardize(name="s")).parameters["s/mean"] == 1
 
     def run():
         return losses(segmenter(md.MemoryData(data=[x, y], batch_size=1, patch=(4, 4))), 30, snapshots=tmp_path)
