@@ -199,6 +199,7 @@ def _net_facts(net: Net) -> dict[str, Any]:
         "parameters": {name: list(shape) for name, shape in net.parameters.shapes.items()},
         "layers": [{"name": each.name, "type": type_name(each), "phase": each.phase} for each in net.layers],
         "inputs": {top: ragged.outline(shape) for top, shape in core_of(net).train.shapes.items()},
+        "columns": core_of(net).columns,
         "classes": net.classes,
     }
 

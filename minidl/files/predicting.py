@@ -92,7 +92,7 @@ def write_predictions(
 
     with replacing(path, DataError, reads) as partial, bar("Predicting", progress) as advance:
         if suffix == ".csv":
-            _write_csv(partial, blocks(advance), net.classes)
+            _write_csv(partial, blocks(advance), net.classes or core.columns.get("label"), top is None)
         else:
             (_write_npy if suffix == ".npy" else _write_hdf5)(partial, blocks(advance), rows)
     return rows
@@ -128,13 +128,15 @@ def _named(results: dict[str, Any], kind: str) -> Block:
     return {f"{name} {kind}" if len(results) > 1 else kind: y for name, y in results.items()}
 
 
-def _write_csv(path: Path, blocks: Iterator[Block], classes: Any) -> None:
+def _write_csv(path: Path, blocks: Iterator[Block], outputs: Any, is_usual: bool) -> None:
+    """`outputs` are the classes or the labels' columns, which name the values of the usual prediction."""
     first, header = next(blocks), []
     if (width := sum(y[0].size for y in first.values())) > MOST_COLUMNS:
         raise ConfigError(f"Each result has {width:,} values, too many for a CSV file. Write .h5 or .npy.")
     for name, y in first.items():
-        by_class = "class" in first and isinstance(classes, list) and y.shape[1:] == (len(classes),)
-        header += [name] if y[0].size == 1 else [f"{name} {k}" for k in (classes if by_class else range(y[0].size))]
+        by_name = is_usual and name == "prediction" and isinstance(outputs, list | tuple)
+        by_name = by_name and y.shape[1:] == (len(outputs),)
+        header += [name] if y[0].size == 1 else [f"{name} {k}" for k in (outputs if by_name else range(y[0].size))]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_as_text, header))
