@@ -34,6 +34,7 @@ class Plan(Runner):
     ) -> None:
         super().__init__(step, parameters.compile, programs, graph.conditions)
         self.graph, self.labels = graph, labels
+        self.token_counts = {name: n for name, n in graph.computed_labels.items() if name not in graph.scores}
         self.centres = [name for name in self.variables if name in parameters.centres]
 
     def wastes_memory(self, shapes: Shapes) -> bool:

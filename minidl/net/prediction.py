@@ -179,7 +179,7 @@ class Predictor:
         if tiling and tiling.cuts(dataset.shapes):
             return len(dataset), self._tiled(dataset, names, tiling, finish, weights, draw)
         chunks = Pass(plans, dataset, weights)
-        is_plain = type(x) is np.ndarray and tile is None and draw is None
+        is_plain = type(x) is np.ndarray and tile is None and draw is None and bool(plans.inputs(x))
         if is_plain and not (chunks.plan.labels or chunks.varies or chunks.sizes):
             self._shortcuts.get_or_make((names, x.shape[1:]), lambda: Shortcut(chunks.plan, *inputs, self._parameters))
         pieces = _results(chunks, weights, len(dataset) == 1, draw)

@@ -55,6 +55,7 @@ class Runner:
         self.block_rows = min(BLOCK_ROWS, max(1, BLOCK_VALUES // self.row_values))
         self.chunk_rows = self.block_rows * max(1, CHUNK_VALUES // (self.block_rows * outside))
         self._programs = ProgramCache() if programs is None else programs
+        self.token_counts: Mapping[Any, int] = {}  # of the layers that give NaN for any other token
         self._compiled_for: set[int] = set()
         self._lock, self._key = threading.Lock(), object()
         _runners.add(self)
@@ -82,6 +83,21 @@ class Runner:
             return whole
         rest = self._run({name: x[-left:] for name, x in arrays.items()}, 1, left, block, weights, draw)
         return {name: np.concatenate([whole[name], rest[name]]) for name in whole}
+
+    def run_steps(
+        self,
+        feeds: Mapping[str, np.ndarray],
+        steps: int,
+        rows: int,
+        most_rows: int,
+        weights: Weights | None,
+        iteration: int = 0,
+        first_row: int = 0,
+    ) -> Arrays:
+        """As `Program.run`, in the program for `most_rows`."""
+        with self._lock:
+            program, _ = self._programs.get((self._key, most_rows)) or self._new_program(most_rows)
+            return program.run(feeds, steps, rows, iteration, first_row, weights)
 
     def result_shapes(self, sizes: Mapping[str, int]) -> dict[str, Shape]:
         """Of a row of each output, given the value of each symbol."""
@@ -113,10 +129,7 @@ class Runner:
             if has_nan(y):
                 row = int(np.arange(chunk.rows)[index][np.isnan(y).reshape(len(y), -1).any(1).argmax()])
                 cause = self._cause(name, {top: x[row : row + 1] for top, x in chunk.arrays.items()}, weights)
-                raise DataError(
-                    f"{chunk.where(row)} is finite, but its result is NaN. {cause} Check the row for huge values, "
-                    "and the layer for a logarithm, root or division that is out of range."
-                )
+                raise DataError(f"{chunk.where(row)} is finite, but its result is NaN. {cause}")
 
     def _cause(self, output: str, row: Arrays, weights: Weights) -> str:
         """Run one row again, with what each layer hands to the next as an output."""
@@ -131,7 +144,14 @@ class Runner:
             for test in (np.isnan, lambda y: ~np.isfinite(y))
         )
         after = f", after the layer {infinite!r} gives infinity" if infinite != nan else ""
-        return f"NaN first appears in the layer {nan or result.origin.layer!r}{after}."
+        if nan in self.token_counts:
+            return (
+                f"The layer {nan!r} was given a token that is no whole number from 0 to {self.token_counts[nan] - 1}."
+            )
+        return (
+            f"NaN first appears in the layer {nan or result.origin.layer!r}{after}. Check the row for huge values, "
+            "and the layer for a logarithm, root or division that is out of range."
+        )
 
     def _run(
         self,
@@ -142,17 +162,12 @@ class Runner:
         weights: Weights | None,
         draw: Draw | None,
     ) -> Arrays:
-        feeds, iteration, first_row = {}, 0, 0
-        for name, shape in self._shapes.items():  # loops, which are quicker than comprehensions before Python 3.12
-            feeds[name] = arrays[name].reshape((steps, rows) + shape)  # noqa: RUF005
+        feeds = {name: arrays[name].reshape((steps, rows, *shape)) for name, shape in self._shapes.items()}
+        iteration, first_row = (draw.iteration, draw.rows) if draw else (0, 0)
         if draw:
-            iteration, first_row, draw.rows = draw.iteration, draw.rows, draw.rows + steps * rows
-        with self._lock:
-            program, _ = self._programs.get((self._key, most_rows)) or self._new_program(most_rows)
-            outputs = program.run(feeds, steps, rows, iteration, first_row, weights)
-        for name, y in outputs.items():
-            outputs[name] = y[0] if steps == 1 else y.reshape(-1, *y.shape[2:])
-        return outputs
+            draw.rows += steps * rows
+        outputs = self.run_steps(feeds, steps, rows, most_rows, weights, iteration, first_row)
+        return {name: y.reshape(-1, *y.shape[2:]) for name, y in outputs.items()}
 
     def _new_program(self, rows: int) -> tuple[BoundProgram, int]:
         values = rows * self.row_values + sum(map(prod, self.variables.values()))

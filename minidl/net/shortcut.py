@@ -1,5 +1,6 @@
 """The quick way for one plain array, which makes no dataset. On a small net, that would take longer than the net."""
 
+from inspect import unwrap
 from math import isfinite, isnan
 
 import numpy as np
@@ -11,6 +12,7 @@ from minidl.net.runner import has_nan
 
 _FLOAT32 = np.dtype(np.float32)
 _FEW_VALUES = 2**13  # up to which a sum of squares is the quickest check, and no BLAS starts threads for it
+_vdot = unwrap(np.vdot)  # without NumPy's dispatch to other kinds of array, which takes as long as the sum
 
 
 class Shortcut:
@@ -19,6 +21,7 @@ class Shortcut:
     def __init__(self, plan: Plan, top: str, parameters: Parameters) -> None:
         self._plan, self._top, self._parameters = plan, top, parameters
         self._tokens = plan.graph.tokens.get(top)
+        self._one_step = (1, -1, *plan.step.feeds()[top][1:])
         self._plain_version = -1  # of weights that were found to need no offset subtracted from the data
 
     def run(self, x: np.ndarray) -> Arrays | None:
@@ -30,12 +33,17 @@ class Shortcut:
                 return None
             self._plain_version = weights.version
         fed = x if x.dtype is _FLOAT32 and not self._tokens else self._converted(x)
-        if fed is None or not (isfinite(np.vdot(fed, fed)) if x.size <= _FEW_VALUES else np.isfinite(fed).all()):
+        if fed is None or not (isfinite(_vdot(fed, fed)) if x.size <= _FEW_VALUES else np.isfinite(fed).all()):
             return None
-        results = plan.run({self._top: fed}, rows, weights)
-        for y in results.values():
-            if isnan(np.vdot(y, y)) if y.size <= _FEW_VALUES else has_nan(y):
+        if rows > plan.block_rows:
+            results = plan.run({self._top: fed}, rows, weights)
+            return None if any(map(has_nan, results.values())) else results
+        most_rows = 1 if rows == 1 else plan.block_rows
+        results = plan.run_steps({self._top: fed.reshape(self._one_step)}, 1, rows, most_rows, weights)
+        for name, y in results.items():
+            if isnan(_vdot(y, y)) if y.size <= _FEW_VALUES else has_nan(y):
                 return None
+            results[name] = y[0]
         return results
 
     def _converted(self, x: np.ndarray) -> np.ndarray | None:

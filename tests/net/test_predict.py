@@ -309,3 +309,9 @@ def test_scores_that_overflow_alike_have_no_class():
     assert built.classify(x[:1]) == [1]
     with pytest.raises(md.DataError, match=r"Row 1 .* all infinite"):
         built.classify(x)
+
+
+def test_a_computed_token_that_is_out_of_range_is_named_as_the_cause():
+    built = net(md.Input(shape=(2,)), md.Rescale(scale=2), md.Embedding(name="table", n_token=5, output_dim=3))
+    with pytest.raises(md.DataError, match=r"row 1\b.*'table' was given a token .* 0 to 4"):
+        built.predict(np.array([[1, 2], [1, 3]]))
