@@ -77,8 +77,9 @@ class Heads:
             return {name: classes[head] for name, head in self._heads.items()}
         (found,) = classes.values()
         if top is None and len(self._heads) > 1 and isinstance(found, np.ndarray):
-            found = found.view(SharedClasses)
-            found.losses = tuple(self._heads)
+            shared = found.view(SharedClasses)
+            shared.losses = tuple(self._heads)
+            return shared
         return found
 
     def _label(self, loss: Loss) -> str | None:

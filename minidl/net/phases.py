@@ -44,7 +44,7 @@ class Phase:
         self._datasets: dict[str, Dataset] = {}  # by data layer
         self.channels_last = tops_with_channels_last(layers)
         patches = [getattr(source, "patch", None) for source in self._sources]
-        self.patch: Shape | None = next(filter(None, patches), first and first.patch)
+        self.patch: Shape | None = next(filter(None, patches), first.patch if first else None)
         for source in self._sources:
             if isinstance(source, BatchedData):
                 if first is None:

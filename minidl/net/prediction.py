@@ -181,7 +181,8 @@ class Predictor:
         chunks = Pass(plans, dataset, weights)
         is_plain = type(x) is np.ndarray and tile is None and draw is None and bool(plans.inputs(x))
         if is_plain and not (chunks.plan.labels or chunks.varies or chunks.sizes):
-            self._shortcuts.get_or_make((names, x.shape[1:]), lambda: Shortcut(chunks.plan, *inputs, self._parameters))
+            make = partial(Shortcut, chunks.plan, inputs[0], self._parameters)
+            self._shortcuts.get_or_make((names, x.shape[1:]), make)
         pieces = _results(chunks, weights, len(dataset) == 1, draw)
         return len(dataset), ((places, finish(found, places, tiling is not None)) for places, found in pieces)
 

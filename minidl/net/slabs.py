@@ -66,7 +66,8 @@ class Slabs:
 
 def _sums(whole: Step, slab: Step) -> dict[Blob, Blob]:
     """Each sum over positions in `whole`, with its part in `slab`."""
-    cut, of_whole, sums = set[Blob](), set[Blob](), {}  # blobs with positions; those that a slab would get wrong
+    # The blobs with positions, and those that a slab alone would get wrong.
+    cut, of_whole, sums = set[Blob](), set[Blob](), dict[Blob, Blob]()
     blobs = whole.blobs(), slab.blobs()
     for ours, theirs in zip(*blobs, strict=False):
         is_cut, reads_cut = ours.shape != theirs.shape, not cut.isdisjoint(ours.inputs)

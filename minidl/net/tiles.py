@@ -143,8 +143,10 @@ class Tiles:
             starts, blends = self._blends(shapes)
             for index, outputs in self._outputs(rows, shapes, starts):
                 for name, blend in blends.items():
-                    box, blended = blend.add(index, outputs[name]) or ((), None)
-                    for key, part in () if blended is None else finish(name, blended).items():
+                    if (complete := blend.add(index, outputs[name])) is None:
+                        continue
+                    box, blended = complete
+                    for key, part in finish(name, blended).items():
                         dropped = blended.ndim - part.ndim  # the axis of the scores, in classes
                         if key not in results:
                             results[key] = np.empty((rows.rows, *blend.shape[dropped:]), part.dtype)
