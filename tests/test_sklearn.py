@@ -119,3 +119,9 @@ def test_tokens_are_not_standardized():
 def test_a_whole_net_is_no_body():
     with pytest.raises(md.ConfigError, match="only the body"):
         tiny(layers=[md.InnerProduct(name="ip", output_dim=3), md.SoftmaxLoss(bottoms=["ip", "label"])]).fit(X, Y)
+
+
+def test_signals_that_tell_nothing_get_the_commoner_class():
+    x = np.random.default_rng(0).normal(size=(100, 1, 9))
+    model = Classifier(epochs=100, random_state=0).fit(x[:30], np.arange(30) < 3)
+    assert model.predict_proba(x[30:])[:, 1].mean() < 0.25

@@ -19,6 +19,7 @@ _KERNELS = np.array([[[2 if tap in high else -1 for tap in range(_TAPS)]] for hi
 _DILATIONS = 12  # at most
 _RAMP = 0.1  # half its width, in mean sizes of the response
 _WEIGHTS = 1, 0.3, 1  # of how often, how late and how far: in many sets it does not matter where a pattern lies
+_BIAS_LR = 1000  # only the bias can say which class is common, and the rate for so many weights would not move it
 _LEAST_DEVIATION = 4e-4  # keeps a feature that hardly varied in training from swamping the others in a new row
 
 
@@ -37,7 +38,7 @@ class MiniRocket(Architecture):
     def parts(self) -> list[Layer]:
         return [
             RocketFeatures(name="features", length=self.length, n_threshold=self.n_threshold),
-            InnerProduct(name="scores", output_dim=self.output_dim, weight_init=0.0),
+            InnerProduct(name="scores", output_dim=self.output_dim, weight_init=0.0, bias_lr=_BIAS_LR),
         ]
 
 

@@ -208,7 +208,7 @@ class Solver(Checked):
 
     def evaluate(self) -> Mapping[str, Any]:
         """The report of the test phase. The ranks split its rows, so all must call this."""
-        ranks, weights = self._ranks, self._trainer and self._trainer.weights()
+        ranks, weights = self._ranks, self._trainer.weights() if self._trainer else None
         report = self._core.evaluate(None, self.rank, ranks.count, ranks.all_gather_large, True, weights=weights)
         for metric in sorted(self._watched):
             if np.ndim(report[metric]):
