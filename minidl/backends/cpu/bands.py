@@ -25,8 +25,10 @@ class Band(NamedTuple):
     """The loop over the tiles along one axis of the blobs, whose step is the tiles of a band."""
 
     axis: int
-    points: int
     tiles: Loop
+
+    def per_tile(self, transformed: Blob) -> int:
+        return transformed.shape[self.axis] // self.tiles.size
 
 
 @dataclass(eq=False, kw_only=True)
@@ -60,7 +62,7 @@ def choose_bands(way: Winograd, convolution: Convolution, partition: Partition) 
         return ()
     bands = []
     for each, count in reversed(list(zip(way.filters, counts, strict=True))):
-        bands.append(Band(2 + each.axis, each.points, Loop(f"o{each.axis}", count, _even(count, max(1, tiles)))))
+        bands.append(Band(2 + each.axis, Loop(f"o{each.axis}", count, _even(count, max(1, tiles)))))
         tiles //= count
     return tuple(reversed(bands))
 
@@ -69,6 +71,11 @@ def _even(count: int, about: int) -> int:
     """A shorter last band is more code."""
     near = (step for step in range(about, about * 2 // 3, -1) if count % step == 0)
     return next(near, ceil_div(count, ceil_div(count, about)))
+
+
+def _one_band(x: Blob, bands: tuple[Band, ...]) -> Shape:
+    sizes = {band.axis: band.per_tile(x) * band.tiles.step for band in bands}
+    return tuple(sizes.get(axis, size) for axis, size in enumerate(x.shape))
 
 
 def banded(fused: Fused, products: Mapping[Blob, tuple[Band, ...]]) -> Fused:
@@ -83,7 +90,6 @@ def banded(fused: Fused, products: Mapping[Blob, tuple[Band, ...]]) -> Fused:
             maker[product],
             *[reader[product]] * product.has_rows,
         ]
-        sizes = {band.axis: band.points * band.tiles.step for band in bands}
         replaced |= dict.fromkeys(body)
         replaced[body[-1]] = BandKernel(
             [product],
@@ -91,7 +97,7 @@ def banded(fused: Fused, products: Mapping[Blob, tuple[Band, ...]]) -> Fused:
             body[-1].writes,
             body=body,
             bands=bands,
-            temporaries={x: tuple(sizes.get(axis, size) for axis, size in enumerate(x.shape)) for x in temporaries},
+            temporaries={x: _one_band(x, bands) for x in temporaries},
         )
     return Fused(
         [new for kernel in fused.kernels if (new := replaced.get(kernel, kernel))], fused.outputs, fused.updates

@@ -11,12 +11,12 @@ from minidl.backends.cpu.lanes import LaneChooser
 from minidl.backends.cpu.layout import MemoryFormat, c_order, channels_last
 from minidl.backends.cpu.partition import MOST_GROUPS, ROWS_FOR_A_WEIGHT, Partition
 from minidl.backends.cpu.primitives import Product, Total, Transform
-from minidl.backends.cpu.processor import Processor
+from minidl.backends.cpu.processor import PRIVATE_CACHE, Processor
 from minidl.graph import ROWS, Blob, Step, made_by, ops, primitives as p
 from minidl.graph.access import output_nests
 from minidl.graph.index import Index, Nest, Position, variables_in
 from minidl.graph.recomputing import RECOMPUTE
-from minidl.graph.shapes import ceil_div, row_size, size_of
+from minidl.graph.shapes import ceil_div, row_size
 
 _LONG_SUM = 48  # terms; in a shorter sum, fetching and storing the total takes as long as the arithmetic
 _TERMS_IN_A_GROUP = 256  # for a partial sum to cost little
@@ -168,7 +168,10 @@ class Lowering:
             return result
         # A partial sum for each group of rows can join the chain. That pays if it is smaller than those rows.
         group = self._partition.group(ceil_div(_TERMS_IN_A_GROUP, terms))
-        is_small = row_size(result.shape) <= sum(size_of(x.shape, group) for x in result.inputs)
+        size, row = row_size(result.shape), sum(row_size(x.shape) for x in result.inputs)
+        is_small = size <= group * row
+        if size > PRIVATE_CACHE:  # it is fetched again for as many rows as fit in the cache
+            is_small &= terms * max(1, 2 * PRIVATE_CACHE // row) >= 2 * _LONG_SUM // 3
         return self._total("sum", result, group) if terms * group >= _LONG_SUM and is_small else result
 
     def _total(self, mode: Literal["sum", "max"], partial: Blob, group: int, parts: int = 1) -> Blob:

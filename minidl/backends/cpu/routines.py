@@ -133,8 +133,9 @@ class Routine:
             for blocks in code.nest(loops, len(loops)):
                 code.parts, code.earlier = None, earlier.get() if self._total else ZERO
                 box = {band: blocks[band.tiles.variable] for band in kernel.bands}
-                corner = {band.axis: start * band.points for band, (start, _) in box.items()}
-                boxed = buffers | {blob: buffers[blob].holding(corner) for blob in kernel.temporaries}
+                boxed = dict(buffers)
+                for x in kernel.temporaries:
+                    boxed[x] = boxed[x].holding({band.axis: at * band.per_tile(x) for band, (at, _) in box.items()})
                 for each in kernel.body:
                     with code.scope():
                         self._writer(each, 1, box).write(Elements(code, each, boxed))

@@ -242,7 +242,7 @@ def _alone(kernel: Kernel, layouts: Layouts, partition: Partition) -> Job:
 def _cut(
     kernels: list[Kernel], readers: dict[Blob, set[Kernel]], layouts: Layouts, block: int
 ) -> Iterator[tuple[list[Kernel], int]]:
-    """Pieces of a chain whose products agree on a chunk, each with its least. Cuts are where the least data is in use."""
+    """Pieces of a chain whose products agree on a chunk, with the least chunk. Cuts go where little data is live."""
     position = {kernel: number for number, kernel in enumerate(kernels)}
     changes = [0] * (len(kernels) + 1)
     for number, kernel in enumerate(kernels):

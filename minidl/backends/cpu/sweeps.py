@@ -64,7 +64,7 @@ class Sweep:
         loops = {axis: Loop(str(axis), shape[axis] + trim.get(axis, 0), steps.get(axis, 1)) for axis in axes}
         for axis, (first, count) in box.items():
             loops[axis] = Loop(str(axis), count * steps[axis], steps[axis], first * steps[axis])
-        self._shape, self._overhanging = shape, {axis for axis in box if shape[axis] % steps[axis]}
+        self._shape, self._overhanging = shape, {axis for axis in box if (shape[axis] + self._trim[axis]) % steps[axis]}
         self._inner = [loop for axis, loop in loops.items() if axis in self._reduced]
         outer = [loop for axis, loop in loops.items() if axis not in self._reduced and loop.size != ROWS]
         self._split, self.parts = 0, 1
@@ -136,10 +136,8 @@ class Sweep:
             case p.AllReduce():
                 values = [inputs[0].load(site) for site in sites]
             case Transform() as transform:
-                for site, value in zip(
-                    map(self._trimmed, sites), transform_tile(inputs, x.shape, transform, sites), strict=True
-                ):
-                    with elements.if_inside(site) as unguarded:
+                for site, value in transform_tile(inputs, x.shape, transform, sites):
+                    with elements.if_inside(self._trimmed(site)) as unguarded:
                         yield unguarded, value
                 return
         yield from zip(sites, values, strict=True)

@@ -1,8 +1,12 @@
 """Winograd's transforms, for one tile of vectors."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
 
 from minidl.backends.cpu.buffers import Buffer, Site, inside
 from minidl.backends.cpu.code import Accumulator, Code, Vector
@@ -16,46 +20,72 @@ from minidl.graph.index import replaced
 _LOST_IN_ONE, _LOST_IN_ALL = 2**-20, 2**-8
 
 
-def transform_tile(inputs: list[Buffer], shape: Shape, transform: Transform, sites: list[Site]) -> Iterator[Vector]:
-    """The values at `sites`, which are a tile in C order. `shape` is that of the first input."""
-    code, corner, (*first, last) = inputs[0].code, sites[0], transform.axes
-    loaded: list[Vector] = []
-
-    def lines(axes: Sequence[Along], site: Site) -> list[Vector]:
-        """The tile's values after the transforms along `axes`, at one place along the later axes."""
-        if not axes:
-            loaded.append(inputs[0].load_or(site, 0))
-            return loaded[-1:]
-        columns = [lines(axes[:-1], each) for each in _columns(code, axes[-1], shape, site)]
-        return [value for line in zip(*columns, strict=True) for value in transformed(axes[-1], line)]
-
-    def transformed(along: Along, line: Sequence[Vector]) -> list[Vector]:
-        length = len({site.position[along.axis] for site in sites})
-        return [_weighted_sum(code, row, line) for row in along.matrix[:length]]
-
-    columns = [lines(first, site) for site in _columns(code, last, shape, corner)]
-    scale = reduce(Vector.__add__, (each.apply("fabs") for each in loaded)) if transform.direct else code.number(0)
-    for number, line in enumerate(zip(*columns, strict=True)):
-        values = transformed(last, line)
-        if transform.direct:
-            totals = [Accumulator(code, value) for value in values]
-            with code.when(_is_inaccurate(code, values, scale, corner.width)):
-                _convolve(inputs[1], inputs[2], transform.direct, sites[number * len(values) :][: len(values)], totals)
-            values = [total.get() for total in totals]
-        yield from values
+def transform_tile(
+    inputs: list[Buffer], shape: Shape, transform: Transform, sites: list[Site]
+) -> Iterator[tuple[Site, Vector]]:
+    """The values at `sites`, which are a tile. `shape` is that of the first input."""
+    code, corner = inputs[0].code, sites[0]
+    at = {
+        tuple((site.position[a.axis] - corner.position[a.axis]).constant for a in transform.axes): site
+        for site in sites
+    }
+    lengths = [1 + last for last in max(at)]
+    for *first, last in itertools.product(*map(_phases, transform.axes, lengths)):
+        loaded: list[Vector] = []
+        columns = [_lines(inputs[0], shape, first, site, loaded) for site in _columns(code, last, shape, corner)]
+        scale = reduce(Vector.__add__, (each.apply("fabs") for each in loaded)) if transform.direct else None
+        for place, line in zip(
+            itertools.product(*(each.rows for each in first)), zip(*columns, strict=True), strict=True
+        ):
+            here, values = [at[(*place, row)] for row in last.rows], last.applied(line)
+            if transform.direct and scale:
+                totals = [Accumulator(code, value) for value in values]
+                with code.when(_is_inaccurate(code, values, scale, corner.width)):
+                    _convolve(inputs[1], inputs[2], transform.direct, here, totals)
+                values = [total.get() for total in totals]
+            yield from zip(here, values, strict=True)
 
 
-def _columns(code: Code, along: Along, shape: Shape, corner: Site) -> Iterator[Site]:
+class _Phase(NamedTuple):
+    """Some rows of a matrix, and the columns that they alone read. One phase at a time fits in the registers."""
+
+    along: Along
+    rows: list[int]
+    columns: list[int]
+
+    def applied(self, line: Sequence[Vector]) -> list[Vector]:
+        matrix = ([self.along.matrix[row][column] for column in self.columns] for row in self.rows)
+        return [_weighted_sum(line[0].code, factors, line) for factors in matrix]
+
+
+def _phases(along: Along, length: int) -> Iterator[_Phase]:
+    used = np.array(along.matrix[:length]) != 0
+    linked = np.linalg.matrix_power(used @ used.T, length)
+    for rows in np.unique(linked, axis=0):
+        yield _Phase(along, np.flatnonzero(rows).tolist(), np.flatnonzero(used[rows].any(0)).tolist())
+
+
+def _lines(x: Buffer, shape: Shape, phases: Sequence[_Phase], site: Site, loaded: list[Vector]) -> list[Vector]:
+    """A tile after the transforms along some axes, at one place along the later ones. Notes what it has `loaded`."""
+    if not phases:
+        loaded.append(x.load_or(site, 0))
+        return loaded[-1:]
+    columns = [_lines(x, shape, phases[:-1], each, loaded) for each in _columns(x.code, phases[-1], shape, site)]
+    return [value for line in zip(*columns, strict=True) for value in phases[-1].applied(line)]
+
+
+def _columns(code: Code, phase: _Phase, shape: Shape, corner: Site) -> Iterator[Site]:
     """What the tile at `corner` reads along one axis."""
+    along = phase.along
     tile, _ = code.divide(corner.position[along.axis], len(along.matrix))
     reach, size = (along.size + along.trim - 1) // len(along.matrix) * along.step, shape[along.axis]
-    for first in range(-along.pad, len(along.matrix[0]) - along.pad):
+    for first in (column - along.pad for column in phase.columns):
         index = tile * along.step + first
         guards = [] if 0 <= first < size and 0 <= first + reach < size else [(index, size)]
         yield corner.at(replaced(corner.position, along.axis, index), *guards)
 
 
-def _weighted_sum(code: Code, factors: tuple[float, ...], values: Sequence[Vector]) -> Vector:
+def _weighted_sum(code: Code, factors: Sequence[float], values: Sequence[Vector]) -> Vector:
     """Winograd's points come in pairs ±p. Grouped like this, the rows of a matrix share half of their work."""
     terms = [(column, factor, values[column]) for column, factor in enumerate(factors) if factor]
     halves: tuple[list[tuple[float, Vector]], ...] = [], []
@@ -89,6 +119,8 @@ def _is_inaccurate(code: Code, outputs: list[Vector], scale: Vector, width: int)
 
 def _convolve(x: Buffer, weight: Buffer, window: Window, sites: list[Site], totals: list[Accumulator]) -> None:
     code, (row, filters, *_) = x.code, sites[0].position
+    groups = x.layout.shape[1] // (channels := weight.layout.shape[1])
+    first_channels = code.by_lane(filters).operate("udiv", weight.layout.shape[0] // groups) * channels
     for total in totals:
         total.set(0)
     with ExitStack() as loops:
@@ -100,9 +132,11 @@ def _convolve(x: Buffer, weight: Buffer, window: Window, sites: list[Site], tota
             for each in taps
         ]
         sums = [Accumulator(code, total.get()) for total in totals]
-        with code.loop(x.layout.shape[1]) as channel:
+        with code.loop(channels) as channel:
             factor = weight.load(sites[0].at((filters, channel, *tap)))
             for position, total in zip(nearest, sums, strict=True):
-                total.set(x.load(Site((row, channel, *position))).multiply_add(factor, total.get()))
+                site = sites[0].at((row, channel, *position))
+                value = x.load(site) if groups == 1 else x.load_along(site, 1, first_channels)
+                total.set(value.multiply_add(factor, total.get()))
         for (position, guards), total, more in zip(taps, totals, sums, strict=True):
             total.set(code.select(inside(code, Site(position, guards=guards)), more.get(), total.get()))

@@ -29,6 +29,27 @@ def test_the_error_stays_within_1e_5_of_the_scale(size, taps):
     check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("in_bands", [False, True])
+@pytest.mark.parametrize(
+    ("size", "taps", "stride", "pad", "groups"),
+    [
+        ((90,), 5, 2, 2, 1),
+        ((131,), 21, 2, 7, 1),
+        ((200,), 9, 3, 4, 2),
+        ((31, 24), 5, 2, 1, 1),
+        ((24, 24), 4, 2, 1, 1),
+        ((23, 30), 7, (2, 1), 3, 1),
+        ((16, 15), 3, 1, 1, 3),
+    ],
+)
+def test_strides_and_groups(size, taps, stride, pad, groups, in_bands, request):
+    if in_bands:
+        request.getfixturevalue("small_bands")
+    y = convolved(feed("x", 60, *size), "w", 72, taps, groups, stride=stride, pad=pad)
+    assert way_of(y)
+    check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1, tolerance=1e-5)
+
+
 def test_an_axis_of_one_position():
     y = convolved(feed("x", 128, 1, 30), "w", 128, (3, 1), pad=(4, 0))
     assert way_of(y).filters[0].axis == 0
@@ -54,7 +75,7 @@ def test_bands_of_rows_that_differ_in_size():
             md.MemoryData(data=(rows, np.arange(3) % 2), batch_size=3),
             md.Channels(axis=1),
             md.Convolution(n_filter=32, kernel=(3, 3), pad=1, neuron="tanh"),
-            md.Convolution(n_filter=32, kernel=(3, 3), pad=1),
+            md.Convolution(n_filter=64, kernel=(5, 5), stride=2, pad=1),
             md.GlobalPooling(),
             md.InnerProduct(name="scores", output_dim=2),
             md.SoftmaxLoss(bottoms=["scores", "label"]),
@@ -75,17 +96,20 @@ def test_the_transforms_of_a_large_volume_never_exist_whole():
 
 
 @pytest.mark.parametrize("outlier", [1.0, 1e8, np.nan])
+@pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.usefixtures("small_bands")
-def test_a_nested_tile_sees_nothing_beyond_each_window(outlier):
+def test_a_nested_tile_sees_nothing_beyond_each_window(outlier, groups):
     random = np.random.default_rng(0)
-    x, weight = random.normal(size=(32, 27, 30)), np.float32(random.normal(size=(40, 32, 3, 3)) / 17)
+    x, weight = random.normal(size=(32 * groups, 27, 30)), np.float32(random.normal(size=(40 * groups, 32, 3, 3)) / 17)
     x[:, 5:10, 3:14] = x[:, 18:, 21:26] = 0
     x[5, 13, 2::11] = outlier
-    y = ops.convolve(feed("x", *x.shape), ops.constant(weight), window(x.shape[1:], 3, pad=1))
+    y = ops.convolve(feed("x", *x.shape), ops.constant(weight), window(x.shape[1:], 3, pad=1), groups)
     assert len(winograd.choose(y, processor.host(), 1, training=False).filters) == 2
     found = md.CPU().compile(Step({"y": y}), 1).run({"x": x[None, None]}, 1, 1)["y"][0, 0]
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(np.float32(x), [(0, 0), (1, 1), (1, 1)]), (3, 3), (1, 2))
-    expected, reach = np.einsum("chwij,fcij->fhw", np.float64(windows), weight), abs(windows).max(axis=(0, 3, 4))
+    pairs = zip(np.split(np.float64(windows), groups), np.split(weight, groups), strict=True)
+    expected = np.concatenate([np.einsum("chwij,fcij->fhw", *pair) for pair in pairs])
+    reach = abs(windows).max(axis=(0, 3, 4))
     np.testing.assert_allclose(found[:, reach < 9], expected[:, reach < 9], rtol=0, atol=2e-4)
     assert (reach == 0).sum() >= 40
     assert not found[:, reach == 0].any()
