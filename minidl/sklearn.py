@@ -9,8 +9,8 @@ import numpy as np
 
 from minidl.backends import Backend
 from minidl.choices import Task, choose
-from minidl.data.encoding import encode
-from minidl.data.features import choose_inputs
+from minidl.data.tables.encoding import encode
+from minidl.data.tables.features import choose_inputs
 from minidl.errors import import_extra
 from minidl.layers import Layer, MemoryData
 from minidl.net import Net, core_of

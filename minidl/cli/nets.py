@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from minidl import layers
-from minidl.data.kinds import kind_of
 from minidl.data.labels import squeezed
+from minidl.data.storage.kinds import kind_of
 from minidl.errors import ConfigError
 from minidl.files.feeding import data_layer, packed_for
 from minidl.files.output import HDF5_SUFFIXES

@@ -11,8 +11,8 @@ import numpy as np
 from minidl import datasets, layers
 from minidl.arguments import as_path, number
 from minidl.cli.nets import Rows, is_caffe, open_model, with_scores
-from minidl.data import kinds
-from minidl.data.encoding import read_words
+from minidl.data.storage import kinds
+from minidl.data.tables.encoding import read_words
 from minidl.errors import ConfigError, DataError
 from minidl.files.folders import is_folder
 from minidl.files.table import kept_datasets

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from minidl.data import ragged
-from minidl.data.column import gather
 from minidl.data.dataset import Dataset
-from minidl.data.digests import Digests
-from minidl.data.foreground import Foreground
+from minidl.data.extras.digests import Digests
+from minidl.data.extras.foreground import Foreground
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import Sampler
+from minidl.data.storage.column import gather
 from minidl.data.windows import Window
 from minidl.errors import DataError
 from minidl.graph.shapes import row_size

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from minidl.data import ragged, selection
-from minidl.data.column import READ_VALUES, Column
-from minidl.data.netcdf import is_numeral
-from minidl.data.parts import TEXT, rows_within
 from minidl.data.ragged import RAGGED, Arrays
+from minidl.data.storage.column import READ_VALUES, Column
+from minidl.data.storage.netcdf import is_numeral
+from minidl.data.storage.parts import TEXT, rows_within
 from minidl.errors import DataError
 from minidl.text import brief
 

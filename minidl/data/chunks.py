@@ -9,9 +9,9 @@ import numpy as np
 
 from minidl.data import ragged, selection
 from minidl.data.checks import Bad
-from minidl.data.column import Column
 from minidl.data.pipeline import Pipeline
 from minidl.data.ragged import Arrays
+from minidl.data.storage.column import Column
 from minidl.errors import DataError
 from minidl.graph.shapes import Shape, capacities
 

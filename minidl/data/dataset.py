@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import checks, precision, ragged, selection
+from minidl.data import checks, ragged, selection
 from minidl.data.chunks import Chunk, in_chunks
-from minidl.data.column import Column
-from minidl.data.foreground import Foreground
+from minidl.data.extras import precision
+from minidl.data.extras.foreground import Foreground
+from minidl.data.extras.patches import Patches
 from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, as_tokens, count_values, first_true
-from minidl.data.parts import TEXT
-from minidl.data.patches import Patches
 from minidl.data.pipeline import Pipeline
 from minidl.data.reading import Reading, column_names, is_format_1
+from minidl.data.storage.column import Column
+from minidl.data.storage.parts import TEXT
 from minidl.data.transform import CheckedTransform, Transform
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.graph.shapes import ceil_div, row_size

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data.parts import TEXT
+from minidl.data.storage.parts import TEXT
 from minidl.errors import ConfigError, DataError
 from minidl.graph.shapes import describe
 from minidl.text import brief

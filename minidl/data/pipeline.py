@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import checks, precision, ragged, selection
+from minidl.data import checks, ragged, selection
 from minidl.data.checks import Bad
-from minidl.data.column import READ_VALUES, Column
-from minidl.data.foreground import Foreground
+from minidl.data.extras import precision
+from minidl.data.extras.foreground import Foreground
+from minidl.data.extras.patches import Patches
 from minidl.data.labels import Labels, Where, as_tokens
-from minidl.data.parts import TEXT
-from minidl.data.patches import Patches
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import WINDOW_ROWS, WINDOW_VALUES
+from minidl.data.storage.column import READ_VALUES, Column
+from minidl.data.storage.parts import TEXT
 from minidl.data.transform import CheckedTransform
 from minidl.graph.shapes import Shape, capacities, ceil_div, row_size
 from minidl.graph.sizes import Condition, Size, sizes_in

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minidl.data.parts import Names
+from minidl.data.tables.names import Names
 
 
 @dataclass(frozen=True)

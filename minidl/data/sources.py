@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import packed
-from minidl.data.arrays import as_part, refuse_generator
-from minidl.data.column import Column, Conversion
 from minidl.data.dataset import Dataset
-from minidl.data.files import files_and_lists, find_files, source_name
-from minidl.data.hdf5 import open_parts
-from minidl.data.parts import Part
 from minidl.data.reading import Reading, column_names, is_format_1, size_names
+from minidl.data.storage import packed
+from minidl.data.storage.arrays import as_part, refuse_generator
+from minidl.data.storage.column import Column, Conversion
+from minidl.data.storage.files import files_and_lists, find_files, source_name
+from minidl.data.storage.hdf5 import open_parts
+from minidl.data.storage.parts import Part
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.text import shown
 

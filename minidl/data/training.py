@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import checks, precision, ragged, selection
+from minidl.data import checks, ragged, selection
 from minidl.data.batches import Batches
-from minidl.data.column import READ_VALUES
 from minidl.data.dataset import Dataset
-from minidl.data.digests import Digests
-from minidl.data.parts import TEXT
+from minidl.data.extras import precision
+from minidl.data.extras.digests import Digests
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import STRATA, WINDOW_ROWS, Sampler
+from minidl.data.storage.column import READ_VALUES
+from minidl.data.storage.parts import TEXT
 from minidl.data.stream import Peers, Stream
 from minidl.errors import DataError
 from minidl.graph.shapes import Shape, row_size

@@ -8,8 +8,8 @@ import numpy as np
 
 from minidl.data import ragged
 from minidl.data.checks import missing
-from minidl.data.parts import TEXT, ListPart, cast
 from minidl.data.ragged import RAGGED, Arrays
+from minidl.data.storage.parts import TEXT, ListPart, cast
 from minidl.errors import ConfigError, DataError
 from minidl.graph.hashing import key_of
 from minidl.graph.shapes import ROWS, Shape, describe

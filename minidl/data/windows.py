@@ -10,7 +10,7 @@ import numpy as np
 
 from minidl.data import selection
 from minidl.data.dataset import Dataset
-from minidl.data.digests import Digests
+from minidl.data.extras.digests import Digests
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import Sampler
 from minidl.data.threads import Task

@@ -14,9 +14,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from minidl.data.column import READ_VALUES, Column
-from minidl.data.parts import rows_within
 from minidl.data.selection import pieces
+from minidl.data.storage.column import READ_VALUES, Column
+from minidl.data.storage.parts import rows_within
 from minidl.errors import DataError
 from minidl.text import brief, shown
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from minidl.arguments import listed
 from minidl.data import ragged
-from minidl.data.cells import folded, is_number, tidy
-from minidl.data.encoding import Input
-from minidl.data.features import ID_NAME
+from minidl.data.tables.cells import folded, is_number, tidy
+from minidl.data.tables.encoding import Input
+from minidl.data.tables.features import ID_NAME
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.files.table import LABEL_NAMES, Inputs, Options, Table
 from minidl.text import brief

@@ -6,9 +6,9 @@ from typing import IO
 import numpy as np
 
 from minidl.data import ragged
-from minidl.data.cells import is_missing
 from minidl.data.checks import missing
 from minidl.data.labels import MOST_VALUES
+from minidl.data.tables.cells import is_missing
 from minidl.errors import DataError
 from minidl.files.arrays import Array
 from minidl.files.columns import Roles, choose_columns

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data.cells import MISSING, Numbers, shown_mark
-from minidl.data.encoding import Input
+from minidl.data.tables.cells import MISSING, Numbers, shown_mark
+from minidl.data.tables.encoding import Input
 from minidl.errors import ConfigError, DataError
 from minidl.files import table, tagged
 from minidl.files.arrays import reading

@@ -11,12 +11,13 @@ from typing import Any
 import h5py
 
 from minidl.arguments import as_path
-from minidl.data import kinds, ragged
-from minidl.data.files import find_files, source_name
-from minidl.data.hdf5_rows import holds_rows
-from minidl.data.opening import opened
-from minidl.data.packed import parsed
+from minidl.data import ragged
 from minidl.data.reading import size_names
+from minidl.data.storage import kinds
+from minidl.data.storage.files import find_files, source_name
+from minidl.data.storage.hdf5_rows import holds_rows
+from minidl.data.storage.opening import opened
+from minidl.data.storage.packed import parsed
 from minidl.errors import ConfigError, DataError, MinidlError, did_you_mean
 from minidl.files import frames
 from minidl.files.folders import is_folder, pack_for

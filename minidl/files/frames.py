@@ -11,8 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data.cells import Numbers, tidy
-from minidl.data.hdf5 import DatasetPart
+from minidl.data.storage.hdf5 import DatasetPart
+from minidl.data.tables.cells import Numbers, tidy
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.files import table
 from minidl.files.table import Block, Table

@@ -7,8 +7,8 @@ from typing import IO
 
 import numpy as np
 
-from minidl.data.cells import is_missing, is_number, tidy
-from minidl.data.encoding import Cells, Input, encoded, read_numbers, word_key
+from minidl.data.tables.cells import is_missing, is_number, tidy
+from minidl.data.tables.encoding import Cells, Input, encoded, read_numbers, word_key
 from minidl.errors import DataError
 from minidl.files.arrays import Array
 from minidl.files.columns import Roles

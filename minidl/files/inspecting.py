@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from minidl.arguments import PathLike, as_path, checked
-from minidl.data import from_hdf5, kinds, ragged
+from minidl.data import from_hdf5, ragged
 from minidl.data.checks import missing
-from minidl.data.column import READ_VALUES, Column
-from minidl.data.files import find_files
+from minidl.data.extras.moments import Moments
 from minidl.data.labels import count_values
-from minidl.data.moments import Moments
-from minidl.data.opening import opened
-from minidl.data.parts import TEXT
+from minidl.data.storage import kinds
+from minidl.data.storage.column import READ_VALUES, Column
+from minidl.data.storage.files import find_files
+from minidl.data.storage.opening import opened
+from minidl.data.storage.parts import TEXT
 from minidl.errors import DataError, SnapshotError
 from minidl.files import frames
 from minidl.files.arrays import column_blocks

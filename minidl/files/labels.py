@@ -10,9 +10,9 @@ from typing import IO
 
 import numpy as np
 
-from minidl.data.cells import folded, is_missing, is_number, tidy
-from minidl.data.encoding import bare_number
 from minidl.data.labels import MOST_VALUES
+from minidl.data.tables.cells import folded, is_missing, is_number, tidy
+from minidl.data.tables.encoding import bare_number
 from minidl.errors import DataError
 from minidl.files.columns import Roles
 from minidl.files.spill import Spill

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from minidl.arguments import listed
-from minidl.data.cells import folded, is_missing, is_number, tidy
+from minidl.data.tables.cells import folded, is_missing, is_number, tidy
 from minidl.errors import DataError
 from minidl.files.table import LABEL_NAMES, Options
 

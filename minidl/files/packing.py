@@ -16,9 +16,10 @@ import numpy as np
 
 from minidl.arguments import PathLike, as_path, checked, listed
 from minidl.atomic import refuse_input, replacing
-from minidl.data import from_hdf5, kinds, packed, ragged
+from minidl.data import from_hdf5, ragged
 from minidl.data.checks import missing
-from minidl.data.opening import opened as opened_hdf5
+from minidl.data.storage import kinds, packed
+from minidl.data.storage.opening import opened as opened_hdf5
 from minidl.errors import CallError, ConfigError, DataError, did_you_mean
 from minidl.files import frames
 from minidl.files.arrays import Array, arrays_in, column_blocks, opened

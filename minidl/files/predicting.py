@@ -13,12 +13,13 @@ import numpy as np
 
 from minidl.arguments import PathLike, as_path, checked, listed
 from minidl.atomic import replacing
-from minidl.data import from_hdf5, packed, ragged, selection
+from minidl.data import from_hdf5, ragged, selection
 from minidl.data.checks import missing
-from minidl.data.column import Column
-from minidl.data.files import find_files
-from minidl.data.opening import opened
 from minidl.data.sources import is_source
+from minidl.data.storage import packed
+from minidl.data.storage.column import Column
+from minidl.data.storage.files import find_files
+from minidl.data.storage.opening import opened
 from minidl.errors import ConfigError, DataError
 from minidl.files.feeding import data_layer, needs_packing, packed_for
 from minidl.files.folders import is_folder, write_masks

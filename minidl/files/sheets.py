@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import kinds
-from minidl.data.cells import Numbers, tidy
+from minidl.data.storage import kinds
+from minidl.data.tables.cells import Numbers, tidy
 from minidl.errors import ConfigError, DataError, did_you_mean, import_extra
 from minidl.files import table
 from minidl.files.delimited import HEAD_LINES, read_text

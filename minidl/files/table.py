@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from minidl.arguments import Checked
-from minidl.data.cells import Numbers, folded, is_missing, is_number, tidy
+from minidl.data.tables.cells import Numbers, folded, is_missing, is_number, tidy
 from minidl.errors import ConfigError, DataError, did_you_mean
 from minidl.text import brief
 

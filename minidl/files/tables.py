@@ -8,9 +8,9 @@ from typing import Any
 
 import h5py
 
-from minidl.data import kinds
-from minidl.data.encoding import Input
-from minidl.data.opening import opened, reading
+from minidl.data.storage import kinds
+from minidl.data.storage.opening import opened, reading
+from minidl.data.tables.encoding import Input
 from minidl.errors import DataError
 from minidl.files import frames, sheets
 from minidl.files.delimited import read_text

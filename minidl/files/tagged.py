@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from minidl.data.cells import Numbers, is_number, tidy
+from minidl.data.tables.cells import Numbers, is_number, tidy
 from minidl.errors import DataError
 from minidl.files import table
 from minidl.files.layout import joined

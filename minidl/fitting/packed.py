@@ -13,10 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from minidl.arguments import PathLike, as_path, listed
-from minidl.data import kinds, ragged
-from minidl.data.column import Column
-from minidl.data.files import find_files
-from minidl.data.opening import opened
+from minidl.data import ragged
+from minidl.data.storage import kinds
+from minidl.data.storage.column import Column
+from minidl.data.storage.files import find_files
+from minidl.data.storage.opening import opened
 from minidl.errors import ConfigError, DataError
 from minidl.files import arrays, frames
 from minidl.files.feeding import is_packable, needs_packing

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.data import from_hdf5, ragged, splitting
-from minidl.data.column import Column
-from minidl.data.encoding import read_words
+from minidl.data import from_hdf5, ragged
+from minidl.data.storage.column import Column
+from minidl.data.tables import splitting
+from minidl.data.tables.encoding import read_words
 from minidl.errors import ConfigError, DataError
 from minidl.files.arrays import column_blocks
 from minidl.text import brief

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from minidl.arguments import listed
-from minidl.data import features
-from minidl.data.cells import folded, tidy
-from minidl.data.encoding import Cells, bare_number, read_words
-from minidl.data.features import FEW, titles
+from minidl.data.tables import features
+from minidl.data.tables.cells import folded, tidy
+from minidl.data.tables.encoding import Cells, bare_number, read_words
+from minidl.data.tables.features import FEW, titles
 from minidl.errors import ConfigError, DataError
 from minidl.files.columns import Roles, UnknownLabel, choose_columns, in_time_order, stem
 from minidl.files.inputs import UNSEEN, class_key, frame_of, has_label, rows_of

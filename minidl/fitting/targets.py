@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from minidl.data import ragged
-from minidl.data.column import Column
-from minidl.data.features import FEW
+from minidl.data.storage.column import Column
+from minidl.data.tables.features import FEW
 from minidl.errors import ConfigError, DataError
 from minidl.files.arrays import column_blocks
 from minidl.text import brief

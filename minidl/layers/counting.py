@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data.moments import Moments
+from minidl.data.extras.moments import Moments
 
 MOST_DENSE_CLASSES = 4096
 SLAB_VALUES = 2**21

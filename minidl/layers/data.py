@@ -10,9 +10,9 @@ import numpy as np
 
 from minidl.arguments import is_whole
 from minidl.data import Dataset, Reading, Transform, from_arrays, from_hdf5
-from minidl.data.arrays import refuse_generator
-from minidl.data.patches import Patches
+from minidl.data.extras.patches import Patches
 from minidl.data.sources import is_source
+from minidl.data.storage.arrays import refuse_generator
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers.base import Layer, Phase
 from minidl.layers.fields import Count, Fraction

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from minidl.arguments import listed, require
-from minidl.data import kinds, ragged
+from minidl.data import ragged
+from minidl.data.storage import kinds
 from minidl.errors import ConfigError, import_extra
 from minidl.graph import Step
 from minidl.graph.shapes import Shape, capacities

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from minidl.backends import Reference
-from minidl.data import Dataset, precision, ragged, selection
-from minidl.data.moments import Moments
+from minidl.data import Dataset, ragged, selection
+from minidl.data.extras import precision
+from minidl.data.extras.moments import Moments
 from minidl.errors import ConfigError, ShapeError
 from minidl.graph import Shape, Step
 from minidl.graph.primitives import multiply_adds

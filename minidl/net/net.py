@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl.arguments import Checked, PathLike, as_path, checked, one_of, whole
 from minidl.backends import Backend, choose
-from minidl.data import kinds
+from minidl.data.storage import kinds
 from minidl.errors import ConfigError, MinidlError, SnapshotError
 from minidl.interop.imported.layer import ImportedModel
 from minidl.layers import Layer, Neuron

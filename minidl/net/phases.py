@@ -9,7 +9,7 @@ from typing import Any
 
 from minidl.arguments import require
 from minidl.data import Dataset, Labels, Reading, ragged, selection
-from minidl.data.patches import cut_axes, patched
+from minidl.data.extras.patches import cut_axes, patched
 from minidl.data.reading import column_names, is_format_1, size_names
 from minidl.errors import ConfigError, ShapeError, WiringError, did_you_mean
 from minidl.graph import ROWS, Blob, Shape, Step

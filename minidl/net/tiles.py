@@ -11,9 +11,9 @@ import numpy as np
 
 from minidl.arguments import is_number, is_whole, require
 from minidl.data import Chunk, Dataset, ragged
-from minidl.data.parts import TEXT
-from minidl.data.patches import cut_axes
+from minidl.data.extras.patches import cut_axes
 from minidl.data.ragged import Arrays, Shapes
+from minidl.data.storage.parts import TEXT
 from minidl.errors import DataError, ShapeError, TooShort
 from minidl.graph import ROWS, Shape
 from minidl.graph.shapes import capacities, describe

@@ -16,7 +16,7 @@ import numpy as np
 
 from minidl.arguments import PathLike
 from minidl.atomic import refuse_input, replacing
-from minidl.data import kinds
+from minidl.data.storage import kinds
 from minidl.errors import SnapshotError
 from minidl.snapshots import format_1
 from minidl.text import printable, shortened

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.arguments import PathLike, as_path, require
-from minidl.data import Reading, kinds
+from minidl.data import Reading
+from minidl.data.storage import kinds
 from minidl.errors import SnapshotError, import_extra
 from minidl.snapshots import file, model
 from minidl.snapshots.description import rebuild

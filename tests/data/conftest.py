@@ -1,6 +1,7 @@
 import pytest
 
-from minidl.data import column, sampler
+from minidl.data import sampler
+from minidl.data.storage import column
 
 
 @pytest.fixture

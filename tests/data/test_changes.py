@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.data.column import Column
+from minidl.data.storage.column import Column
 from tests.data.nets import classifier, rows, saved, source, trained, weights
 
 X, Y = rows(3000)
@@ -119,7 +119,7 @@ def test_a_row_that_the_transform_fills_in_is_no_bad_row(tmp_path):
 
 @pytest.mark.parametrize("storage", ["plain", "map"])
 def test_huge_files_are_digested_as_read_and_not_again_while_unchanged(tmp_path, small_memory, monkeypatch, storage):
-    monkeypatch.setattr("minidl.data.digests.WHOLE_BYTES", 0)
+    monkeypatch.setattr("minidl.data.extras.digests.WHOLE_BYTES", 0)
     x, y = rows(40_000)
     data, read, take = stored(tmp_path, storage, x, y), [], Column.take
 

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import minidl as md
-from minidl.data import splitting
-from minidl.data.encoding import encode
-from minidl.data.features import choose_inputs
+from minidl.data.tables import splitting
+from minidl.data.tables.encoding import encode
+from minidl.data.tables.features import choose_inputs
 
 N = 60
 RNG = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from minidl import DataError
-from minidl.data import files
+from minidl.data.storage import files
 from tests.data.helpers import numbered, on_disk, whole, write
 
 FIRST, SECOND = "shard one.h5", "données/été #2.hdf5"

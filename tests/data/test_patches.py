@@ -15,10 +15,10 @@ from tests.data.helpers import batches, differences
 def small_slabs(monkeypatch):
     """Small rows go the way of huge ones, and small chunks are read without HDF5."""
     for name, value in {"LARGE_ROW": 100, "SLAB_VALUES": 64, "BAND_VALUES": 500}.items():
-        monkeypatch.setattr(f"minidl.data.column.{name}", value)
-    monkeypatch.setattr("minidl.data.column.Column.keep", lambda *_: None)
-    monkeypatch.setattr("minidl.data.layouts.LEAST_CHUNK_BYTES", 0)
-    monkeypatch.setattr("minidl.data.layouts.PAGE_BYTES", 40)
+        monkeypatch.setattr(f"minidl.data.storage.column.{name}", value)
+    monkeypatch.setattr("minidl.data.storage.column.Column.keep", lambda *_: None)
+    monkeypatch.setattr("minidl.data.storage.layouts.LEAST_CHUNK_BYTES", 0)
+    monkeypatch.setattr("minidl.data.storage.layouts.PAGE_BYTES", 40)
 
 
 def scans(shapes, channels=2):
@@ -133,7 +133,7 @@ def test_the_share_foreground_is_centred_on_a_label(small_slabs, kind):
 
 
 def test_a_large_foreground_is_sampled_evenly(small_slabs, monkeypatch):
-    monkeypatch.setattr("minidl.data.column.SLAB_VALUES", 10_000)
+    monkeypatch.setattr("minidl.data.storage.column.SLAB_VALUES", 10_000)
     mask = np.ones((1, 512, 512), np.uint8)
     kept = cut(mask, mask, patch=(2, 2), foreground=1).foreground().of(0)
     assert len(np.unique(kept)) == len(kept) == 4096

@@ -283,7 +283,7 @@ def test_evaluate_takes_one_entry_for_a_single_top_too():
 @pytest.mark.parametrize("form", ["map", "tall chunks", "variable-length", "group"])
 def test_files_that_are_read_in_windows(form, tmp_path, monkeypatch):
     monkeypatch.setattr("minidl.data.sampler.WINDOW_ROWS", 100)
-    monkeypatch.setattr("minidl.data.column.Column.keep", lambda *_: None)
+    monkeypatch.setattr("minidl.data.storage.column.Column.keep", lambda *_: None)
     rows = [row + 100 * copy for copy in range(12) for row in ROWS]
     full, n = padded(rows)
     np.save(tmp_path / "a.npy", full)

@@ -255,8 +255,8 @@ def test_a_thread_that_cannot_start_is_minidls_own_error(monkeypatch):
 
 @pytest.mark.parametrize("transform", [None, add_noise])
 def test_many_threads_give_the_same_batches_up_to_a_bad_row(tmp_path, small_memory, monkeypatch, transform):
-    monkeypatch.setattr("minidl.data.layouts.LEAST_CHUNK_BYTES", 0)
-    monkeypatch.setattr("minidl.data.column.TASK_VALUES", 100)
+    monkeypatch.setattr("minidl.data.storage.layouts.LEAST_CHUNK_BYTES", 0)
+    monkeypatch.setattr("minidl.data.storage.column.TASK_VALUES", 100)
     data, label = numbered(6000)
     options = {"batch_size": 50, "transform": transform}
     expected = batches(in_memory(data, label, **options), 100)

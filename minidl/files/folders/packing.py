@@ -14,8 +14,8 @@ import numpy as np
 
 from minidl.arguments import PathLike, as_path
 from minidl.atomic import replacing
-from minidl.data import packed
-from minidl.data.opening import opened
+from minidl.data.storage import packed
+from minidl.data.storage.opening import opened
 from minidl.errors import ConfigError, DataError
 from minidl.files.folders.form import Form, form_for, header_of, spacing_notes, values_of, voxel_range
 from minidl.files.folders.legend import Contents, Legend, contents_of, legend_for

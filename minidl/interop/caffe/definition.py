@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from minidl.data.kinds import kind_of
+from minidl.data.storage.kinds import kind_of
 from minidl.errors import ConfigError, did_you_mean
 from minidl.interop.caffe.schema import OLD_TYPES, Message, choice, new, protobuf
 from minidl.text import brief, printable

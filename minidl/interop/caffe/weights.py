@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from minidl.data.kinds import kind_of
+from minidl.data.storage.kinds import kind_of
 from minidl.errors import DataError, SnapshotError
 from minidl.graph import Shape
 from minidl.interop.caffe.builder import Stored

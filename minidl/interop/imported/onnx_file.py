@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.data.kinds import ONNX, kind_of
+from minidl.data.storage.kinds import ONNX, kind_of
 from minidl.errors import ConfigError, import_extra
 from minidl.text import brief, escaped, shortened, shown
 

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from minidl import system
-from minidl.data.parts import Box, assign
+from minidl.data.storage.parts import Box, assign
 from minidl.data.threads import in_parallel
 from minidl.graph.shapes import ceil_div
 

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from minidl.data import checks, ragged, selection
-from minidl.data.column import READ_VALUES, TASK_VALUES
 from minidl.data.dataset import Dataset
-from minidl.data.parts import TEXT, assign, cast, rows_within
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import STRATA, Sampler
+from minidl.data.storage.column import READ_VALUES, TASK_VALUES
+from minidl.data.storage.parts import TEXT, assign, cast, rows_within
 from minidl.data.threads import in_parallel
 from minidl.errors import DataError
 

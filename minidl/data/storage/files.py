@@ -9,7 +9,7 @@ from typing import Any
 
 import h5py
 
-from minidl.data import kinds
+from minidl.data.storage import kinds
 from minidl.errors import DataError, did_you_mean
 from minidl.text import shown
 

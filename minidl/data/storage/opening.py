@@ -9,7 +9,7 @@ from pathlib import Path
 
 import h5py
 
-from minidl.data.kinds import HDF5, kind_of
+from minidl.data.storage.kinds import HDF5, kind_of
 from minidl.errors import DataError, MinidlError
 from minidl.text import shown
 

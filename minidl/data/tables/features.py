@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data.encoding import Cells, Input, read_words, word_key
-from minidl.data.parts import Names
+from minidl.data.tables.encoding import Cells, Input, read_words, word_key
+from minidl.data.tables.names import Names
 from minidl.text import brief
 
 FEW = 20  # distinct values, up to which a column may always be categories

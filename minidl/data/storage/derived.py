@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from minidl.data import ragged
-from minidl.data.netcdf import Coding
-from minidl.data.parts import TEXT, Box, Part, Read, assign
+from minidl.data.storage.netcdf import Coding
+from minidl.data.storage.parts import TEXT, Box, Part, Read, assign
 
 
 class DerivedPart(Part):

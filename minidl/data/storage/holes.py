@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data.opening import opened
+from minidl.data.storage.opening import opened
 from minidl.errors import DataError
 from minidl.graph.shapes import ceil_div
 from minidl.text import shown

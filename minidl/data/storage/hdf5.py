@@ -11,15 +11,16 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data import foreign, ragged
-from minidl.data.hdf5_rows import GroupOfRows, VariableLength, holds_rows, read_box
-from minidl.data.holes import source_files, unwritten_rows, unwritten_within
-from minidl.data.layouts import PAGE_BYTES, Chunked, Contiguous, layout_of
-from minidl.data.names import as_names
-from minidl.data.netcdf import Coding, coding_of
-from minidl.data.opening import load_filters, opened, reading
-from minidl.data.parts import Box, Part, Read, assign, extent, whole
-from minidl.data.stamps import changed_error, same_file, stamps, unchanged
+from minidl.data import ragged
+from minidl.data.storage import foreign
+from minidl.data.storage.hdf5_rows import GroupOfRows, VariableLength, holds_rows, read_box
+from minidl.data.storage.holes import source_files, unwritten_rows, unwritten_within
+from minidl.data.storage.layouts import PAGE_BYTES, Chunked, Contiguous, layout_of
+from minidl.data.storage.netcdf import Coding, coding_of
+from minidl.data.storage.opening import load_filters, opened, reading
+from minidl.data.storage.parts import Box, Part, Read, assign, extent, whole
+from minidl.data.storage.stamps import changed_error, same_file, stamps, unchanged
+from minidl.data.tables.names import as_names
 from minidl.errors import DataError, did_you_mean
 from minidl.text import brief, shown
 

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from minidl.data.parts import Names
 from minidl.errors import DataError, did_you_mean
 from minidl.text import brief
+
+Names = tuple[str, ...]  # a table's columns: one for each entry along axis 1, or for each value of a row
 
 
 def as_names(given: Iterable[object]) -> Names:

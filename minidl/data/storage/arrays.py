@@ -6,10 +6,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data.hdf5 import DatasetPart, still_open
-from minidl.data.hdf5_rows import holds_rows
-from minidl.data.names import as_names, places
-from minidl.data.parts import TEXT, ListPart, Names, Part, array_part, is_missing, unmasked
+from minidl.data.storage.hdf5 import DatasetPart, still_open
+from minidl.data.storage.hdf5_rows import holds_rows
+from minidl.data.storage.parts import TEXT, ListPart, Part, array_part, is_missing, unmasked
+from minidl.data.tables.names import Names, as_names, places
 from minidl.errors import ConfigError, DataError
 from minidl.text import brief, shortened, shown
 
@@ -26,7 +26,7 @@ def as_part(name: str, array: Any, wanted: Names | None) -> Part:
     if hasattr(array, "coords") and array.ndim == 2 and array[array.dims[1]].dtype.kind in "OU":
         array = array.to_pandas()  # xarray, with named columns
     if wanted and hasattr(array, "iloc") and array.ndim == 2:
-        from minidl.data import encoding  # only a DataFrame needs it
+        from minidl.data.tables import encoding  # only a DataFrame needs it
 
         array = encoding.encode(array, wanted, name) if encoding.needs_encoding(array, wanted) else array
     names = None

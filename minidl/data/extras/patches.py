@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from minidl.data import ragged, selection
-from minidl.data.column import Column
-from minidl.data.foreground import Foreground
+from minidl.data.extras.foreground import Foreground
 from minidl.data.ragged import Arrays, Shapes
+from minidl.data.storage.column import Column
 from minidl.errors import ConfigError, DataError
 from minidl.graph.hashing import UNIFORM_BITS, key_of, uniform_bits
 from minidl.graph.shapes import Shape, describe

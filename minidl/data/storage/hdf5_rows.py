@@ -8,12 +8,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from minidl.data import foreign
-from minidl.data.holes import source_files, unwritten_rows
-from minidl.data.layouts import Layout, layout_of
-from minidl.data.netcdf import Coding, coding_of
-from minidl.data.opening import load_filters
-from minidl.data.parts import Box, assign, common_type, extent, sizes_table, whole
+from minidl.data.storage import foreign
+from minidl.data.storage.holes import source_files, unwritten_rows
+from minidl.data.storage.layouts import Layout, layout_of
+from minidl.data.storage.netcdf import Coding, coding_of
+from minidl.data.storage.opening import load_filters
+from minidl.data.storage.parts import Box, assign, common_type, extent, sizes_table, whole
 from minidl.errors import DataError
 
 SCANNED_VALUES = 2**22

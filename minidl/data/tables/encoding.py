@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.data.cells import MISSING, Numbers, folded, is_missing, is_number, tidy
-from minidl.data.names import as_names, places
+from minidl.data.tables.cells import MISSING, Numbers, folded, is_missing, is_number, tidy
+from minidl.data.tables.names import as_names, places
 from minidl.errors import DataError
 from minidl.text import brief
 

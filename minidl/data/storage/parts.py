@@ -11,16 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from minidl.data import ragged
-from minidl.data.netcdf import Coding
 from minidl.data.ragged import RAGGED
-from minidl.data.stamps import changed_error, same_file, stamps, unchanged
+from minidl.data.storage.netcdf import Coding
+from minidl.data.storage.stamps import changed_error, same_file, stamps, unchanged
+from minidl.data.tables.names import Names
 from minidl.errors import DataError
 
 RESIDENT_BYTES = 2**28  # a column up to this size may stay in memory whole
 TEXT = np.dtype(object)  # strings, and None where one is missing
 
 Box = tuple[slice, ...]  # a start and a stop for each axis
-Names = tuple[str, ...]  # a table's columns: one for each entry along axis 1, or for each value of a row
 
 
 class Read(Protocol):

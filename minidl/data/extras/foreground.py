@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from minidl.data import selection
-from minidl.data.column import Column
 from minidl.data.labels import Labels
+from minidl.data.storage.column import Column
 from minidl.data.threads import in_parallel
 from minidl.graph.hashing import mix
 

@@ -12,23 +12,12 @@ from typing import Any
 import numpy as np
 
 from minidl.data import ragged, selection
-from minidl.data.derived import CutPart, decoded, picked
-from minidl.data.names import places
-from minidl.data.parts import (
-    RESIDENT_BYTES,
-    TEXT,
-    Box,
-    Names,
-    Part,
-    assign,
-    cast,
-    extent,
-    rows_within,
-    whole,
-)
 from minidl.data.ragged import RAGGED
 from minidl.data.sampler import WINDOW_ROWS
-from minidl.data.scratch import unpack
+from minidl.data.storage.derived import CutPart, decoded, picked
+from minidl.data.storage.parts import RESIDENT_BYTES, TEXT, Box, Part, assign, cast, extent, rows_within, whole
+from minidl.data.storage.scratch import unpack
+from minidl.data.tables.names import Names, places
 from minidl.data.threads import in_parallel
 from minidl.errors import DataError
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from minidl.data.layouts import Contiguous
-from minidl.data.parts import TEXT, Box, Part, Read, extent, rows_within, whole
+from minidl.data.storage.layouts import Contiguous
+from minidl.data.storage.parts import TEXT, Box, Part, Read, extent, rows_within, whole
 from minidl.errors import DataError
 from minidl.text import say
 
