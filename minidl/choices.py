@@ -154,7 +154,9 @@ def _training(task: Task, model: str, trained: tuple[int, ...]) -> _Training:
     batch_size = _within(2, _BATCH_POSITIONS // positions, 32)
     if model == "MLP" or not trained:
         batch_size = _within(32, 2 ** round(math.log2(rows / 200)), 512)
-        decay = min(150 * math.prod(task.shape), 2000) / max(rows, 100)  # strong with few rows for each feature
+        # Decay is strong with few rows for each feature. One of many classes tells more than a yes or no.
+        bits = math.log2(max(2, task.outputs)) if task.target == "classes" else 1
+        decay = min(150 * math.prod(task.shape), 2000) / max(rows, 100) / bits
         epochs = _within(100, 10_000 / rows, 300) if rows < 10_000 else max(10, 10_000 / math.sqrt(rows))
         return _Training(3e-3, decay, batch_size, epochs)
     if model == "MiniRocket":
