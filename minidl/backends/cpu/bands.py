@@ -10,7 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from minidl.backends.cpu.code import Loop
-from minidl.backends.cpu.partition import MOST_GROUPS, Partition
+from minidl.backends.cpu.partition import MOST_GROUPS
 from minidl.backends.cpu.processor import PRIVATE_CACHE
 from minidl.backends.cpu.winograd import Winograd
 from minidl.graph import Blob, Shape
@@ -18,7 +18,8 @@ from minidl.graph.fusion import Fused, Kernel
 from minidl.graph.primitives import Convolution
 from minidl.graph.shapes import ceil_div, row_size
 
-_POSITIONS, _IN_A_TILE = 48, 6  # in a band, to make up for fetching the weight; and to fill a product's tile
+_IN_A_ROW = 8
+_POSITIONS, _IN_A_TILE = 48, 8  # in a band, to make up for fetching the weight; and to fill a product's tile
 
 
 class Band(NamedTuple):
@@ -44,10 +45,10 @@ def temporaries(kernel: Kernel) -> dict[Blob, Shape]:
     return kernel.temporaries if isinstance(kernel, BandKernel) else {}
 
 
-def choose_bands(way: Winograd, convolution: Convolution, partition: Partition) -> tuple[Band, ...]:
+def choose_bands(way: Winograd, convolution: Convolution, rows: int) -> tuple[Band, ...]:
     """None if a whole row does well, or if a weight gradient's partial sums would be larger than what bands save."""
     sizes = [row_size(way.to(role).result(convolution.shapes[role])) for role in "xwy"]
-    if convolution.roles[2] == "w" and 2 * MOST_GROUPS * sizes[1] > partition.rows * (sizes[0] + sizes[2]):
+    if convolution.roles[2] == "w" and 2 * MOST_GROUPS * sizes[1] > rows * (sizes[0] + sizes[2]):
         return ()
     counts = [int(way.tiles(each)) for each in way.filters]
     positions = sizes[2] // (
@@ -55,9 +56,9 @@ def choose_bands(way: Winograd, convolution: Convolution, partition: Partition) 
     )  # for each tile
     fitting = PRIVATE_CACHE * prod(counts) // (sizes[0] + sizes[2])
     tiles = max(fitting, ceil_div(_POSITIONS * (1 + (sizes[1] > PRIVATE_CACHE)), positions))
-    if convolution.roles[2] == "y" and not partition.by_rows and sizes[1] <= PRIVATE_CACHE // 2:
-        # Threads share a row. With a band each, only its edges pass between them. The bits stay the same.
-        tiles = min(tiles, max(prod(counts) * partition.rows // partition.threads, ceil_div(_IN_A_TILE, positions)))
+    if convolution.roles[2] == "y" and rows == 1 and sizes[1] <= PRIVATE_CACHE // 2:
+        # Threads share the row. With bands, only their edges pass between threads.
+        tiles = min(tiles, max(prod(counts) // _IN_A_ROW, ceil_div(_IN_A_TILE, positions)))
     if way.is_cut or 3 * tiles > 2 * prod(counts):
         return ()
     bands = []

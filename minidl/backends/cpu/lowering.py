@@ -68,10 +68,10 @@ class Lowering:
             return self._product(*_input_first(product, blob.inputs), lanes, in_scan=blob.scan is not None)
 
         role = convolution.roles[2]
-        bands = () if blob.scan else choose_bands(way, convolution, self._partition)
+        bands = () if blob.scan else choose_bands(way, convolution, rows)
         if role != "y":
             way = way.for_gradient(role, convolution.channels, bool(bands))
-            bands = bands and choose_bands(way, convolution, self._partition)
+            bands = bands and choose_bands(way, convolution, rows)
         inputs = tuple(
             self._transformed(way, convolution.roles, side, x, bool(bands)) for side, x in enumerate(blob.inputs)
         )
@@ -158,21 +158,20 @@ class Lowering:
         self.needs[result] = self._format(nest, nest.out, lanes)
         if bands and all(isinstance(x.primitive, Transform) for x in result.inputs if x.has_rows):
             self.bands[result] = bands
-            if not result.has_rows:
-                group, most = self._partition.group(1), math.prod(band.tiles.blocks for band in bands)
-                return self._total(
-                    "sum", result, group, min(most, MOST_GROUPS // ceil_div(self._partition.rows, group))
-                )
         terms = -math.prod(nest.summed.values())  # for each row, if rows are summed
-        if terms <= 1 or in_scan:
-            return result
-        # A partial sum for each group of rows can join the chain. That pays if it is smaller than those rows.
+        return self._by_partial_sums(result, terms) if terms > 1 and not in_scan else result
+
+    def _by_partial_sums(self, product: Blob, terms: int) -> Blob:
+        """A sum for each group of rows can join the chain. That pays if it is smaller than those rows."""
+        if bands := self.bands.get(product):  # with few rows, runs of bands are summed apart too
+            group, most = self._partition.group(1), math.prod(band.tiles.blocks for band in bands)
+            return self._total("sum", product, group, min(most, MOST_GROUPS // ceil_div(self._partition.rows, group)))
         group = self._partition.group(ceil_div(_TERMS_IN_A_GROUP, terms))
-        size, row = row_size(result.shape), sum(row_size(x.shape) for x in result.inputs)
-        is_small = size <= group * row
-        if size > PRIVATE_CACHE:  # it is fetched again for as many rows as fit in the cache
-            is_small &= terms * max(1, 2 * PRIVATE_CACHE // row) >= 2 * _LONG_SUM // 3
-        return self._total("sum", result, group) if terms * group >= _LONG_SUM and is_small else result
+        size, row = row_size(product.shape), sum(row_size(x.shape) for x in product.inputs)
+        # A sum that is too large for the cache is fetched again for as many rows as fit in it.
+        is_fetched_often = size > PRIVATE_CACHE and terms * max(1, 2 * PRIVATE_CACHE // row) < 2 * _LONG_SUM // 3
+        pays = terms * group >= _LONG_SUM and size <= group * row and not is_fetched_often
+        return self._total("sum", product, group) if pays else product
 
     def _total(self, mode: Literal["sum", "max"], partial: Blob, group: int, parts: int = 1) -> Blob:
         return Blob(Total(mode, group, ceil_div(self._partition.rows, group) * parts, parts), partial)

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from minidl.backends.cpu import tables
+from minidl.backends.cpu.jobs import Job, work
 from minidl.backends.cpu.partition import WORTH_A_TASK, Partition
 from minidl.backends.cpu.routines import Routine
-from minidl.backends.cpu.schedule import Job, work
 from minidl.backends.cpu.storage import Storage
 from minidl.graph import Blob
 from minidl.graph.fusion import Kernel

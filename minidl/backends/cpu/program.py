@@ -13,12 +13,13 @@ from minidl.backends.cpu import team
 from minidl.backends.cpu.bands import banded
 from minidl.backends.cpu.compiler import Library
 from minidl.backends.cpu.formats import Layouts
+from minidl.backends.cpu.jobs import VALUE_COST, Job
 from minidl.backends.cpu.lowering import Lowering
 from minidl.backends.cpu.partition import WORTH_THREADS, Partition
 from minidl.backends.cpu.plan import Plan
 from minidl.backends.cpu.processor import host
 from minidl.backends.cpu.routines import Routine
-from minidl.backends.cpu.schedule import VALUE_COST, Job, schedule, split_off_preparation
+from minidl.backends.cpu.schedule import schedule, split_off_preparation
 from minidl.backends.cpu.storage import Storage, Stored
 from minidl.graph import Blob, Step, primitives as p
 from minidl.graph.fusion import fuse

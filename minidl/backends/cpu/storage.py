@@ -10,10 +10,10 @@ import numpy as np
 from minidl.backends.base import Copy
 from minidl.backends.cpu.bands import temporaries
 from minidl.backends.cpu.formats import Layouts
+from minidl.backends.cpu.jobs import Job
 from minidl.backends.cpu.layout import Layout
 from minidl.backends.cpu.partition import Partition
 from minidl.backends.cpu.processor import CACHE_LINE
-from minidl.backends.cpu.schedule import Job
 from minidl.graph import Blob, primitives as p
 from minidl.graph.fusion import Fused
 from minidl.graph.memory import Lifetime, place, too_large

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -28,7 +28,7 @@ _teams = threading.local()
 
 
 @functools.cache
-def compiled() -> dict[str, Callable[..., None]]:
+def compiled() -> Mapping[str, Callable[..., None]]:
     """The runtime's functions, which run without the GIL."""
     library = Library([Runtime(host())], host())
     counts = zip(Runtime.functions, (3, 2, 2, 1), strict=True)

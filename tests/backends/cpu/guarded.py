@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from minidl.backends.cpu import plan, program, schedule, storage
+from minidl.backends.cpu import jobs, plan, program, storage
 
 MARK = 0x7FC0BEEF  # a NaN that no arithmetic on ordinary values gives
 MARGIN = 1024
@@ -31,6 +31,6 @@ def guarded(monkeypatch):
     # Test graphs are tiny, and would otherwise never be split among threads.
     monkeypatch.setattr(program, "WORTH_THREADS", 1)
     monkeypatch.setattr(plan, "WORTH_A_TASK", 1)
-    monkeypatch.setattr(schedule, "WORTH_A_TASK", 200)
+    monkeypatch.setattr(jobs, "WORTH_A_TASK", 200)
     yield
     assert all((guard == MARK).all() for guard in guards)

@@ -7,8 +7,8 @@ import pytest
 
 import minidl as md
 from minidl.backends.cpu import team
+from minidl.backends.cpu.jobs import work
 from minidl.backends.cpu.primitives import Total
-from minidl.backends.cpu.schedule import work
 from minidl.graph import Step, ops
 from minidl.graph.access import output_nests
 from minidl.graph.shapes import with_rows
