@@ -1,6 +1,5 @@
 """Affine indices, and nests of loops over them. Strides and offsets are thus known while code is generated."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -8,7 +7,7 @@ from math import prod
 from minidl.graph.shapes import Shape, with_rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Index:
     """`constant + sum(factor * variable)`. A variable is the name of a loop, or of a value in generated code."""
 
@@ -24,15 +23,22 @@ class Index:
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             return Index(self.constant + other, self.terms)
-        factors = Counter(dict(self.terms))
-        factors.update(dict(other.terms))
+        if not (self.terms and other.terms):
+            return Index(self.constant + other.constant, self.terms or other.terms)
+        factors = dict(self.terms)
+        for name, factor in other.terms:
+            factors[name] = factors.get(name, 0) + factor
         return Index(self.constant + other.constant, tuple(sorted(term for term in factors.items() if term[1])))
 
     def __sub__(self, other: "Index | int") -> "Index":
         return self + other * -1
 
     def __mul__(self, by: int) -> "Index":
-        return Index(self.constant * by, tuple((name, factor * by) for name, factor in self.terms if by))
+        return (
+            self
+            if by == 1
+            else Index(self.constant * by, tuple((name, factor * by) for name, factor in self.terms if by))
+        )
 
     def factor(self, variable: str) -> int:
         return dict(self.terms).get(variable, 0)
