@@ -21,6 +21,7 @@ from specs import Conv, Recurrent
 HERE = Path(__file__).parent
 TORCH = ["eager", "channels-last", "compiled"]
 SEQUENCE_PEERS = ["eager", "compiled", "jax"]
+LEFT_OUT = []
 AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
@@ -49,6 +50,7 @@ def header(title, *columns):
 
 
 def race(title, names, peers, **environment):
+    peers = [peer for peer in peers if peer not in LEFT_OUT]
     header(f"{title}: ms for a step", "net", "minidl", *peers, "fastest peer ÷ minidl", "last loss", "zero gradients")
     times = {}
     for name in names:
@@ -78,10 +80,6 @@ def train(options):
 
 def second(options):
     race("The second suite", SECOND_SUITE, [*TORCH, "jax"])
-
-
-def sequences(options):
-    race("Sequences", SEQUENCES, SEQUENCE_PEERS)
 
 
 def drawn_sequences(options):
@@ -130,6 +128,10 @@ def drawn(options):
     race("Nets not tuned to", [f"drawn{options.seed + n}" for n in range(options.count)], [*TORCH, "jax"])
 
 
+def blocks(options):
+    race("Nets of today's blocks", [f"blocks{options.seed + n}" for n in range(options.count)], [*TORCH, "jax"])
+
+
 def avx2(options):
     race("AVX2 only", options.nets, TORCH[:2], **AVX2)
 
@@ -157,13 +159,10 @@ def start(options):
 
 
 def memory(options):
-    header("Peak memory in MB, and its growth from batch 1", "net", "minidl", "PyTorch", "growth", "PyTorch's growth")
-    for name in options.nets:
-        peaks = []
-        for engine in "minidl", "eager":
-            runs = 2 if engine == "minidl" else 1  # the first fills the cache
-            peaks.append([[measure("memory", engine, net) for _ in range(runs)][-1] for net in (name, f"{name}@1")])
-        row(name, *(round(full) for full, _ in peaks), *(round(full - least) for full, least in peaks))
+    header("Peak memory in MB", "net", "minidl", "PyTorch", "share")
+    for name in [*options.nets, *SECOND_SUITE, "volumes96@1", "volumes96@2"]:
+        _, ours, theirs = (measure("memory", engine, name) for engine in ["minidl", "minidl", "eager"])  # warm cache
+        row(name, round(ours), round(theirs), ours / theirs)
 
 
 def scaling(options):
@@ -188,9 +187,9 @@ def script(name):
 
 
 SECTIONS = {section.__name__: section for section in [train, drawn, predict, start, memory, scaling, threads, avx2]}
-SECTIONS |= {section.__name__: section for section in [second, sequences, drawn_sequences]}
+SECTIONS |= {section.__name__: section for section in [second, blocks, drawn_sequences]}
 SECTIONS |= {section.__name__: section for section in [lengths, many_lengths, long_start, long_rows]}
-SECTIONS |= {name: script(f"{name}.py") for name in ["layers", "data"]}
+SECTIONS |= {name: script(f"{name}.py") for name in ["layers", "data", "cores", "calls"]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -198,8 +197,10 @@ if __name__ == "__main__":
     parser.add_argument("--nets", nargs="+", default=list(NETS), help="such as lenet, vgg@256, lstm:500@8 or drawn7")
     parser.add_argument("--seed", type=int, default=int(time.time()) % 100_000, help="of the first net drawn")
     parser.add_argument("--count", type=int, default=10, help="how many nets to draw")
+    parser.add_argument("--without", nargs="+", default=[], help="peers to leave out, such as compiled or jax")
     parser.add_argument("--chart", help="where to save a chart of the training figures")
     options = parser.parse_args()
+    LEFT_OUT += options.without
     for name in options.nets:
         named(name)
     for section in [SECTIONS[name] for name in options.sections or SECTIONS]:
