@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from tests.from_onnx.graphs import assert_close, check, check_learning, expected, learner, model, rows, saved
+from tests.from_onnx.graphs import assert_close, check, check_learning, expected, learner, model, onnx, rows, saved
 
 LAST = 2**63 - 1
 SIZES = "s = Shape(x) n = Slice(s, zero, one) "
@@ -281,3 +281,15 @@ def test_dropout_acts_in_training_alone(opset, node, batch, tmp_path):
     net = learner(path, x, x)
     assert (net.predict(x) == 1).all()
     assert md.Solver(net, md.SGD(0.01)).solve(max_iter=1).loss[0] == pytest.approx(1 / 6, rel=0.1)
+
+
+@pytest.mark.parametrize(("step", "steps", "fits"), [("Add(s, x)", 1000, 2**20), ("Add(s, s)", 20, 2**9)])
+def test_integers_that_a_loop_could_overflow_are_refused(step, steps, fits, tmp_path):
+    body = f"b (int64 i, bool c, int64[] s) => (bool d, int64[] t) {{ d = Identity(c) t = {step} }}"
+    found = model(f"y = Loop<body = {body}>(most, yes, x)", "N, 2", most=steps, yes=True)
+    for each in (*found.graph.input, *found.graph.output):
+        each.type.tensor_type.elem_type = onnx.TensorProto.INT64
+    net, x = md.load(path := saved(found, tmp_path), "reference"), np.array([[fits, -3]])
+    np.testing.assert_array_equal(net.predict(x), expected(path, x))
+    with pytest.raises(md.DataError, match="row 0"):
+        net.predict(4 * x)

@@ -1,12 +1,16 @@
 """Each module and function against PyTorch. A learnt scale comes first, so that training tests its gradient too."""
 
+import numpy as np
 import pytest
+
+import minidl as md
+from tests.backends_under_test import on_each_backend
 
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 
-from tests.imported.against_torch import Calls, check  # noqa: E402
+from tests.imported.against_torch import Calls, check, predicting  # noqa: E402
 
 F = nn.functional
 LINE, IMAGE, VOLUME, STEPS = (4, 9), (4, 7, 6), (4, 5, 4, 6), (5, 8)
@@ -257,3 +261,14 @@ def test_composites(name):
 def test_composites_compiled(name):
     make, row = COMPOSITES[name]
     check_scaled(make(), row, backend="cpu")
+
+
+@on_each_backend
+def test_a_quotient_that_rounds_up_to_a_whole_number_is_still_floored(backend):
+    def divided(self, x, y):
+        return torch.stack([x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc")], 1)
+
+    divisors = torch.tensor([0.1, -0.1, 0.3, 1 / 3, 0.007, 2, 1e30])
+    x, y = torch.cartesian_prod(torch.tensor([1.0, -1, 0, 0.9, 6, 777, -35]), divisors).T[..., None]
+    net = predicting(md.from_torch(Calls(divided), (x, y), bottoms=["x", "y"]), x, y, backend=backend)
+    np.testing.assert_allclose(net.predict({"x": x.numpy(), "y": y.numpy()}), divided(None, x, y), 1e-5, 1e-7)

@@ -35,13 +35,10 @@ def mapped(function: Callable[..., Blob]) -> Callable[..., Tensor]:
 
 
 def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode == "floor":
-        return each(operator.floordiv, a, b)
-    return each(truncated if rounding_mode else operator.truediv, a, b)
-
-
-def truncated(a: Blob, b: Any = 1) -> Blob:
-    return ops.where(a * b < 0, -(-a // b), a // b)
+    if rounding_mode is None:
+        return each(operator.truediv, a, b)
+    divided = functions.floor_divmod if rounding_mode == "floor" else functions.truncated_divmod
+    return each(lambda a, b: divided(a, b)[0], a, b)
 
 
 def larger(a: Blob, b: Blob) -> Blob:
@@ -156,9 +153,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": mapped(lambda a, b: a * b),
     **dict.fromkeys(["div", "true_divide"], divide),
-    "floor_divide": mapped(lambda a, b: a // b),
-    "remainder": mapped(lambda a, b: ops.constant(a) % b),
-    "fmod": mapped(lambda a, b: a - truncated(a, b) * b),
+    "floor_divide": mapped(lambda a, b: functions.floor_divmod(a, b)[0]),
+    "remainder": mapped(lambda a, b: functions.floor_divmod(a, b)[1]),
+    "fmod": mapped(lambda a, b: functions.truncated_divmod(a, b)[1]),
     "addcmul": lambda x, a, b, *, value=1: x + a * b * value,
     "lerp": lambda a, b, weight: a + (b - a) * weight,
     "pow": arithmetic.power,
@@ -172,7 +169,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: mapped(getattr(functions, name)) for name in ("sin", "log1p", "expm1", "ceil", "mish", "celu")},
     "log2": mapped(lambda x: ops.log(x) * (1 / math.log(2))),
     "log10": mapped(lambda x: ops.log(x) * (1 / math.log(10))),
-    "trunc": mapped(truncated),
+    "trunc": mapped(functions.truncated),
     "round": mapped(functions.rounded),
     "nan_to_num": lambda x, *fills: each(lambda x: nan_to_num(x, *fills), x),
     **dict.fromkeys(["maximum", "max.other"], mapped(larger)),

@@ -1,8 +1,11 @@
 """Functions of each element that both PyTorch and ONNX have, and `ops` lacks."""
 
 import math
+from itertools import product
+from typing import Any
 
 from minidl.graph import Blob, ops
+from minidl.graph.blob import promoted
 from minidl.layers import neurons
 
 
@@ -10,10 +13,41 @@ def ceil(x: Blob) -> Blob:
     return x if x.dtype == "int32" else -ops.floor(-x)
 
 
+def truncated(x: Blob) -> Blob:
+    return x if x.dtype == "int32" else ops.where(x < 0, ceil(x), ops.floor(x))
+
+
 def rounded(x: Blob) -> Blob:
     """Halves go to the even neighbour."""
     low = ops.floor(x)
     return x if x.dtype == "int32" else low + ops.where(ops.equal(x - low, 0.5), low % 2, x - low > 0.5)
+
+
+def floor_divmod(a: Any, b: Any) -> tuple[Blob, Blob]:
+    """As Python's `divmod`. `1 / 0.1` rounds up to 10, so only the exact remainder shows that the quotient is 9."""
+    a, b = promoted(a, b)
+    quotient = a // b
+    if quotient.dtype == "int32":
+        return quotient, a % b
+    rest = a
+    for x, y in product(_halves(quotient), _halves(b)):
+        rest = rest - x * y
+    rest = ops.with_gradient(ops.where(ops.equal(quotient, 0), a, rest), [a % b], lambda g: [g])
+    is_over = ops.where(b < 0, rest > 0, rest < 0)
+    return quotient - is_over, ops.where(is_over, rest + b, rest)
+
+
+def _halves(x: Blob) -> tuple[Blob, Blob]:
+    """Its first 12 bits and the others, so that products of such halves are exact in float32."""
+    high = x * (2**12 + 1) - x * 2**12
+    return high, x - high
+
+
+def truncated_divmod(a: Any, b: Any) -> tuple[Blob, Blob]:
+    """As C's, whose quotient rounds toward 0."""
+    a, b = promoted(a, b)
+    quotient, rest = floor_divmod(abs(a), abs(b))
+    return ops.where(ops.equal(a < 0, b < 0), quotient, -quotient), ops.where(a < 0, -rest, rest)
 
 
 def is_nan(x: Blob) -> Blob:

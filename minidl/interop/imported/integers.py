@@ -1,14 +1,19 @@
 """Keeps a model's integer inputs exact. Models compute in int64 and minidl in int32, so the data's range is limited."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import numpy as np
 
 from minidl.data.labels import Integers
 from minidl.graph import Blob, ordered, primitives as p
+from minidl.graph.scans import Loop, with_loops
 from minidl.graph.shapes import row_size
+from minidl.graph.sizes import capacity
 from minidl.layers.scope import Scope
+
+_MOST_TERMS = 2**16  # in a sum or a loop. An axis of any size would otherwise leave no range at all.
+_FOLLOWED_STEPS = 32  # of a loop. What doubles overflows within them, and other growth is taken to go on evenly.
 
 
 def exact(x: Blob, scope: Scope) -> Blob:
@@ -23,10 +28,17 @@ def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> Non
     """Has the data layer refuse values of these `bottoms` that are not whole, or too large for exact results."""
     blobs = ordered(results)
     rounded = set(ordered(blob for blob in blobs if blob.primitive == p.Map("to_int")))  # floats on the way to integers
+    carried = {
+        carry: following
+        for loop in with_loops(blobs)
+        if isinstance(loop, Loop)
+        for carry, following in loop.carries.items()
+        if carry.dtype == "int32"
+    }
     blobs = [
         blob for blob in blobs if blob.dtype == "int32" or (blob.primitive == p.Map("to_float") and blob in rounded)
     ]
-    bound = next((2**bits for bits in range(31, 1, -1) if _fits(blobs, bottoms, 2**bits - 1)), 2)
+    bound = next((2**bits for bits in range(31, 1, -1) if _fits(blobs, carried, bottoms, 2**bits - 1)), 2)
     for x in (each for each in bottoms if each in scope.sources):
         top, tokens = scope.sources[x], scope.registry.tokens
         own = bound if isinstance(x.primitive, p.Feed) else min(bound, 2**24)  # else it has been through float32
@@ -34,9 +46,26 @@ def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> Non
         tokens[top] = kind(min(own, tokens.get(top, own)))
 
 
-def _fits(blobs: Sequence[Blob], inputs: Sequence[Blob], largest: int) -> bool:
-    """Whether all that follows from inputs of at most this size stays exact."""
-    bounds: dict[Blob, float] = dict.fromkeys(inputs, largest)
+def _fits(blobs: Sequence[Blob], carried: Mapping[Blob, Blob], inputs: Sequence[Blob], largest: int) -> bool:
+    """Whether all that follows from inputs of at most this size stays exact. `carried` has each carry's next value."""
+    known: dict[Blob, float] = dict.fromkeys(inputs, largest)
+    for done in range(_FOLLOWED_STEPS + 1):
+        if (bounds := _bounds(blobs, known)) is None:
+            return False
+        grown = {}
+        for carry, following in carried.items():
+            left = min(_MOST_TERMS, capacity(carry.scan.length)) - done
+            if left > 0 and (growth := bounds.get(following, 0) - bounds.get(carry, 0)) > 0:
+                grown[carry] = bounds.get(carry, 0) + growth * (left if done == _FOLLOWED_STEPS - 1 else 1)
+        if not grown:
+            break
+        known |= grown
+    return True
+
+
+def _bounds(blobs: Sequence[Blob], known: Mapping[Blob, float]) -> dict[Blob, float] | None:
+    """On the size of all that follows from the `known` ones, or None if one is too large to be exact."""
+    bounds = dict(known)
     for blob in blobs:
         if blob in bounds or not any(x in bounds for x in blob.inputs):
             continue
@@ -49,14 +78,14 @@ def _fits(blobs: Sequence[Blob], inputs: Sequence[Blob], largest: int) -> bool:
             case p.Map("floor_divide"):
                 bounds[blob] = given[0] / max(1, _sizes(blob.inputs[1]).min()) + 1
             case p.Reduce("sum"):
-                bounds[blob] = given[0] * min(2**16, row_size(blob.inputs[0].shape) // row_size(blob.shape))
+                bounds[blob] = given[0] * min(_MOST_TERMS, row_size(blob.inputs[0].shape) // row_size(blob.shape))
             case p.Gather():
                 bounds[blob] = given[0]
             case _:
                 bounds[blob] = max(given)
         if bounds[blob] >= (2**31 if blob.dtype == "int32" else 2**24):
-            return False
-    return True
+            return None
+    return bounds
 
 
 def _sizes(x: Blob) -> np.ndarray:

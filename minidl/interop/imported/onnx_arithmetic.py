@@ -14,7 +14,18 @@ from minidl.graph.sizes import Size, greater, lesser
 from minidl.interop.imported import arithmetic, networks, structure
 from minidl.interop.imported.arithmetic import cast, gelu, neuron, where
 from minidl.interop.imported.context import CONTEXT
-from minidl.interop.imported.functions import ceil, celu, expm1, is_nan, log1p, mish, rounded, sin
+from minidl.interop.imported.functions import (
+    ceil,
+    celu,
+    expm1,
+    floor_divmod,
+    is_nan,
+    log1p,
+    mish,
+    rounded,
+    sin,
+    truncated_divmod,
+)
 from minidl.interop.imported.onnx_values import beside_rows, fixed, folding, listed, scalar
 from minidl.interop.imported.tensor import Kind, Tensor, Unsupported, divided, each, spelled, tensor
 from minidl.layers import neurons
@@ -68,17 +79,13 @@ def _quotient(a: Any, b: Any) -> Any:
     if isinstance(a, Size) or isinstance(b, Size):
         return exact if b != 0 and (exact := divided(a, b)) is not None else a // b if a >= 0 else -(-a // b)
     if isinstance(a, Blob):
-        return a / b if a.dtype == "float32" else abs(a) // abs(b) * _sign(a) * _sign(b)
+        return a / b if a.dtype == "float32" else truncated_divmod(a, b)[0]
     return np.divide(a, b) if np.result_type(a).kind == "f" else (a - np.fmod(a, b)) // b
 
 
 def mod(a: Any, b: Any, *, fmod: Literal[0, 1]) -> Any:
-    def remainder(a: Blob, b: Blob) -> Blob:
-        size = ops.where(abs(a) < abs(b), abs(a), abs(a) % abs(b))
-        rest = ops.where(a < 0, -size, size)
-        return rest if fmod else ops.where(_sign(rest) * _sign(b) < 0, rest + b, rest)
-
-    return _both(lambda a, b: np.fmod(a, b) if fmod else a % b, remainder)(a, b)
+    divided = truncated_divmod if fmod else floor_divmod
+    return _both(lambda a, b: np.fmod(a, b) if fmod else a % b, lambda a, b: divided(a, b)[1])(a, b)
 
 
 def power(x: Any, exponent: Any) -> Any:
