@@ -60,7 +60,7 @@ class Blend:
 
     def add(self, index: Index, y: np.ndarray) -> tuple[Box, np.ndarray] | None:
         """Take in a tile's rows, which it overwrites. It gives the part of the result that is now complete, if any."""
-        weights = _weights(tuple(n if axis in self._axes.values() else 1 for axis, n in enumerate(y.shape[1:])))
+        weights = tile_weights(tuple(n if axis in self._axes.values() else 1 for axis, n in enumerate(y.shape[1:])))
         y *= weights
         for parts in product(*(self._overlaps(k, at, y.shape[1:]) for k, at in enumerate(index))):
             cell, ours, theirs = zip(*parts, strict=True)
@@ -97,7 +97,7 @@ class Blend:
 
 
 @lru_cache(maxsize=8)
-def _weights(shape: Shape) -> np.ndarray:
+def tile_weights(shape: Shape) -> np.ndarray:
     """With an axis for the rows. A net sees less of the surroundings near a tile's edge, so that counts less."""
     bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (DEVIATION * n)) ** 2).astype(np.float32) for n in shape)
     return np.maximum(reduce(np.multiply.outer, bells, np.ones(1, np.float32)), np.float32(LEAST_WEIGHT))

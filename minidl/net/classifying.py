@@ -45,7 +45,7 @@ class Heads:
         for name, loss in ((name, losses[name]) for name in predicted if name in self._class_losses):
             key: Any = name
             if isinstance(loss, ClassLoss) and type(loss).classify is ClassLoss.classify:
-                key = loss.bottoms[0], self._label(loss), loss.one_score_each(test.graph.blobs[loss.bottoms[0]].shape)
+                key = loss.bottoms[0], self.label(loss), loss.one_score_each(test.graph.blobs[loss.bottoms[0]].shape)
             self._heads[name] = heads.setdefault(key, name)
         self.default = tuple(heads.values())
         if not losses:
@@ -82,13 +82,13 @@ class Heads:
             return shared
         return found
 
-    def _label(self, loss: Loss) -> str | None:
+    def label(self, loss: Loss) -> str | None:
         return self._sources.get(loss.bottoms[-1])
 
     def _of(self, name: str, y: np.ndarray, places: np.ndarray, compact: bool) -> Any:
         if loss := self._losses.get(name):
             indices: Any = loss.classify(y)
-            classes = classes_of(label, self._classes) if (label := self._label(loss)) else None
+            classes = classes_of(label, self._classes) if (label := self.label(loss)) else None
         elif y.ndim < 2 or y.shape[1] < 2:
             raise ShapeError(f"classify needs a score for each class, and {name!r} has the shape {y.shape}.")
         else:

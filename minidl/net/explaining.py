@@ -1,12 +1,10 @@
 """`explain`: what a row's score owes to each of its values. Rows go through a block at a time, as in `predict`."""
 
-import operator
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import dropwhile
-from math import prod
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,25 +12,25 @@ import numpy as np
 from minidl.arguments import one_of, require, whole
 from minidl.data import Chunk, as_dataset, ragged, selection
 from minidl.data.ragged import Arrays
-from minidl.errors import ConfigError, did_you_mean
-from minidl.graph import Blob, Shape, Step, gradients, ops, ordered, primitives as p
+from minidl.errors import ConfigError
+from minidl.graph import Blob, Shape, Step, gradients, ops, primitives as p
 from minidl.graph.patterns import arguments
-from minidl.graph.shapes import capacities, describe
-from minidl.graph.sizes import Size
+from minidl.graph.shapes import capacities
 from minidl.interop.imported.arithmetic import log_softmax_of
-from minidl.interop.imported.parts import Parts, recording
-from minidl.layers import Layer
-from minidl.net.axes import Frame, convolutions, fed_blobs, first_learning, frame_of
+from minidl.interop.imported.parts import recording
+from minidl.net.axes import Frame, fed_blobs
 from minidl.net.classes import classes_of
 from minidl.net.core import NetCore
+from minidl.net.gradcam import enlarged, heat_map
 from minidl.net.gradients import own_node
 from minidl.net.parameters import Weights
 from minidl.net.plans import Pass, Plan, Plans
-from minidl.net.prediction import _joined
+from minidl.net.prediction import joined
 from minidl.net.runner import Runner
+from minidl.net.tiles import Tiles, Tiling, whole_rows
 from minidl.system import enough_memory
 from minidl.text import brief
-from minidl.wiring import Graph, needed_for
+from minidl.wiring import needed_for
 
 _CHOSEN = "explain:chosen"  # a feed in the shape of the scores: what each counts in the sum that is explained
 
@@ -52,7 +50,7 @@ def explain(core: NetCore, run: "Explanation", x: Any) -> Any:
         varies = {name: ragged.free_axes(run.dataset.shapes[name]) for name in piece.owed}
         return piece.places, {name: rows if varies[name] else np.stack(rows) for name, rows in piece.owed.items()}
 
-    found = _joined(len(run.dataset), map(gathered, run))
+    found = joined(len(run.dataset), map(gathered, run))
     for name, owed in found.items():
         found[name] = _as_given(owed, x[name] if isinstance(x, Mapping) else x, core.columns.get(name, ()))
     return found if len(found) > 1 else next(iter(found.values()))
@@ -81,6 +79,8 @@ class Explanation:
         top: str | None,
         sizes: Any,
         steps: int,
+        tile: Any,
+        overlap: Any,
         most_rows: int | None = None,
     ) -> None:
         one_of(None, "method", method, "gradient", "integrated", "gradcam")
@@ -88,22 +88,30 @@ class Explanation:
         require(None, "layer", layer, isinstance(layer, str | None), "the name of a layer")
         self.method, self._steps = method, whole(None, "steps", steps, most=1000)
         test, predictor = core.test, core.predictor
-        name, *others = predictor._names(top)
-        losses = predictor._losses  # several may read the same scores, as in a segmentation
+        name, *others = predictor.names(top)
+        losses = predictor.losses  # several may read the same scores, as in a segmentation
         if any(each not in losses or losses[each].bottoms[0] != losses[name].bottoms[0] for each in others):
             raise ConfigError(f"The net predicts {[name, *others]}. Say which to explain, as in top={name!r}.")
-        question = _Question(weakref.proxy(core), name, method == "gradcam", layer)  # no cycle keeps a dropped net
-        key: Any = name, question.is_gradcam, layer
-        plans: Any = predictor._plans.get_or_make(key, lambda: Plans(test, question.plan, predicting=True))
+        question = name, method == "gradcam", layer
+        make = partial(_Plan, weakref.proxy(core), *question)  # no cycle keeps a dropped net
+        plans: Plans[_Plan] = core.explanation_plans.get_or_make(question, lambda: Plans(test, make, predicting=True))
         inputs = test.inputs(plans.of(test.inner_blobs(x)).scores.step)
-        dataset, self._weights = as_dataset(x, inputs, core.readings, sizes=sizes), core.parameters.snapshot()
-        self.dataset = dataset
-        if most_rows and len(dataset) > most_rows:
-            self.dataset = dataset.changed(selected=selection.pick(dataset.selected, np.arange(most_rows)))
-        self._chunks = Pass(plans, self.dataset, self._weights)
-        self.plan: _Plan = self._chunks.plan
-        self.classes = question.classes(self.plan.score.shape[1])
-        self._targets = None if target is None else self._indices(target, len(dataset))
+        dataset, weights = as_dataset(x, inputs, core.readings, sizes=sizes), core.parameters.snapshot()
+        rows = len(dataset)
+        if most_rows and rows > most_rows:
+            dataset = dataset.changed(selected=selection.pick(dataset.selected, np.arange(most_rows)))
+        self.dataset, self._weights = dataset, weights
+        if (tiling := Tiling.of(tile, overlap, test, dataset.shapes)) and tiling.cuts(dataset.shapes):
+            tiles = predictor.tiles((name,), tiling, dataset.shapes, weights)
+            self.plan = plans.of(tiles.tile_shapes)
+            dataset = test.prepared(dataset, self.plan.graph, self.plan.labels, predicting=True, tiled=True)
+            chunks = whole_rows(weights.shifted(dataset, self.plan.centres), test.seed)
+            self._pieces: Iterator[Explained] = map(partial(self._in_tiles, plans, tiles, name), chunks)
+        else:
+            passed = Pass(plans, dataset, weights)
+            self.plan, self._pieces = passed.plan, starmap(self._whole, passed)
+        self.classes = _classes(core, name, self.plan.score.shape[1])
+        self._targets = None if target is None else self._indices(target, rows)
 
     def _indices(self, target: Any, rows: int) -> np.ndarray:
         given, count = np.asarray(target), capacities(self.plan.score.shape)[1]
@@ -120,28 +128,55 @@ class Explanation:
         return np.broadcast_to([index[each] for each in given.ravel().tolist()], rows)
 
     def __iter__(self) -> Iterator[Explained]:
-        weights = self._weights
-        for plan, chunk in self._chunks:
-            run = partial(plan.run, rows=chunk.rows, weights=weights, alone=len(self.dataset) == 1)
-            scores = plan.scores.run(chunk.arrays, chunk.rows, weights, len(self.dataset) == 1)
-            _refuse_nan(plan.scores, scores, chunk, weights)
-            chosen, offsets = self._chosen(scores["scores"], chunk.places), weights.offsets_among(plan.centres)
-            chunk = replace(chunk, arrays=chunk.arrays | {_CHOSEN: chosen})
-            raw = {top: chunk.arrays[top] + offsets.get(top, 0) for top in plan.explained}
-            if self.method == "integrated":
-                results = dict.fromkeys(raw, np.zeros(()))
-                for place, share in zip(*np.polynomial.legendre.leggauss(self._steps), strict=True):
-                    way = {top: (x * float(place + 1) / 2 - offsets.get(top, 0)).astype("f4") for top, x in raw.items()}
-                    results = {top: results[top] + g * share / 2 for top, g in run(chunk.arrays | way).items()}
-            else:
-                results = run(chunk.arrays)
-            _refuse_nan(plan, results, chunk, weights)
-            inputs = {top: ragged.cut(x, chunk.shapes[top], chunk.arrays) for top, x in raw.items()}
-            owed = {}
-            for top, y in results.items():
-                pairs = zip(ragged.cut(y, plan.step.outputs[top].shape[1:], chunk.arrays), inputs[top], strict=True)
-                owed[top] = [self._finished(plan, *pair, chunk.arrays, row) for row, pair in enumerate(pairs)]
-            yield Explained(chunk.places, inputs, owed, chosen)
+        return self._pieces
+
+    def _whole(self, plan: "_Plan", chunk: Chunk) -> Explained:
+        chosen = self._chosen(self._scores(plan, chunk), chunk.places)
+        return Explained(chunk.places, self._inputs(plan, chunk), self._owed(plan, chunk, chosen), chosen)
+
+    def _in_tiles(self, plans: "Plans[_Plan]", tiles: Tiles, name: str, rows: Chunk) -> Explained:
+        """The blended score is a weighted sum of the tiles' scores, and so is what it owes."""
+        scores = np.zeros((rows.rows, *(tiles.result_shapes(rows.shapes)[name] or (1,))), np.float32)
+        for tile in tiles.each(rows, name):
+            scores[:, *tile.result] += tile.share * self._scores(plans.of(tile.rows.shapes), tile.rows)
+        chosen, owed = self._chosen(scores, rows.places), {}
+        for tile in tiles.each(rows, name):
+            counted = chosen[:, *tile.result] * tile.share
+            for top, y in self._owed(plans.of(tile.rows.shapes), tile.rows, counted).items():
+                if top not in owed:  # Grad-CAM has fewer channels than the input
+                    sizes = zip(tile.boxes[top], rows.shapes[top], y[0].shape, strict=True)
+                    owed[top] = np.zeros((rows.rows, *(own if box.stop is None else n for box, n, own in sizes)), "f4")
+                owed[top][:, *tile.boxes[top]] += y
+        return Explained(rows.places, self._inputs(self.plan, rows), {top: list(y) for top, y in owed.items()}, chosen)
+
+    def _scores(self, plan: "_Plan", chunk: Chunk) -> np.ndarray:
+        found = plan.scores.run(chunk.arrays, chunk.rows, self._weights, len(self.dataset) == 1)
+        _refuse_nan(plan.scores, found, chunk, self._weights)
+        return found["scores"]
+
+    def _inputs(self, plan: "_Plan", chunk: Chunk) -> dict[str, list[np.ndarray]]:
+        offsets = self._weights.offsets_among(plan.centres)
+        raw = {top: chunk.arrays[top] + offsets.get(top, 0) for top in plan.explained}
+        return {top: ragged.cut(x, chunk.shapes[top], chunk.arrays) for top, x in raw.items()}
+
+    def _owed(self, plan: "_Plan", chunk: Chunk, chosen: np.ndarray) -> dict[str, list[np.ndarray]]:
+        run = partial(plan.run, rows=chunk.rows, weights=self._weights, alone=len(self.dataset) == 1)
+        chunk = replace(chunk, arrays=chunk.arrays | {_CHOSEN: chosen})
+        if self.method == "integrated":
+            offsets = dict.fromkeys(plan.explained, 0) | self._weights.offsets_among(plan.centres)
+            results = dict.fromkeys(plan.explained, np.zeros(()))
+            for place, share in zip(*np.polynomial.legendre.leggauss(self._steps), strict=True):
+                way = {top: (chunk.arrays[top] + offsets[top]) * float(place + 1) / 2 - offsets[top] for top in results}
+                found = run(chunk.arrays | {top: x.astype(np.float32) for top, x in way.items()})
+                results = {top: results[top] + g * share / 2 for top, g in found.items()}
+        else:
+            results = run(chunk.arrays)
+        _refuse_nan(plan, results, chunk, self._weights)
+        owed = {}
+        for top, inputs in self._inputs(plan, chunk).items():
+            pairs = zip(ragged.cut(results[top], plan.step.outputs[top].shape[1:], chunk.arrays), inputs, strict=True)
+            owed[top] = [self._finished(plan, *pair, chunk.arrays, row) for row, pair in enumerate(pairs)]
+        return owed
 
     def _chosen(self, scores: np.ndarray, places: np.ndarray) -> np.ndarray:
         """By default, each position counts with the class that is predicted there."""
@@ -157,7 +192,7 @@ class Explanation:
 
     def _finished(self, plan: "_Plan", y: np.ndarray, x: np.ndarray, feeds: Arrays, row: int) -> np.ndarray:
         if plan.frame is not None:
-            return _enlarged(y, plan.frame, x.shape, lambda symbol: int(feeds[symbol.name][row]))
+            return enlarged(y, plan.frame, x.shape, lambda symbol: int(feeds[symbol.name][row]))
         y = y.reshape(x.shape)
         return (y * np.nan_to_num(x)).astype(np.float32) if self.method == "integrated" else y
 
@@ -167,48 +202,34 @@ def _refuse_nan(runner: Runner, results: Arrays, chunk: Chunk, weights: Weights)
         runner.refuse_nan(real, chunk, index, weights)
 
 
+def _classes(core: NetCore, name: str, count: int) -> list[Any] | None:
+    """Those that the `count` scores of a blob or loss stand for."""
+    loss = core.predictor.losses.get(name)
+    label = core.predictor.heads.label(loss) if loss else None
+    found = classes_of(label, core.classes) if label or name in core.predictor.default else None
+    return found if found and len(found) == max(count, 2) else None
+
+
 class _Plan(Plan):
-    """Its step gives, by input, the gradient or Grad-CAM's small map. `scores` gives what is explained."""
+    """For a blob or loss. Its step gives, by input, the gradient or Grad-CAM's small map. `scores` runs `score`."""
 
-    layers: Sequence[Layer]
-    score: Blob
-    scores: Runner
-    explained: list[str]
-    frame: Frame | None
-
-
-@dataclass
-class _Question:
-    core: NetCore
-    name: str  # of a blob or loss
-    is_gradcam: bool
-    layer: str | None
-
-    def classes(self, count: int) -> list[Any] | None:
-        predictor = self.core.predictor
-        loss = predictor._losses.get(self.name)
-        label = predictor._heads._label(loss) if loss else None
-        found = classes_of(label, self.core.classes) if label or self.name in predictor._default else None
-        return found if found and len(found) == max(count, 2) else None
-
-    def plan(self, changes: Mapping[str, Shape]) -> _Plan:
-        core, predictor = self.core, self.core.predictor
-        layers = needed_for([top := predictor._tops[self.name]], predictor._layers, predicting=True)
+    def __init__(
+        self, core: NetCore, name: str, is_gradcam: bool, layer: str | None, changes: Mapping[str, Shape]
+    ) -> None:
+        predictor = core.predictor
+        self.layers = needed_for([top := predictor.tops[name]], predictor.layers, predicting=True)
         with recording() as parts:
-            graph = core.test.rewired(predictor._layers, changes, layers, at_top=own_node)
+            graph = core.test.rewired(predictor.layers, changes, self.layers, at_top=own_node)
         score = _unsquashed(graph.blobs[top])
-        score = ops.to_float(score if score.ndim > 1 else score[:, None])
-        total, frame = score * Blob(p.Feed(score.shape, _CHOSEN)), None
-        if self.is_gradcam:
-            maps = self._maps(score, layers, graph, parts)
-            (slope,), space = gradients(total, [maps]), range(2, maps.ndim)
-            if slope is None or (frame := frame_of(maps, len(space), layers, graph)) is None:
-                raise ConfigError(f'The maps {describe(maps.shape)} do not fit the input. Use method="integrated".')
-            heat = ops.relu(ops.sum(ops.mean(slope, space, keepdims=True) * maps, 1))
-            outputs = {fed_blobs(frame.blob)[frame.blob]: heat}
+        self.score = score = ops.to_float(score if score.ndim > 1 else score[:, None])
+        total, scores = score * Blob(p.Feed(score.shape, _CHOSEN)), Step({"scores": score})
+        self.frame: Frame | None = None
+        if is_gradcam:
+            heat, self.frame = heat_map(total, layer, self.layers, graph, parts)
+            outputs = {fed_blobs(self.frame.blob)[self.frame.blob]: heat}
         else:
             feeds = {name: blob for blob, name in fed_blobs(score).items() if isinstance(blob.primitive, p.Feed)}
-            inputs = [name for name in core.test.inputs(Step({"y": score})) if name not in predictor._labels]
+            inputs = [name for name in core.test.inputs(scores) if name not in predictor.labels]
             found = zip(inputs, gradients(total, [feeds[name] for name in inputs]), strict=True)
             outputs = {name: g for name, g in found if g is not None and name not in graph.tokens}
         if not outputs:
@@ -216,39 +237,11 @@ class _Question:
                 "The score has no gradient for any input, as with tokens. Explain a blob after them, such as an "
                 "embedding: net.explain({name: net.predict(x, top=name)})."
             )
-        scores = Step({"scores": score})
-        labels = {name: each for name, each in predictor._labels.items() if name in scores.feeds()}
-        plan = _Plan(graph, Step(outputs), labels, core.parameters, predictor._programs)
-        plan.scores = Runner(scores, core.parameters.compile, predictor._programs)
-        plan.centres = [name for name in plan.scores.variables if name in core.parameters.centres]
-        plan.chunk_rows = min(plan.chunk_rows, plan.scores.chunk_rows)
-        plan.layers, plan.score, plan.explained, plan.frame = layers, score, list(outputs), frame
-        return plan
-
-    def _maps(self, score: Blob, layers: Sequence[Layer], graph: Graph, parts: Parts) -> Blob:
-        """The blob of the layer that is asked for, or else the last with spatial axes."""
-        used = set(ordered([score]))
-        windows = [*convolutions(score), *(blob for blob in used if isinstance(blob.primitive, p.Pool))]
-        grids = {blob.shape[2:] for blob in windows}  # in an imported model, other tensors may have any order of axes
-        spatial: dict[str, Blob] = {}
-        named = None
-        for layer in dropwhile(partial(operator.is_not, first_learning(layers, graph)), layers):
-            inside = [(part, part.blob) for part in parts.get(layer.name, ()) if part.blob is not None]
-            offered = [(each.name, x, each.is_named(self.layer or "")) for each, x in inside if x.shape[2:] in grids]
-            if not inside:
-                offered = [(top, graph.blobs[top], self.layer in (top, layer.name)) for top in layer.tops[::-1]]
-            for name, blob, is_named in offered:
-                if blob in used and prod(blob.shape[2:]) != 1:
-                    spatial[name] = last = blob
-                    named = blob if is_named else named
-        if not spatial:
-            raise ConfigError(
-                'Grad-CAM needs a layer with spatial axes, and the net has none. Use method="integrated".'
-            )
-        if self.layer is not None and named is None:
-            hint = did_you_mean(self.layer, spatial)
-            raise ConfigError(f"layer={self.layer!r} is no layer with spatial axes that the score depends on. {hint}")
-        return last if named is None else named
+        labels = {name: each for name, each in predictor.labels.items() if name in scores.feeds()}
+        super().__init__(graph, Step(outputs), labels, core.parameters, predictor.programs)
+        self.scores, self.explained = Runner(scores, core.parameters.compile, predictor.programs), list(outputs)
+        self.centres = [name for name in self.scores.variables if name in core.parameters.centres]
+        self.chunk_rows = min(self.chunk_rows, self.scores.chunk_rows)
 
 
 def _unsquashed(y: Blob) -> Blob:
@@ -263,31 +256,3 @@ def _unsquashed(y: Blob) -> Blob:
         inner = _unsquashed(y.inputs[0])
         return y if inner is y.inputs[0] else Blob(y.primitive, *[inner] * len(y.inputs))
     return y
-
-
-def _enlarged(heat: np.ndarray, frame: Frame, shape: Shape, value_of: Any) -> np.ndarray:
-    """One row's map, interpolated linearly onto the input's positions, and 0 on those that the net cuts off."""
-
-    def number(size: Any) -> int:
-        return size.evaluate(value_of) if isinstance(size, Size) else size
-
-    sizes = [number(size) for size in frame.blob.shape]
-    heat = heat.mean(tuple(at for at, axis in enumerate(frame.axes) if axis is None))
-    own = {axis: crops for axis, crops in zip(frame.axes, frame.crops, strict=True) if axis is not None}
-    for at, (axis, crops) in enumerate(own.items()):
-        places, count = (np.arange(sizes[axis]) + 0.5) / sizes[axis], heat.shape[at]  # as shares of the size
-        for start, kept, size in (map(number, crop) for crop in reversed(crops)):
-            places = (places * size - start) / kept
-        source = np.clip(places * count - 0.5, 0, count - 1)
-        low, lines = source.astype(int), np.moveaxis(heat, at, -1)
-        lines = lines[..., low] + (lines[..., np.ceil(source).astype(int)] - lines[..., low]) * (source - low).astype(
-            "f4"
-        )
-        heat = np.moveaxis(lines * ((places > 0) & (places < 1)), -1, at)
-    heat = heat.transpose(np.argsort(list(own)))
-    heat = heat.reshape([size if axis in frame.axes else 1 for axis, size in enumerate(sizes)][1:])
-    if not isinstance(frame.blob.primitive, p.Feed):
-        if prod(sizes[1:]) != prod(shape):
-            raise ConfigError('The input changes its axes before the first layer that learns. Use method="integrated".')
-        heat = np.tile(heat, np.floor_divide(sizes[1:], heat.shape))
-    return heat.reshape(shape) if heat.size == prod(shape) else heat

@@ -144,17 +144,20 @@ class Net(Checked):
         top: str | None = None,
         sizes: Any = None,
         steps: int = 50,
+        tile: Any = None,
+        overlap: Any = OVERLAP,
     ) -> Any:
         """For each row of `x`, what the score of `target`, before any softmax or sigmoid, owes to each input value.
 
         `"gradient"` is the signed derivative. `"integrated"` is integrated gradients from zeros, at `steps` points.
         `"gradcam"` is a map of `layer`, by default the last with spatial axes, at the input's size, with one channel.
-        `target` is a class or an output's number, or one for each row; by default it is the predicted one. `x`, `top`
-        and `sizes` are as in `predict`. The result has the form of `x`, and is a dict if the net has several inputs.
+        `target` is a class or an output's number, or one for each row; by default it is the predicted one. The other
+        arguments are as in `predict`. The result has the form of `x`, and is a dict if the net has several inputs.
         """
         from minidl.net.explaining import Explanation, explain
 
-        return explain(self._core, Explanation(self._core, x, method, target, layer, top, sizes, steps), x)
+        run = Explanation(self._core, x, method, target, layer, top, sizes, steps, tile, overlap)
+        return explain(self._core, run, x)
 
     @checked
     def plot_explanation(
@@ -167,13 +170,16 @@ class Net(Checked):
         top: str | None = None,
         sizes: Any = None,
         steps: int = 50,
+        tile: Any = None,
+        overlap: Any = OVERLAP,
         rows: int = 8,
     ) -> Any:
         """`explain` for the first `rows` rows, over the signal, image, volume or columns, as a matplotlib figure."""
         from minidl.net.explaining import Explanation
         from minidl.net.viewing import plot_explanation
 
-        run = Explanation(self._core, x, method, target, layer, top, sizes, steps, whole(None, "rows", rows, most=64))
+        rows = whole(None, "rows", rows, most=64)
+        run = Explanation(self._core, x, method, target, layer, top, sizes, steps, tile, overlap, rows)
         return plot_explanation(self._core, run)
 
     @checked

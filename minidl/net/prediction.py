@@ -41,8 +41,8 @@ Finish = Callable[[Results, np.ndarray, bool], Results]  # of predictions, their
 
 class Predictor:
     def __init__(self, train: Phase, test: Phase, parameters: Parameters, programs: ProgramCache) -> None:
-        self._test, self._parameters, self._programs = test, parameters, programs
-        self._labels = expected_labels(train.graph, test.classes) | expected_labels(test.graph, test.classes)
+        self._test, self._parameters, self.programs = test, parameters, programs
+        self.labels = expected_labels(train.graph, test.classes) | expected_labels(test.graph, test.classes)
         self._plans: Cache[tuple[Names, bool], Plans[Plan]] = Cache()  # also by whether they sample
         self._shortcuts: Cache[tuple[Names, Shape], Shortcut] = Cache()  # by row shape
         self._probes: Cache[tuple[Names, frozenset], Shapes] = Cache()
@@ -56,29 +56,29 @@ class Predictor:
             and taken.isdisjoint([layer.name, *layer.tops])
             and test.graph.blobs.keys() >= set(layer.bottoms[:-1] or layer.bottoms)
         ]
-        self._layers = [*test.layers, *borrowed]
-        self._losses = {layer.name: layer for layer in self._layers if isinstance(layer, Loss)}
-        self._tops = {name: loss.tops[0] for name, loss in self._losses.items()} | {
-            top: top for layer in self._layers if not isinstance(layer, Metric) for top in layer.tops
+        self.layers = [*test.layers, *borrowed]
+        self.losses = {layer.name: layer for layer in self.layers if isinstance(layer, Loss)}
+        self.tops = {name: loss.tops[0] for name, loss in self.losses.items()} | {
+            top: top for layer in self.layers if not isinstance(layer, Metric) for top in layer.tops
         }
         # Caffe may overwrite an input. The input keeps its name for feeding, and as a top it means the last value.
-        self._tops |= {top: f"{top}:last" for top in test.shapes if f"{top}:last" in self._tops}
+        self.tops |= {top: f"{top}:last" for top in test.shapes if f"{top}:last" in self.tops}
         last = [layer for layer in test.layers if not isinstance(layer, Score)][-1]
         is_imported = isinstance(last, ImportedModel)  # whose outputs all count
-        self._default = tuple(test.graph.losses or self._losses or last.tops[: None if is_imported else 1])
-        self._heads = Heads(train, test, self._losses, self._default, last)
+        self.default = tuple(test.graph.losses or self.losses or last.tops[: None if is_imported else 1])
+        self.heads = Heads(train, test, self.losses, self.default, last)
 
     def predict(self, x: Any, top: str | None, sizes: Any = None, tile: Any = None, overlap: Any = OVERLAP) -> Any:
-        names, results = self._default if top is None else self._names(top), None
+        names, results = self.default if top is None else self.names(top), None
         if type(x) is np.ndarray and sizes is None and tile is None and overlap is OVERLAP and x.ndim:
             results = (shortcut := self._shortcuts.get((names, x.shape[1:]))) and shortcut.run(x)
-        results = results or _joined(*self._pieces(x, names, sizes, tile, overlap))
+        results = results or joined(*self._pieces(x, names, sizes, tile, overlap))
         return results if len(names) > 1 else results[names[0]]
 
     @enough_memory()
     def sample(self, x: Any, top: str | None, sizes: Any, tile: Any, overlap: Any, samples: Any, seed: Any) -> Any:
         """As `predict`, with an axis of draws in front."""
-        names, samples, seed = self._names(top), whole(None, "samples", samples), whole(None, "seed", seed, -np.inf)
+        names, samples, seed = self.names(top), whole(None, "samples", samples), whole(None, "seed", seed, -np.inf)
         step = self._plans_of(names, sampling=True).of(self._test.inner_blobs(x)).step
         if not any(isinstance(blob.primitive, Uniform) for blob in step.blobs()):
             warnings.warn(
@@ -89,21 +89,21 @@ class Predictor:
 
         def drawn(number: int) -> Piece:
             draw = Draw(hashing.key_of(seed, number) >> 2)  # leaves room for the blocks of rows, which count on from it
-            found = _joined(*self._pieces(x, names, sizes, tile, overlap, draw=draw, weights=weights))
+            found = joined(*self._pieces(x, names, sizes, tile, overlap, draw=draw, weights=weights))
             return np.array([number]), {name: [y] if isinstance(y, list) else y[None] for name, y in found.items()}
 
-        results = _joined(samples, map(drawn, range(samples)))
+        results = joined(samples, map(drawn, range(samples)))
         return results if len(names) > 1 else results[names[0]]
 
     def classify(self, x: Any, top: str | None, sizes: Any = None, tile: Any = None, overlap: Any = OVERLAP) -> Any:
-        names, results = self._heads.named(None if top is None else self._names(top)[0]), None
+        names, results = self.heads.named(None if top is None else self.names(top)[0]), None
         if type(x) is np.ndarray and sizes is None and tile is None and overlap is OVERLAP and x.ndim:
             results = (shortcut := self._shortcuts.get((names, x.shape[1:]))) and shortcut.run(x)
         if results:
-            results = self._heads.classes(results, np.arange(len(x)), self._test.patch is not None)
+            results = self.heads.classes(results, np.arange(len(x)), self._test.patch is not None)
         else:  # the scores of all rows may be far larger than their classes
-            results = _joined(*self._pieces(x, names, sizes, tile, overlap, self._heads.classes))
-        return self._heads.answer(results, top)
+            results = joined(*self._pieces(x, names, sizes, tile, overlap, self.heads.classes))
+        return self.heads.answer(results, top)
 
     def in_chunks(
         self, x: Any, top: str | None = None, tile: Any = None, overlap: Any = OVERLAP, scores: bool = True
@@ -112,11 +112,11 @@ class Predictor:
 
         Without `scores`, a classifier gives its classes alone.
         """
-        heads = self._heads.default if top is None else ()
-        names = self._names(top) if scores or not heads else heads
+        heads = self.heads.default if top is None else ()
+        names = self.names(top) if scores or not heads else heads
 
         def finish(found: Results, places: np.ndarray, tiled: bool) -> Results:
-            classes = self._heads.classes({name: y for name, y in found.items() if name in heads}, places, tiled)
+            classes = self.heads.classes({name: y for name, y in found.items() if name in heads}, places, tiled)
             return (found if scores or not heads else {}) | {("class", name): y for name, y in classes.items()}
 
         rows, pieces = self._pieces(x, names, None, tile, overlap, finish)
@@ -137,18 +137,18 @@ class Predictor:
 
     def files_of(self, x: Any, top: str | None = None) -> list[Path]:
         """Those that `predict(x, top)` reads."""
-        return as_dataset(x, self._inputs(x, self._names(top)), self._test.all_readings).files
+        return as_dataset(x, self._inputs(x, self.names(top)), self._test.all_readings).files
 
     def wired(self, top: str | None, shapes: Mapping[str, Shape]) -> tuple[Graph, Step]:
         """What `predict` computes on rows of these shapes, however large."""
-        return self._wired(self._names(top), self._test.changes(shapes), will_run=False)
+        return self._wired(self.names(top), self._test.changes(shapes), will_run=False)
 
-    def _names(self, top: str | None) -> Names:
+    def names(self, top: str | None) -> Names:
         if top is None:
-            return self._default
+            return self.default
         require(None, "top", top, isinstance(top, str), "the name of one blob or loss")
-        if top not in self._tops:
-            raise ConfigError(f"top={top!r} is no blob or loss of the test phase. {did_you_mean(top, self._tops)}")
+        if top not in self.tops:
+            raise ConfigError(f"top={top!r} is no blob or loss of the test phase. {did_you_mean(top, self.tops)}")
         return (top,)
 
     def _inputs(self, x: Any, names: Names) -> list[str]:
@@ -210,7 +210,7 @@ class Predictor:
 
     def _class_loss(self, name: str) -> ClassLoss | None:
         """The loss that predicts `name`, if it does so by a softmax or sigmoid."""
-        loss = next((each for each in self._losses.values() if each.tops[0] == self._tops[name]), None)
+        loss = next((each for each in self.losses.values() if each.tops[0] == self.tops[name]), None)
         return loss if isinstance(loss, ClassLoss) and type(loss).predict is ClassLoss.predict else None
 
     def _probe(self, names: Names, shapes: Shapes) -> Shapes | None:
@@ -230,18 +230,18 @@ class Predictor:
         graph, step = self._wired(names, changes, sampling=sampling)
         labels = {
             top: replace(each, positions=changes[top][each.soft :]) if top in changes else each
-            for top, each in self._labels.items()
+            for top, each in self.labels.items()
             if top in step.feeds()
         }
-        return Plan(graph, step, labels, self._parameters, self._programs)
+        return Plan(graph, step, labels, self._parameters, self.programs)
 
     def _wired(
         self, names: Names, changes: Mapping[str, Shape], will_run: bool = True, sampling: bool = False
     ) -> tuple[Graph, Step]:
-        graph, tops = self._test.graph, [self._tops[name] for name in names]
+        graph, tops = self._test.graph, [self.tops[name] for name in names]
         if changes or sampling or graph.conditions or not graph.blobs.keys() >= set(tops):
-            only = needed_for(tops, self._layers, predicting=True)
-            graph = self._test.rewired(self._layers, changes, only, will_run=will_run, sampling=sampling)
+            only = needed_for(tops, self.layers, predicting=True)
+            graph = self._test.rewired(self.layers, changes, only, will_run=will_run, sampling=sampling)
         return graph, Step({name: graph.blobs[top] for name, top in zip(names, tops, strict=True)})
 
 
@@ -270,7 +270,7 @@ def _results(chunks: Pass[Plan], weights: Weights, alone: bool, draw: Draw | Non
 
 
 @enough_memory()
-def _joined(rows: int, pieces: Iterable[Piece]) -> Results:
+def joined(rows: int, pieces: Iterable[Piece]) -> Results:
     results: Results = {}
     for places, piece in pieces:
         if rows == 1:  # which may be large

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import groupby, islice, product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from minidl.data.storage.parts import TEXT
 from minidl.errors import DataError, ShapeError, TooShort
 from minidl.graph import ROWS, Shape
 from minidl.graph.shapes import capacities, describe
-from minidl.net.blending import Blend, Follower, Index, tile_starts
+from minidl.net.blending import Blend, Box, Follower, Index, tile_starts, tile_weights
 from minidl.net.parameters import Weights
 from minidl.net.phases import Phase
 from minidl.net.plans import Plan, Plans, with_sizes
@@ -105,6 +105,15 @@ def whole_rows(dataset: Dataset, seed: int) -> Iterator[Chunk]:
         raise DataError(f"All {len(dataset):,} rows of {dataset.name} are bad: each has a missing or infinite value.")
 
 
+class Tile(NamedTuple):
+    """One tile of some rows: its box in a row of each input and of a result, and its `share` in the blend there."""
+
+    rows: Chunk
+    boxes: dict[str, Box]
+    result: Box
+    share: np.ndarray
+
+
 class Tiles:
     """One call's way through the tiles of rows up to the shapes `largest`. `plan` is that of a whole tile.
 
@@ -125,16 +134,38 @@ class Tiles:
         self._plans, self._probe, self._tiling, self._weights, self._draw = plans, probe, tiling, weights, draw
         self._largest = {top: capacities(shape) for top, shape in largest.items()}
         self._tile = self._sizes_at(tiling.space(largest), [0] * len(tiling.sizes))
+        self.tile_shapes = self._shapes(self._largest, self._tile)
         try:
-            self.plan, sizes = plans.for_equal_rows(self._shapes(self._largest, self._tile), 1)
+            self.plan, sizes = plans.for_equal_rows(self.tile_shapes, 1)
         except ShapeError as error:
             raise type(error)(f"The net cannot take tiles of {self._tile}. {error}") from None
         self.followers = self._followers(self.plan.result_shapes(sizes))
         self.spatial: set[Any] = set()  # the keys from `finish` whose sizes follow the input's
 
-    def result_shapes(self) -> dict[str, Shape]:
-        """For the largest row."""
-        return {name: blend.shape for name, blend in self._blends(self._largest)[1].items()}
+    def result_shapes(self, shapes: Shapes | None = None) -> dict[str, Shape]:
+        """For rows of these shapes, by default the largest."""
+        shapes = {top: (shapes or self._largest)[top] for top in self._largest}
+        return {name: blend.shape for name, blend in self._blends(shapes)[1].items()}
+
+    def each(self, rows: Chunk, name: str) -> Iterator[Tile]:
+        """The tiles that `run` blends into the result `name`."""
+        shapes = {top: rows.shapes[top] for top in self._largest}
+        (starts, blends), space = self._blends(shapes), self._tiling.space(shapes)
+        axes = {each.axis: (k, each.rate) for k, each in self.followers[name].items()}
+        total, placed = np.zeros([n if axis in axes else 1 for axis, n in enumerate(blends[name].shape)], "f4"), []
+        for corner in product(*starts):
+            plan, symbols = self._plans.for_equal_rows(self._shapes(shapes, self._sizes_at(space, corner)), 1)
+            size = tuple(n if axis in axes else 1 for axis, n in enumerate(plan.result_shapes(symbols)[name]))
+            at = {axis: int(corner[k] * rate) for axis, (k, rate) in axes.items()}
+            box = tuple(slice(at[axis], at[axis] + n) if axis in at else slice(None) for axis, n in enumerate(size))
+            total[box] += tile_weights(size).reshape(size)
+            placed.append((corner, box, size))
+        for corner, box, size in placed:
+            boxes = {top: self._box(top, corner) for top in shapes}
+            types = {top: np.int32 if top in self.plan.graph.tokens else np.float32 for top in shapes}
+            cut = {top: rows.arrays[top][:, *boxes[top]].astype(types[top], "C") for top in shapes}
+            fed = replace(rows, arrays=cut, shapes={top: x.shape[1:] for top, x in cut.items()})
+            yield Tile(fed, boxes, box, tile_weights(size).reshape(size) / total[box])
 
     def run(self, rows: Chunk, finish: Callable[[str, np.ndarray], Mapping[Any, np.ndarray]]) -> dict[Any, np.ndarray]:
         """The whole of what `finish` makes of each blended result, which it gets a part at a time."""
@@ -160,6 +191,10 @@ class Tiles:
 
     def _sizes_at(self, space: Shape, corner: Sequence[int]) -> Shape:
         return tuple(min(tile, n - at) for tile, n, at in zip(self._tiling.sizes, space, corner, strict=True))
+
+    def _box(self, top: str, corner: Sequence[int]) -> Box:
+        box = [slice(at, at + n) for at, n in zip(corner, self._tiling.sizes, strict=True)]
+        return self._tiling.spread(top, box, [slice(None)] * len(self._largest[top]))
 
     def _shapes(self, shapes: Shapes, sizes: Shape) -> dict[str, Shape]:
         return {top: self._tiling.spread(top, sizes, shape) for top, shape in shapes.items()}
@@ -191,8 +226,7 @@ class Tiles:
                 for top, shape in cut.items():
                     feeds[top] = np.empty((total, *shape), np.int32 if top in plan.graph.tokens else np.float32)
                     for room, (_, corner) in zip(feeds[top].reshape(-1, count, *shape), batch, strict=True):
-                        box = [slice(at, at + n) for at, n in zip(corner, sizes, strict=True)]
-                        room[...] = rows.arrays[top][:, *self._tiling.spread(top, box, [slice(None)] * len(shape))]
+                        room[...] = rows.arrays[top][:, *self._box(top, corner)]
                 fed = with_sizes(replace(rows, arrays=feeds, numbers=np.tile(rows.numbers, len(batch))), symbols)
                 ((_, outputs),) = plan.by_size(
                     plan.run(fed.arrays, total, self._weights, False, self._draw), fed.arrays

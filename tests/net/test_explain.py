@@ -198,3 +198,33 @@ def test_each_method_is_captums(way, tmp_path):
     for ours, theirs in pairs:
         assert theirs.abs().max() > 0
         np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4 * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_net_trained_on_patches_is_explained_by_its_blended_tiles(pooled):
+    x, labels = 5 + noise(2, 2, 9, 13), np.zeros((2,) if pooled else (2, 9, 13))
+    built = net(
+        rows(x, labels, patch=(6, 8)),
+        md.Standardize(),
+        md.Convolution(n_filter=3, kernel=(3, 3), pad=1),
+        md.InstanceNorm(neuron="tanh"),
+        md.Convolution(name="maps", n_filter=3, kernel=(1, 1)),
+        (md.GlobalPooling if pooled else md.Identity)(name="ip"),
+        md.SoftmaxLoss(**BOTH),
+    )
+
+    def score(x):
+        return built.predict(x, "ip")[:, 1].reshape(2, -1).sum(1)
+
+    way = noise(*x.shape, seed=1) / 200
+    owed = built.explain(x, target=1)
+    np.testing.assert_allclose((owed * way).sum((1, 2, 3)), (score(x + way) - score(x - way)) / 2, 5e-3)
+    assert not np.allclose(owed, built.explain(x, target=1, tile=False), 0.1)
+    assert [y.shape for y in built.explain([x[0], x[1, :, :4]], "gradcam")] == [(1, 9, 13), (1, 4, 13)]
+
+
+def test_integrated_gradients_of_tiles_add_up_to_the_score():
+    x, layers = noise(2, 1, 21), [md.Convolution(n_filter=1, kernel=(4,), stride=2, pad=1, neuron="tanh")]
+    built, options = net(rows(x), *layers), {"tile": 8, "overlap": 0.25}
+    gain = built.predict(x, **options) - built.predict(0 * x, **options)
+    np.testing.assert_allclose(built.explain(x, "integrated", steps=12, **options).sum(2), gain.sum(2), 1e-4)
