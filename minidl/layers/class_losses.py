@@ -1,5 +1,6 @@
 """Losses for classes. Each takes `bottoms=[scores, label]`, with a label for each row or for each position."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -9,7 +10,7 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
-from minidl.graph.shapes import describe
+from minidl.graph.shapes import describe, row_size
 from minidl.layers.fields import Count, Fraction, Integer, NonNegative, Positive
 from minidl.layers.metrics import Confusion
 from minidl.layers.neurons import softplus
@@ -87,6 +88,8 @@ class SoftmaxLoss(ClassLoss):
     def forward(self, scope: Scope, scores: Blob, label: Blob) -> tuple[Blob, Blob]:
         target, counts = self.targets(scope, scores, label)
         class_weights = self._class_weights(scope, target)
+        if class_weights is not None and scope.registry.batch_size == 1 and row_size(counts.shape) == 1:
+            warnings.warn(f"{self}: class_weights cancel in a batch of one label. Raise batch_size.", stacklevel=2)
         wanted = weights = target if class_weights is None else target * class_weights
         if self.smoothing:
             even = counts * (self.smoothing / scores.shape[1])

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from minidl.errors import ShapeError
-from minidl.graph import ROWS, Blob, ops
+from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import describe
 from minidl.layers.base import Layer
 from minidl.layers.fields import Sizes
@@ -39,7 +39,7 @@ class Resize(Layer):
 
     def forward(self, scope: Scope, x: Blob, *masks: Blob) -> list[Blob]:
         require_top_each(self, x, *masks)
-        size = scope.consulted[0][2:] if self.size is None else last_axes(x, "size", self.size)
+        size = _spatial(scope, x) if self.size is None else last_axes(x, "size", self.size)
         tops = []
         for index, y in enumerate((x, *masks)):
             if not 0 < len(size) < y.ndim:
@@ -48,6 +48,14 @@ class Resize(Layer):
                 y = _stretched(y, axis, length, nearest=self.passes_on(index))
             tops.append(y)
         return tops
+
+
+def _spatial(scope: Scope, x: Blob) -> Shape:
+    """The spatial size of the blob `like`, which may have no axis of channels, as a mask or a raw image."""
+    (like,), rank = scope.consulted, max(1, x.ndim - (2 if scope.channel_axis(x) else 1))
+    if len(like) - rank not in (1, 2):
+        raise ShapeError(f"`like` is {describe(like)}, which does not fit the {rank} spatial axes of its bottom.")
+    return like[-rank:]
 
 
 def _stretched(x: Blob, axis: int, length: int, nearest: bool) -> Blob:

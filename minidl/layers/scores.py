@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from minidl.data import IGNORED, Labels
-from minidl.errors import ShapeError
+from minidl.errors import ConfigError, ShapeError
 from minidl.graph import ROWS, Blob, Shape, ops
 from minidl.graph.shapes import capacities, describe
 from minidl.graph.sizes import Size, sizes_in
@@ -54,8 +54,9 @@ class Loss(Score):
     each row or position, of which the mean is taken; for a weighted mean, it gives weighted losses and their weights.
 
     One more bottom, as in `bottoms=["scores", "label", "importance"]`, holds a weight of at least 0 for each row. The
-    score, and the loss of each batch, is then the weighted mean. A loss with a value for each position also takes a
-    weight for each. `row_weights` names that blob too, for a loss of your own whose number of bottoms is open.
+    score is then the weighted mean. So is the loss of each batch, as in PyTorch and scikit-learn: a batch needs several
+    rows, and should be large enough to hold a usual share of the heavy ones. `SoftmaxLoss` also takes a weight for each
+    position. `row_weights` names that blob too, for a loss of your own whose number of bottoms is open.
     """
 
     weight: Number = 1.0
@@ -145,6 +146,8 @@ def weighted(scope: Scope, terms: Sequence[Blob], weights: Blob) -> tuple[Blob, 
     """What a loss's `forward` gave, with a weight for each row or for each of its values."""
     losses, counts = terms if len(terms) > 1 else (terms[0], ops.full(terms[0].shape, 1))
     if same_rows(weights.shape, (ROWS,)):
+        if scope.registry.batch_size == 1:
+            raise ConfigError("a row is weighed against the others in its batch, and has none. Raise batch_size.")
         return losses * per_row(weights, losses), counts * per_row(weights, counts)
     if counts.shape != losses.shape or (fitted := _fitted(scope, weights, losses.shape)) is None:
         raise ShapeError(f"its last bottom must hold one weight for each row, and is {describe(weights.shape)}.")

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from minidl.errors import WiringError
 from minidl.graph import gradients
-from minidl.layers import BinaryCrossEntropyLoss, Softmax, SoftmaxLoss
-from minidl.layers.neurons import Sigmoid
+from minidl.layers import BinaryCrossEntropyLoss, DiceLoss, Softmax, SoftmaxLoss
 from minidl.net.phases import Phase
-from minidl.wiring import Graph
+from minidl.wiring import Graph, implied
 
 
 def refuse_idle_layers(graph: Graph) -> None:
@@ -39,9 +38,10 @@ def doubts(train: Phase, test: Phase) -> Iterator[str]:
     unknown = (each for each in test.graph.learnt if each.lr_mult and each.name not in train.graph.parameters)
     for name in dict.fromkeys(each.layers[0] for each in unknown):
         yield f"The layer {name!r} is in the test phase only, so it never learns. Leave out phase, or give a param_key."
-    makers = {top: layer for layer in train.layers for top in layer.tops}
-    for loss in (layer for layer in train.layers if type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss)):
-        maker, softmax = makers[loss.bottoms[0]], isinstance(loss, SoftmaxLoss)
-        if isinstance(maker, Softmax) if softmax else isinstance(getattr(maker, "neuron", None), Sigmoid):
-            function = "softmax" if softmax else "sigmoid"
-            yield f"{loss} applies a {function} itself, after that of {maker}. Give it the scores without one."
+    makers = implied.makers(train.layers)
+    for loss in (layer for layer in train.layers if type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss, DiceLoss)):
+        maker = makers[loss.bottoms[0]]
+        if isinstance(maker, Softmax) and not isinstance(loss, BinaryCrossEntropyLoss):
+            yield f"{loss} applies a softmax itself, after that of {maker}. Give it the scores without one."
+        if implied.ends_in_sigmoid(maker) and not isinstance(loss, SoftmaxLoss):
+            yield f"{loss} applies a sigmoid itself, after that of {maker}. Give it the scores without one."

@@ -14,22 +14,11 @@ from minidl.data import Reading
 from minidl.data.ragged import Shapes
 from minidl.data.reading import column_names, is_format_1
 from minidl.errors import ConfigError, DataError, did_you_mean
-from minidl.layers import (
-    Activation,
-    BinaryAccuracy,
-    BinaryCrossEntropyLoss,
-    Confusion,
-    DiceLoss,
-    Layer,
-    Softmax,
-    SoftmaxLoss,
-)
-from minidl.layers.block import Block, changed
+from minidl.layers import BinaryCrossEntropyLoss, Confusion, Layer, SoftmaxLoss
+from minidl.layers.block import Block
 from minidl.layers.data import DataLayer
-from minidl.layers.metrics import PerLabel
-from minidl.layers.neurons import Sigmoid
 from minidl.layers.scores import Loss, Metric
-from minidl.net.cache import ProgramCache
+from minidl.net.cache import Cache, ProgramCache
 from minidl.net.checks import doubts, refuse_idle_layers
 from minidl.net.classes import as_classes, check_classes
 from minidl.net.evaluation import AllGather, Evaluator
@@ -43,7 +32,7 @@ from minidl.net.tiles import OVERLAP
 from minidl.snapshots import Model
 from minidl.snapshots.probes import Probes, has_code, of_layers
 from minidl.system import enough_memory
-from minidl.wiring import Graph, arrange, needed_for, with_overlapping_masks
+from minidl.wiring import Graph, arrange, implied, needed_for
 
 
 class NetCore:
@@ -64,6 +53,7 @@ class NetCore:
         self.model_files: Collection[Path] = ()  # of another program, from which the net was loaded
         programs = ProgramCache()
         self.predictor = Predictor(train, test, self.parameters, programs)
+        self.explanation_plans: Cache[Any, Any] = Cache()
         self._evaluator = Evaluator(test, self.predictor, self.parameters, programs)
 
     @property
@@ -200,7 +190,7 @@ class NetCore:
 def _checked_phases(layers: Sequence[Layer], seed: int, classes: Any) -> tuple[Sequence[Layer], Phase, Phase]:
     """With the layers, in which a `DiceLoss` has learnt from the data whether its masks overlap."""
     arranged = [arrange(layers, "train"), arrange(layers, "test")]
-    arranged = [_with_metrics_settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
+    arranged = [implied.settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
     train = Phase("train", arranged[0], seed, classes)
     test = Phase("test", arranged[1], seed, classes, train)
     refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
@@ -211,34 +201,7 @@ def _checked_phases(layers: Sequence[Layer], seed: int, classes: Any) -> tuple[S
         test.check_data()
         return layers, train, test
     except DataError:
-        overlapping = with_overlapping_masks(layers, train.graph.labels, train.graph.label_sources)
+        overlapping = implied.with_multilabel(layers, implied.may_overlap(train.layers, train.graph))
         if all(map(operator.is_, overlapping, layers)):
             raise
     return _checked_phases(overlapping, seed, classes)
-
-
-def _with_metrics_settled(arranged: list[Layer], layers: Sequence[Layer]) -> list[Layer]:
-    """What `AUC` and `Dice` cannot tell by themselves: whether a row has several labels, and where the log-odds are."""
-
-    def labels(*kinds: type[Layer]) -> set[str]:
-        return {label for layer in layers if isinstance(layer, kinds) for label in layer.bottoms[-1:]}
-
-    overlapping = {layer.bottoms[-1] for layer in layers if isinstance(layer, DiceLoss) and layer.multilabel}
-    binary = (labels(BinaryCrossEntropyLoss, BinaryAccuracy) | overlapping) - labels(SoftmaxLoss)
-    scores = {layer.tops[0]: layer.bottoms[0] for layer in arranged if _gives_probabilities(layer)}
-
-    def settled(metric: PerLabel | DiceLoss) -> Layer:
-        given, label = metric.bottoms
-        if not getattr(metric, "threshold", 0):  # a threshold, as DiceLoss has too, is meant for the blob as it is
-            given = scores.get(given, given)
-        return changed(metric, bottoms=(given, label), multilabel=metric.multilabel or label in binary)
-
-    return [settled(layer) if isinstance(layer, PerLabel | DiceLoss) else layer for layer in arranged]
-
-
-def _gives_probabilities(layer: Layer) -> bool:
-    if type(layer) is Softmax:
-        return layer.axis == 1
-    if type(layer) is Activation:
-        return isinstance(layer.neuron, Sigmoid)
-    return type(layer) in (SoftmaxLoss, BinaryCrossEntropyLoss, DiceLoss)

@@ -2,7 +2,6 @@
 
 from minidl.layers.block import named
 from minidl.wiring.graph import Graph, Scoring, wire
-from minidl.wiring.labels import with_overlapping_masks
 from minidl.wiring.names import arrange, needed_for
 
-__all__ = ["Graph", "Scoring", "arrange", "named", "needed_for", "wire", "with_overlapping_masks"]
+__all__ = ["Graph", "Scoring", "arrange", "named", "needed_for", "wire"]

@@ -17,9 +17,7 @@ from minidl.data import IGNORED, Labels
 from minidl.errors import ConfigError, ShapeError
 from minidl.graph import Blob, Shape, ops
 from minidl.layers.base import Layer
-from minidl.layers.block import changed
 from minidl.layers.borders import Pad
-from minidl.layers.class_losses import ClassLoss, DiceLoss
 from minidl.layers.data import DataLayer
 from minidl.layers.pooling import GlobalPooling, Pooling, Upsample
 from minidl.layers.scope import Scope
@@ -52,22 +50,6 @@ def as_stored(wanted: Labels, shape: Shape, is_direct: bool) -> Labels | None:
         return wanted
     is_plain = shape[1:2] == (wanted.n_classes,) and wanted.n_classes not in shape[2:]
     return replace(wanted, positions=shape[2:]) if is_plain else None
-
-
-def with_overlapping_masks(
-    layers: Sequence[Layer], labels: Mapping[str, Labels], sources: Mapping[str, str]
-) -> list[Layer]:
-    """With `multilabel` set on each `DiceLoss` whose masks have a channel for each score, and no softmax to meet."""
-
-    def source(loss: ClassLoss) -> str:
-        return sources.get(loss.bottoms[1], "")
-
-    exclusive = {source(each) for each in layers if isinstance(each, ClassLoss) and not isinstance(each, DiceLoss)}
-    masks = {top for top, each in labels.items() if each.soft} - exclusive
-    return [
-        changed(layer, multilabel=True) if isinstance(layer, DiceLoss) and source(layer) in masks else layer
-        for layer in layers
-    ]
 
 
 def passed_on(layer: Layer, sources: Mapping[str, str]) -> list[tuple[str, str]]:

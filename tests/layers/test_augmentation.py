@@ -161,10 +161,56 @@ def test_masks_stay_checked_labels(move):
     "move", [md.RandomFlip(), md.RandomAffine(shift=0.1), md.Crop(size=(6, 7), mirror=True)], ids=str
 )
 def test_a_target_that_stays_behind_is_noticed(move):
-    with pytest.raises(md.WiringError, match=r"moves the input of SoftmaxLoss .* not its target 'label'"):
+    with pytest.raises(md.WiringError, match="moves 'scores' at random, but not 'label'"):
         segmenter(move, target="label", classes=[3, 255])
-    with pytest.warns(UserWarning, match="not its target 'data'"):
+    with pytest.warns(UserWarning, match="but not 'data'"):
         segmenter(move, target="data", loss=md.SquareLoss, n_filter=1)
+
+
+def on_images(*layers, label=MASKS > 3):
+    return md.Net([md.MemoryData(data=[IMAGES, label], batch_size=4), *layers], "reference")
+
+
+def scored(bottom="x", kernel=(1, 1), n_filter=2):
+    return md.Convolution(name="scores", bottoms=bottom, n_filter=n_filter, kernel=kernel)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [md.RandomFlip(**GIVEN), scored("data")],
+        [md.RandomFlip(name="x"), scored(kernel=(3, 3)), md.Crop(name="mask", bottoms="label", like="scores")],
+        [md.RandomFlip(name="a"), md.Resize(size=(3, 3), bottoms=["a", "label"], **BOTH), scored()],
+        [md.RandomFlip(name="x"), scored(), md.RandomFlip(name="mask", bottoms="label")],
+    ],
+)
+def test_masks_are_noticed_however_they_part_from_their_image(layers):
+    with pytest.raises(md.WiringError, match="no longer line up"):
+        on_images(*layers, md.SoftmaxLoss(bottoms=["scores", "mask"]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_targets_that_need_no_moving_are_let_be():
+    crop, loss = md.Crop(name="x", size=(4, 4), mirror=True), md.SoftmaxLoss(bottoms=["scores", "label"])
+    on_images(crop, scored(kernel=(4, 4)), loss, label=np.arange(8) % 2)
+    on_images(crop, scored(n_filter=1), md.SquareLoss(bottoms=["scores", "x"]))
+    digits = [md.InnerProduct(output_dim=8), md.Reshape(name="scores", shape=(2, 4))]
+    on_images(crop, *digits, loss, label=np.ones((8, 4)))
+
+
+def test_a_move_that_may_be_by_design_is_not_refused():
+    with pytest.warns(UserWarning, match="line up"):  # the labels are stored at the size of the cut
+        loss = md.SoftmaxLoss(bottoms=["scores", "label"])
+        on_images(md.Crop(name="x", size=(6, 6)), scored(), loss, label=MASKS[..., 1:] > 3)
+    with pytest.warns(UserWarning, match="line up"):  # an autoencoder of binary images
+        layers = [md.RandomFlip(name="x", bottoms="label"), scored(n_filter=1)]
+        on_images(*layers, md.BinaryCrossEntropyLoss(bottoms=["scores", "label"]), label=IMAGES > 0)
+
+
+@pytest.mark.parametrize("label", [MASKS, MASKS[:, None]])
+def test_resize_is_like_a_blob_with_or_without_channels(label):
+    net = on_images(md.Pooling(kernel=(2, 2)), md.Resize(like="label"), label=label)
+    assert net.predict({"data": IMAGES, "label": label}).shape == IMAGES.shape
 
 
 @pytest.mark.parametrize(

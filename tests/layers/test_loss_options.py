@@ -1,6 +1,6 @@
 """Row weights, weights for each label, and the losses for segmentation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -121,6 +121,32 @@ def test_dice_loss_sees_that_masks_overlap_and_remembers_it(others, tmp_path):
     net_of([X, BITS], md.DiceLoss(**GIVEN), *others).save(tmp_path / "model.h5")
     net = md.load(tmp_path / "model.h5", "reference")
     np.testing.assert_allclose(net.predict(X, "loss"), 1 / (1 + np.exp(-net.predict(X, "scores"))), 1e-6)
+
+
+def test_it_sees_that_inside_blocks_too(tmp_path):
+    layer = md.DiceLoss(bottoms=["a", "b"])
+    for _ in range(2):
+        layer = md.Block(name="head", bottoms=["a", "b"], inputs=["a", "b"], layers=[layer])
+    net_of([X, BITS], replace(layer, bottoms=["scores", "label"])).save(tmp_path / "model.h5")
+    net = md.load(tmp_path / "model.h5", "reference")
+    np.testing.assert_allclose(net.predict(X), 1 / (1 + np.exp(-net.predict(X, "scores"))), 1e-6)
+
+
+@pytest.mark.parametrize("squash", [md.Softmax(), md.Activation(neuron="sigmoid")], ids=str)
+def test_dice_loss_on_probabilities_is_noticed(squash):
+    with pytest.warns(UserWarning, match="Give it the scores without one"):
+        net_of([X, CLASSES], md.Block(name="p", layers=[squash]), md.DiceLoss(bottoms=["p", "label"]))
+
+
+def test_weights_that_would_cancel_in_a_batch_of_one_are_noticed():
+    def solved(loss):
+        data = md.MemoryData(data=[X, CLASSES[:, 0], COUNTS], tops=["data", "label", "weight"], batch_size=1)
+        md.Solver(md.Net([data, md.InnerProduct(name="scores", output_dim=3), loss], "reference"), md.SGD(0.1))
+
+    with pytest.raises(md.ConfigError, match="Raise batch_size"):
+        solved(md.SoftmaxLoss(bottoms=["scores", "label", "weight"]))
+    with pytest.warns(UserWarning, match="Raise batch_size"):
+        solved(md.SoftmaxLoss(**GIVEN, class_weights=[1, 2, 3]))
 
 
 def test_one_hot_masks_get_a_softmax():

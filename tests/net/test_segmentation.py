@@ -113,3 +113,17 @@ def test_a_large_row_is_counted_in_less_memory_than_it_takes(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < scores.nbytes / 4
+
+
+@pytest.mark.parametrize(
+    "squash",
+    [md.Activation(neuron="sigmoid"), md.Scale(neuron="sigmoid"), md.Softmax()],
+    ids=["alone", "neuron", "softmax"],
+)
+def test_metrics_tell_probabilities_from_scores(squash):
+    scores = noise(6, 1, 9) * np.array([[1], [-1]], np.float32)
+    masks, given = one_hot(noise(6, 2, 9, seed=1).argmax(1), 2), {"bottoms": ["p", "label"]}
+    metrics = md.Dice(name="dice", **given), md.BinaryAccuracy(name="right", **given)
+    report = report_of(scores, masks, md.Block(name="p", layers=[squash]), *metrics)
+    assert report["right"] == pytest.approx(((scores > 0) == masks).mean())
+    assert report["dice"] == pytest.approx(np.mean([by_sets(scores[:, k] > 0, masks[:, k] > 0) for k in range(2)]))
