@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from minidl.graph import Blob, ops
+from minidl.graph.blob import promoted
 from minidl.interop.imported import arithmetic, functions, networks, structure
 from minidl.interop.imported.arithmetic import along, clip, linear, matmul, neuron, norm, reduce, smallest, where
 from minidl.interop.imported.structure import expand, unsqueeze
@@ -35,10 +36,14 @@ def mapped(function: Callable[..., Blob]) -> Callable[..., Tensor]:
 
 
 def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode is None:
-        return each(operator.truediv, a, b)
-    divided = functions.floor_divmod if rounding_mode == "floor" else functions.truncated_divmod
-    return each(lambda a, b: divided(a, b)[0], a, b)
+    def divided(a: Blob, b: Any) -> Blob:
+        if rounding_mode == "floor":
+            return functions.floor_divmod(a, b)[0]
+        if rounding_mode and promoted(a, b)[0].dtype == "int32":
+            return functions.truncated_divmod(a, b)[0]
+        return functions.truncated(a / b) if rounding_mode else a / b  # unlike "floor", it cuts the rounded quotient
+
+    return each(divided, a, b)
 
 
 def larger(a: Blob, b: Blob) -> Blob:
@@ -153,7 +158,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": mapped(lambda a, b: a * b),
     **dict.fromkeys(["div", "true_divide"], divide),
-    "floor_divide": mapped(lambda a, b: functions.floor_divmod(a, b)[0]),
+    "floor_divide": lambda a, b: divide(a, b, "floor"),
     "remainder": mapped(lambda a, b: functions.floor_divmod(a, b)[1]),
     "fmod": mapped(lambda a, b: functions.truncated_divmod(a, b)[1]),
     "addcmul": lambda x, a, b, *, value=1: x + a * b * value,
