@@ -14,11 +14,12 @@ The other files each serve one kind of row (`ragged`, `patches`, `labels`, `prec
 
 from minidl.data.chunks import Chunk
 from minidl.data.dataset import Dataset
+from minidl.data.extras.format_1 import began_in_format_1
 from minidl.data.labels import IGNORED, Labels
 from minidl.data.reading import Reading
 from minidl.data.sources import as_dataset, from_arrays, from_hdf5
 from minidl.data.stream import Stream
-from minidl.data.training import TrainingData, began_in_format_1
+from minidl.data.training import TrainingData
 from minidl.data.transform import Transform
 
 __all__ = [

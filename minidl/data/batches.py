@@ -1,8 +1,9 @@
 """Training batches: the dataset's rows in the sampler's order, with a good row in place of each that is skipped."""
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from minidl.data import ragged
 from minidl.data.dataset import Dataset
 from minidl.data.extras.digests import Digests
-from minidl.data.extras.foreground import Foreground
 from minidl.data.ragged import Arrays
 from minidl.data.sampler import Sampler
 from minidl.data.storage.column import gather
@@ -47,6 +47,9 @@ class Bundle:
         return self.mapped(lambda values: np.ascontiguousarray(values[:, rows]))
 
 
+Made = list[Bundle | BaseException]  # batches in order. An error comes last.
+
+
 class Batches:
     """Makes any batch, in any thread. One whose rows all fit the `usual` shapes is padded only to those.
 
@@ -59,12 +62,11 @@ class Batches:
         dataset: Dataset,
         sampler: Sampler,
         digests: Digests | None,
-        foreground: Foreground | None,
         part: slice,
         bundle_values: int,
         usual: ragged.Shapes,
     ) -> None:
-        self.dataset, self.sampler, self.digests, self.foreground = dataset, sampler, digests, foreground
+        self.dataset, self.sampler, self.digests = dataset, sampler, digests
         self.usual, self.varies = usual, ragged.varies(dataset.shapes)
         self.are_whole = bool(dataset.transform or self.varies)
         self.rows = np.arange(dataset.batch_size)[slice(None) if self.are_whole else part]
@@ -74,59 +76,31 @@ class Batches:
     def buffers(self) -> Arrays:
         return self.dataset.empty(self.most_steps * len(self.rows))
 
-    def make(self, windows: Sequence[Window], iteration: int, steps: int, buffers: Arrays) -> Iterator[Bundle]:
-        """These batches, whose rows lie in `windows`. All that come before an error are given."""
-        dataset, rows = self.dataset, len(self.rows)
-        positions = (iteration + np.arange(steps))[:, None] * dataset.batch_size + self.rows
-        if self.are_whole:
-            yield from self._one_by_one(windows, positions, buffers, iteration)
-        elif not rows:
-            yield Bundle(dataset.zeros(steps, 0), self.usual, positions, np.zeros((steps, 0), bool))
-        else:
-            try:
+    def make(self, windows: Sequence[Window], iteration: int, steps: int, buffers: Arrays) -> Made:
+        """These batches, whose rows lie in `windows`, up to the first that fails."""
+        rows = len(self.rows)
+        positions = (iteration + np.arange(steps))[:, None] * self.dataset.batch_size + self.rows
+        if not rows:
+            return [Bundle(self.dataset.zeros(steps, 0), self.usual, positions, np.zeros((steps, 0), bool))]
+        if steps > 1 and not self.are_whole:
+            with contextlib.suppress(Exception):  # one at a time then finds the batch at fault
                 found = self._good_rows(windows, positions.ravel(), buffers, iteration)
-            except Exception:
-                if steps == 1:
-                    raise
-                for step in range(steps):
-                    yield from self.make(windows, iteration + step, 1, dataset.empty(rows))
-            else:
-                yield found.mapped(lambda values: values.reshape(steps, rows, *values.shape[1:]))
+                return [found.mapped(lambda values: values.reshape(steps, rows, *values.shape[1:]))]
+        made, failure = [], []
+        try:
+            for step in range(steps):
+                room = {top: buffer[step * rows :] for top, buffer in buffers.items()}
+                made.append(self._padded(self._good_rows(windows, positions[step], room, iteration + step)))
+        except BaseException as error:
+            failure = [error]
+        return [*(_stacked(list(run)) for _, run in itertools.groupby(made, lambda each: each.shapes)), *failure]
 
-    def _one_by_one(
-        self, windows: Sequence[Window], positions: np.ndarray, buffers: Arrays, iteration: int
-    ) -> Iterator[Bundle]:
-        """Each run of batches with the same shapes is one bundle."""
-        dataset, (steps, rows) = self.dataset, positions.shape
-        usual, made = dataset.zeros(steps, rows, shapes=self.usual), list[Bundle]()
-
-        def finished(stop: int) -> Iterator[Bundle]:
-            if made:
-                arrays = {name: values[stop - len(made) : stop] for name, values in usual.items()}
-                numbers, replaced, faults = zip(
-                    *((each.numbers, each.replaced, each.fault) for each in made), strict=True
-                )
-                yield Bundle(
-                    arrays, self.usual, np.array(numbers), np.array(replaced), next(filter(None, faults), None)
-                )
-            made.clear()
-
-        for step in range(steps):
-            try:
-                batch = self._good_rows(windows, positions[step], buffers, iteration + step)
-                if self.varies:
-                    batch = batch.mapped(operator.itemgetter(ragged.longest_first(batch.arrays, dataset.shapes)))
-                if self.usual == dataset.shapes or ragged.fit(batch.arrays, self.usual):
-                    ragged.padded(batch.arrays, self.usual, {name: values[step] for name, values in usual.items()})
-                    made.append(replace(batch, arrays={}))
-                    continue
-                long = replace(batch, arrays=ragged.padded(batch.arrays, dataset.shapes), shapes=dataset.shapes)
-            except Exception:
-                yield from finished(step)
-                raise
-            yield from finished(step)
-            yield long.mapped(lambda values: values[None])
-        yield from finished(steps)
+    def _padded(self, batch: Bundle) -> Bundle:
+        if not self.varies:
+            return batch
+        batch = batch.mapped(operator.itemgetter(ragged.longest_first(batch.arrays, self.dataset.shapes)))
+        shapes = self.usual if ragged.fit(batch.arrays, self.usual) else self.dataset.shapes
+        return replace(batch, arrays=ragged.padded(batch.arrays, shapes), shapes=shapes)
 
     def _good_rows(self, windows: Sequence[Window], positions: np.ndarray, buffers: Arrays, iteration: int) -> Bundle:
         """The encoded rows at these ascending positions, as yet with no axis of steps and no padding."""
@@ -181,5 +155,15 @@ class Batches:
         for top in held:
             gather(held[top], slots, out[top])
         rest = {top: room for top, room in out.items() if top not in held}
-        self.dataset.read(numbers, rest, self.sampler.seed, window.start + places, self.foreground)
+        self.dataset.read(numbers, rest, self.sampler.seed, window.start + places)
         return numbers
+
+
+def _stacked(batches: list[Bundle]) -> Bundle:
+    """With an axis of steps."""
+    first, fault = batches[0], next((each.fault for each in batches if each.fault), None)
+    if len(batches) == 1:
+        return first.mapped(lambda values: values[None])
+    arrays = {name: np.array([each.arrays[name] for each in batches]) for name in first.arrays}
+    numbers, replaced = np.array([each.numbers for each in batches]), np.array([each.replaced for each in batches])
+    return Bundle(arrays, first.shapes, numbers, replaced, fault)

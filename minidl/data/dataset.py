@@ -13,11 +13,11 @@ import numpy as np
 from minidl.data import checks, ragged, selection
 from minidl.data.chunks import Chunk, in_chunks
 from minidl.data.extras import precision
-from minidl.data.extras.foreground import Foreground
 from minidl.data.extras.patches import Patches
 from minidl.data.labels import MOST_VALUES, UNKNOWN, Labels, Where, as_tokens, count_values, first_true
 from minidl.data.pipeline import Pipeline
 from minidl.data.reading import Reading, column_names, is_format_1
+from minidl.data.storage import holes
 from minidl.data.storage.column import Column
 from minidl.data.storage.parts import TEXT
 from minidl.data.transform import CheckedTransform, Transform
@@ -51,7 +51,7 @@ class Dataset(Pipeline):
         self._lists = lists
         self.class_counts: dict[str, np.ndarray] = {}
         for column in columns.values():
-            checks.refuse_unwritten(column, self.selected)
+            holes.refuse_unwritten(column, self.selected)
         if patches is not None:
             vars(self).update(vars(self._in_patches(patches)))
         if transform is not None:
@@ -244,23 +244,6 @@ class Dataset(Pipeline):
             any_counts |= bool(values.any())
         if not any_counts:
             raise DataError(f"All weights in {top!r} of {self.name} are 0, so no row would count.")
-
-    def foreground(self) -> Foreground | None:
-        """Of the first top with class labels that is cut; or else of "label", or of the second that is cut."""
-        if not (self.patches and self.patches.foreground):
-            return None
-        masks = list(self.patches.axes)[1:]
-        found = [top for top in (*self.labels, "label") if top in self.cut] or masks
-        if not found:
-            raise ConfigError(
-                f"{self.name} has foreground={self.patches.foreground}, but no top with a label for each position of "
-                f"{next(iter(self.cut))!r}. Leave it out, or add the masks as a top."
-            )
-        top, labels = found[0], self.labels.get(found[0])
-        axes, shape = self.patches.axes[top], self.raw_shapes[top]
-        channels = row_size(tuple(n for axis, n in enumerate(shape) if axis not in axes))
-        one_hot = labels is not None and channels == labels.n_classes > 1
-        return Foreground(self.columns[top], axes, self.selected, labels, one_hot)
 
     def label_counts(self, top: str) -> dict[Any, int]:
         """How often each value of a top occurs, unencoded, in ascending order. It stops at 100,000 values."""

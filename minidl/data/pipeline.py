@@ -49,6 +49,7 @@ class Pipeline:
         self.borrows = False  # whether a single row in memory is read as a view, in its stored type
         self.format_1 = False  # for a run that began then: rows are checked before the transform, and little else is
         self.patches: Patches | None = None
+        self.centres: Foreground | None = None  # of the patches that lie on a label
         self.prepared_shapes = self.raw_shapes = self.stored_shapes()
 
     @property
@@ -95,15 +96,8 @@ class Pipeline:
 
         return {top: room(top, column) for top, column in self.columns.items()}
 
-    def read(
-        self,
-        numbers: np.ndarray,
-        out: Arrays | None = None,
-        seed: int = 0,
-        positions: np.ndarray | None = None,
-        foreground: Foreground | None = None,
-    ) -> Arrays:
-        """All tops, or those that `out` has room for. The other arguments say where patches lie."""
+    def read(self, numbers: np.ndarray, out: Arrays | None = None, seed: int = 0, positions: Any = None) -> Arrays:
+        """All tops, or those that `out` has room for. `seed` and `positions` say where patches lie."""
         borrowed = self._borrowed(int(numbers[0])) if self.borrows and len(numbers) == 1 else {}
         out, cut = self.empty(len(numbers), borrowed) if out is None else out, self.cut
         for top in out:
@@ -111,9 +105,8 @@ class Pipeline:
                 self.columns[top].take(numbers, out[top])
         if self.patches and cut:
             rooms = {top: room for top, room in out.items() if top in cut}
-            self.patches.read(
-                self.columns, numbers, seed, numbers if positions is None else positions, foreground, rooms
-            )
+            positions = numbers if positions is None else positions
+            self.patches.read(self.columns, numbers, seed, positions, self.centres, rooms)
         return out
 
     def prepare(self, raw: Arrays, numbers: np.ndarray, seed: int, iteration: int) -> tuple[Arrays, Bad | None]:

@@ -146,8 +146,8 @@ def fit(arrays: Arrays, shapes: Shapes) -> bool:
     return all((sizes_of(arrays[top]) <= capacities(shape)).all() for top, shape in shapes.items() if free_axes(shape))
 
 
-def padded(arrays: Mapping[str, np.ndarray], shapes: Shapes, out: Arrays | None = None) -> Arrays:
-    """What a program is fed: the rows at their capacities, and the sizes. `out` is room for both."""
+def padded(arrays: Mapping[str, np.ndarray], shapes: Shapes) -> Arrays:
+    """What a program is fed: the rows at their capacities, and the sizes."""
     feeds = size_feeds(arrays, shapes)
     for top, shape in shapes.items():
         rows, full = rows_of(arrays[top]), capacities(shape)
@@ -161,12 +161,10 @@ def padded(arrays: Mapping[str, np.ndarray], shapes: Shapes, out: Arrays | None 
                 f"{describe((ROWS, *shape))}. Let the transform crop it; or, if the data has changed, build the net "
                 "again."
             )
-        room = out[top] if out else feeds.setdefault(top, np.zeros((len(rows), *full), rows[0].dtype))
+        room = feeds[top] = np.zeros((len(rows), *full), rows[0].dtype)
         for index, row in enumerate(rows):
             room[index][*map(slice, row.shape)] = row
-    for name in feeds if out else ():
-        out[name][...] = feeds[name]  # type: ignore[index]
-    return out or feeds
+    return feeds
 
 
 def cut(values: np.ndarray, shape: Shape, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:

@@ -97,7 +97,9 @@ def as_dataset(
         refuse_generator(x)
         if len(tops) > 1:
             example = ", ".join(f"{top!r}: …" for top in tops)
-            raise ConfigError(f"One array was given, but {len(tops)} are needed. Give a dict: {{{example}}}.")
+            is_several = len(x) != 1 if isinstance(x, tuple) or (scoring and isinstance(x, list)) else False
+            given = f"A {type(x).__name__} of {len(x):,} was given" if is_several else "One array was given"
+            raise ConfigError(f"{given}, but {len(tops)} arrays are needed. Give a dict: {{{example}}}.")
         x = {tops[0]: x}
     for top in tops:
         if top not in x:

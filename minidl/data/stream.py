@@ -4,32 +4,18 @@ import itertools
 import queue
 import threading
 from collections import deque
-from collections.abc import Generator
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Generator, Iterator
+from typing import Self
 
 import numpy as np
 
-from minidl.data.batches import Batches, Bundle
+from minidl.data.batches import Batches, Bundle, Made
 from minidl.data.ragged import Arrays, Shapes
 from minidl.data.threads import Task
 from minidl.data.windows import Window, Windows
-from minidl.errors import BackendError, ConfigError
+from minidl.errors import ConfigError
 
 THREADS_PER_WORKER = 4  # of those that train
-DEALT_STEPS = 4
-
-Made = list[Bundle | BaseException]  # an error comes last
-
-
-class Peers(Protocol):
-    """The processes that split each batch."""
-
-    rank: int
-    count: int
-
-    def part(self, rows: int, rank: int | None = None) -> slice: ...
-
-    def all_to_all(self, values: list[Any]) -> list[Any]: ...
 
 
 class Stream:
@@ -37,23 +23,25 @@ class Stream:
 
     `iteration` is that of the next batch. `skipped` counts the bad rows replaced in the batches handed out so far,
     and `first_skipped` says what was wrong with one. `numbers` are the source's rows in those last taken.
-    `threads` is as in `Windows`.
-
-    Batches that must be made whole are dealt out to the `peers`, a few at a time, and each sends the others their
-    parts. So no row is read or transformed twice. All must then make the same calls.
+    `threads` and `is_mine` are as in `Windows`.
     """
 
-    def __init__(self, batches: Batches, iteration: int, part: slice, threads: int, peers: Peers | None) -> None:
-        self.iteration = self._first = iteration
+    def __init__(
+        self,
+        batches: Batches,
+        iteration: int,
+        part: slice,
+        threads: int,
+        is_mine: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
+        self.iteration, dataset = iteration, batches.dataset
         self.skipped, self.first_skipped, self.numbers = 0, "", np.zeros((0, 0), np.int64)
-        self._batches, self._part = batches, part
-        self._peers = peers if peers and peers.count > 1 and batches.are_whole else None
-        self._steps = min(batches.most_steps, DEALT_STEPS) if self._peers else batches.most_steps
-        is_all = len(batches.rows) == batches.dataset.batch_size and not self._peers
-        self._windows = Windows(
-            batches.dataset, batches.sampler, batches.digests, threads, None if is_all else self._is_mine
-        )
-        self._workers = max(1, threads // THREADS_PER_WORKER * batches.dataset.is_thread_safe)
+        self._batches, self._part = batches, part if batches.are_whole else slice(None)
+        if len(batches.rows) < dataset.batch_size:
+            is_mine = lambda positions: np.isin(positions % dataset.batch_size, batches.rows)  # noqa: E731
+        self._windows = Windows(dataset, batches.sampler, batches.digests, threads, is_mine)
+        in_any_order = dataset.is_thread_safe and not dataset.transform  # which may keep state
+        self._workers = max(1, threads // THREADS_PER_WORKER * in_any_order)
         self._room = threading.Semaphore(self._workers + 1)
         self._made: queue.SimpleQueue[Task[Made] | BaseException] = queue.SimpleQueue()
         self._bundles, self._used = deque[Bundle | BaseException](), 0
@@ -98,8 +86,7 @@ class Stream:
             self._bundles.popleft()
             self._used = 0
         if not self._bundles:
-            made = self._next()
-            self._bundles.extend(self._exchanged(made, self._peers) if self._peers else made)
+            self._bundles.extend(self._next())
         if isinstance(first := self._bundles[0], BaseException):
             raise first
         return first
@@ -127,31 +114,6 @@ class Stream:
             if isinstance(task := self._made.get(), Task):
                 task.wait()
 
-    def _exchanged(self, made: Made, peers: Peers) -> Made:
-        """This process's part of what all have made."""
-        parts = [peers.part(self._batches.dataset.batch_size, rank) for rank in range(peers.count)]
-        sent = [[each.part(part) if isinstance(each, Bundle) else None for each in made] for part in parts]
-        received: Made = []
-        for rank, bundles in enumerate(peers.all_to_all(sent)):
-            received += [each for each in bundles if each is not None]
-            if bundles[-1] is None:
-                return [*received, *(made[-1:] if rank == peers.rank else self._failure(received))]
-        return received
-
-    def _failure(self, before: Made) -> Made:
-        """Make the batch at which another process failed, to meet its error here too, and tell the digests of it."""
-        iteration = self.iteration + sum(len(each) for each in before if isinstance(each, Bundle))
-        self._halt()
-        self._windows.stop.clear()
-        made = self._task(iteration, 1, self._batches.buffers(), self._part).result()
-        return [*made, BackendError(f"Another rank could not read batch {iteration}.")]
-
-    def _is_mine(self, positions: np.ndarray) -> np.ndarray:
-        iterations, rows = np.divmod(positions, self._batches.dataset.batch_size)
-        if self._peers:
-            return (iterations - self._first) // self._steps % self._peers.count == self._peers.rank
-        return np.isin(rows, self._batches.rows)
-
     def _produce(self) -> None:
         try:
             while self._room.acquire() and not self._windows.stop.is_set():
@@ -159,15 +121,18 @@ class Stream:
         except BaseException as error:
             self._made.put(error)
 
+    def _runs(self) -> Iterator[tuple[int, int]]:
+        """The first iteration and the length of each run of batches to make. Short at first, so that no step waits."""
+        iteration, steps = self.iteration, 1
+        while True:
+            yield iteration, steps
+            iteration, steps = iteration + steps, min(2 * steps, self._batches.most_steps)
+
     def _all_tasks(self) -> Generator[Task[Made], None, None]:
-        rank, ranks = (self._peers.rank, self._peers.count) if self._peers else (0, 1)
-        steps = self._steps if self._peers else 1  # start small, so that the first step need not wait
-        iteration = self._first + rank * steps
-        part = self._part if self._batches.are_whole and not self._peers else slice(None)
         # One is in use, one is ready, and each worker fills one.
-        for buffers in itertools.cycle(self._batches.buffers() for _ in range(self._workers + 2)):
-            yield self._task(iteration, steps, buffers, part)
-            iteration, steps = iteration + ranks * steps, min(2 * steps, self._steps)
+        rooms = itertools.cycle(self._batches.buffers() for _ in range(self._workers + 2))
+        for iteration, steps in self._runs():
+            yield self._task(iteration, steps, next(rooms), self._part)
 
     def _task(self, iteration: int, steps: int, buffers: Arrays, part: slice) -> Task[Made]:
         """Find the windows of these batches, and have the batches made."""
@@ -180,13 +145,10 @@ class Stream:
             self._windows.stop.set()
 
         def make() -> Made:
-            made: Made = []
-            try:
-                for bundle in self._batches.make(windows, iteration, steps, buffers) if steps else ():
-                    made.append(bundle if part == slice(None) else bundle.part(part))
-            except BaseException as error:
-                failure[:] = [error]
+            made = self._batches.make(windows, iteration, steps, buffers) if steps else []
             windows.clear()  # which frees their memory for the next
-            return [*made, *failure]
+            if part != slice(None):
+                made = [each.part(part) if isinstance(each, Bundle) else each for each in made]
+            return made if made and not isinstance(made[-1], Bundle) else made + failure
 
         return Task(make, here=self._workers == 1 or self._producer is None)

@@ -1,7 +1,6 @@
 """A dataset as one run trains on it: streams of batches, and what tells whether it is still the same data."""
 
 import contextlib
-import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -9,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import checks, ragged, selection
+from minidl.data import ragged, selection
 from minidl.data.batches import Batches
 from minidl.data.dataset import Dataset
-from minidl.data.extras import precision
+from minidl.data.extras import format_1, precision
+from minidl.data.extras.dealing import DealtStream, Peers
 from minidl.data.extras.digests import Digests
+from minidl.data.extras.foreground import Foreground
 from minidl.data.ragged import Arrays
-from minidl.data.sampler import STRATA, WINDOW_ROWS, Sampler
-from minidl.data.storage.column import READ_VALUES
-from minidl.data.storage.parts import TEXT
-from minidl.data.stream import Peers, Stream
+from minidl.data.sampler import STRATA, Sampler
+from minidl.data.storage import holes
+from minidl.data.stream import Stream
 from minidl.errors import DataError
 from minidl.graph.shapes import Shape, row_size
 from minidl.system import default_threads
@@ -37,7 +37,7 @@ class TrainingData:
     def __init__(self, dataset: Dataset, digest: bool = True) -> None:
         self.dataset = self._fed = dataset.current().precise()  # the second has the offsets
         self._digest, self._digests = digest, Digests(self.dataset, self._sampler(0))
-        self._foreground = self.dataset.foreground()
+        self._foreground = self._centres()
         self._unsampled: set[int] = set()  # the rows of the sample that are or were bad
         self._checked = False
 
@@ -46,17 +46,15 @@ class TrainingData:
         before, self.dataset = self.dataset, self.dataset.changed().current()
         same = self.dataset.columns == before.columns
         if not (same and all(part.identity for column in before.columns.values() for part in column.stored)):
-            self._digests, self._foreground = Digests(self.dataset, self._digests.sampler), self.dataset.foreground()
+            self._digests, self._foreground = Digests(self.dataset, self._digests.sampler), self._centres()
         self._checked &= same and offsets.keys() == self._fed.offsets.keys()
         self._fed = (self._fed if self._checked else self.dataset).shifted(offsets)
         if not (self._checked or self.dataset.format_1):
             if not self.dataset.rows_given:
-                checks.refuse_blank_ends(self.dataset.columns)
+                holes.refuse_blank_ends(self.dataset.columns)
             for top in tops:
                 if top in self.dataset.shapes:
-                    self._refuse_lost_digits(top)
-                    if top not in offsets:
-                        self._refuse_lost_spread(top)
+                    self._refuse_imprecise(top, is_centred=top in offsets)
         self._checked = True
 
     def stream(
@@ -79,8 +77,13 @@ class TrainingData:
         if self._foreground:
             self._foreground.read_files()
         digests, part, usual = self._digests if self._digest else None, part or slice(None), usual or self._fed.shapes
-        batches = Batches(self._fed, self._sampler(seed), digests, self._foreground, part, values, usual)
-        return Stream(batches, iteration, part, self._cores if threads is None else threads, peers)
+        batches = Batches(
+            self._fed.changed(centres=self._foreground), self._sampler(seed), digests, part, values, usual
+        )
+        threads = self._cores if threads is None else threads
+        if peers and peers.count > 1 and batches.are_whole:
+            return DealtStream(batches, iteration, threads, peers)
+        return Stream(batches, iteration, part, threads)
 
     def usual_shapes(self) -> dict[str, Shape] | None:
         """Shapes that nearly all batches fit, if a few rows are too large for the others to be padded to them."""
@@ -119,7 +122,7 @@ class TrainingData:
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """How the data differs from that of a `fingerprint`, in whatever is not its paths, times, types or storage."""
         is_old = "values" not in stored
-        ours = self._format_1_fingerprint(stored) if is_old else self._outline()
+        ours = self._outline() | (format_1.digests(self.dataset, self._sample_rows(), stored) if is_old else {})
         keys = [key for key in {**stored, **ours} if is_old or key in ours or key.startswith(("shape of", "patch"))]
         found = [
             f"{key} {_shown(stored.get(key))} there, {_shown(ours.get(key))} here"
@@ -136,6 +139,10 @@ class TrainingData:
     @cached_property
     def _cores(self) -> int:
         return default_threads()
+
+    def _centres(self) -> Foreground | None:
+        data = self.dataset
+        return data.patches.centres(data.columns, data.selected, data.labels, data.name) if data.patches else None
 
     def _sampler(self, seed: int) -> Sampler:
         return Sampler(len(self.dataset), self.dataset.row_values, seed, self.dataset.shuffle)
@@ -164,36 +171,12 @@ class TrainingData:
             self._unsampled |= set(numbers[bad].tolist())
         return sorted(self._unsampled)
 
-    def _refuse_lost_digits(self, top: str) -> None:
-        """Times in nanoseconds may vary too little even for float64."""
+    def _refuse_imprecise(self, top: str, is_centred: bool) -> None:
         dataset, column = self.dataset, self.dataset.columns[top]
-        if (
-            column.is_whole
-            and column.exceeds_float32
-            and not (column.free or dataset.transform or top in (*dataset.labels, *dataset.cut))
-        ):
-            numbers = precision.sample_rows(dataset.selected, column.size)
-            sample = column.take(numbers, np.empty((len(numbers), *column.shape), np.int64))
-            if ((span := np.ptp(sample, axis=0)) > 0)[span < 10 * precision.noise(sample[0] * 1.0)].any():
-                raise DataError(
-                    f"{column.stored[0].name} has whole numbers that vary too little beside their size even for "
-                    "float64, so that would be lost. Subtract an offset from them."
-                )
-
-    def _refuse_lost_spread(self, top: str) -> None:
-        if (sample := self.dataset.spread_of(top)) is None:
-            return
-        share, index, mean, deviation = precision.worst_column(sample)
-        if share > precision.WIPED:
-            column = self.dataset.columns[top]
-            named = column.names and column.shape == sample.shape[1:] == (len(column.names),)
-            which = f"column {column.names[index]!r}" if column.names and named else f"column {index}"
-            raise DataError(
-                f"{column.stored[0].name}: {which} lies near {mean:.15g} and varies by only {deviation:.3g}. The net "
-                f"computes in float32, whose steps there are {abs(np.spacing(np.float32(mean))):.3g}, so that would be "
-                f"lost. Subtract an offset from it; or, for an input, let md.Standardize alone read {top!r}. "
-                "If the variation means nothing, store the values as float32."
-            )
+        if not (dataset.transform or top in (*dataset.labels, *dataset.cut)):
+            precision.refuse_lost_digits(column, dataset.selected)
+        if not is_centred and (sample := dataset.spread_of(top)) is not None:
+            precision.refuse_lost_spread(column, sample, top)
 
     def _outline(self) -> dict[str, Any]:
         dataset = self.dataset
@@ -202,29 +185,6 @@ class TrainingData:
             {"patch": list(dataset.patches.size), "foreground": dataset.patches.foreground} if dataset.patches else {}
         )
         return {"row count": len(dataset), "rows": selection.describe(dataset.selected)} | shapes | patches
-
-    def _format_1_fingerprint(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """It had all the labels, and a sample of the rest."""
-        result = self._outline()
-        for top, column in self.dataset.columns.items():
-            if f"values of {top}" in stored:
-                height = min(WINDOW_ROWS, max(1, READ_VALUES // column.size))
-                key, pieces = f"values of {top}", selection.pieces(self.dataset.selected, height)
-            else:
-                key, pieces = f"sample of {top}", iter([self._sample_rows()])
-            digest = hashlib.sha256()
-            for values in map(column.take, pieces):
-                if values.dtype == TEXT:
-                    digest.update("".join(f"{text or ''}\0" for text in values.flat).encode(errors="replace"))
-                else:
-                    digest.update(np.where(np.isnan(values), np.nan, values + 0).astype("<f4").tobytes())
-            result[key] = digest.hexdigest()[:16]
-        return result
-
-
-def began_in_format_1(fingerprint: Mapping[str, Any]) -> bool:
-    """Such a run goes on with `Dataset.as_format_1`."""
-    return bool(fingerprint.get("format 1", True))
 
 
 def _shown(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Calling a user's `transform` on a batch, and checking the form of what comes back."""
 
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,11 +14,16 @@ from minidl.data.storage.parts import TEXT, ListPart, cast
 from minidl.errors import ConfigError, DataError
 from minidl.graph.hashing import key_of
 from minidl.graph.shapes import ROWS, Shape, describe
+from minidl.system import at_fork
 from minidl.text import brief
 
 Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any] | None]
 
 _COMPARISONS = {np.greater, np.greater_equal, np.less, np.less_equal, np.equal, np.not_equal}
+
+# A user's function may reuse a buffer, and digests, snapshots and validation call it beside the stream.
+_one_call = threading.RLock()
+at_fork(after_in_child=lambda: globals().update(_one_call=threading.RLock()))
 
 
 class CheckedTransform:
@@ -79,19 +85,21 @@ class CheckedTransform:
 
     def _call(self, raw: Arrays, seed: int, iteration: int) -> Arrays:
         given = {top: values["row"].tolist() if values.dtype == RAGGED else values for top, values in raw.items()}
-        batch = dict(given)
-        returned = self.function(batch, np.random.default_rng([key_of(int(seed), "transform"), iteration]))
-        returned = batch if returned is None else returned
-        if not isinstance(returned, Mapping) or not returned.keys() <= raw.keys():
-            found = f"the keys {brief(list(returned))}" if isinstance(returned, Mapping) else type(returned).__name__
-            raise ConfigError(f"{self.name} must return a dict with the keys {list(raw)}, not {found}.")
-        result = {**given, **batch, **returned}
-        return {top: self._as_rows(top, result[top], values) for top, values in raw.items()}
+        batch, rng = dict(given), np.random.default_rng([key_of(int(seed), "transform"), iteration])
+        with _one_call:
+            returned = batch if (returned := self.function(batch, rng)) is None else returned
+            if not isinstance(returned, Mapping) or not returned.keys() <= raw.keys():
+                is_dict = isinstance(returned, Mapping)
+                found = f"the keys {brief(list(returned))}" if is_dict else type(returned).__name__
+                raise ConfigError(f"{self.name} must return a dict with the keys {list(raw)}, not {found}.")
+            result = {**given, **batch, **returned}
+            return {top: self._as_rows(top, result[top], values) for top, values in raw.items()}
 
     def _as_rows(self, top: str, result: Any, raw: np.ndarray) -> np.ndarray:
+        """They share no memory with an array that the function may write to again."""
         given = raw["row"][0].dtype if raw.dtype == RAGGED else raw.dtype
         if isinstance(result, list | tuple) and len(result) == len(raw) and len(set(map(np.shape, result))) > 1:
-            part = ListPart(f"{self.name}, in {top!r}", [np.asarray(row) for row in result])
+            part = ListPart(f"{self.name}, in {top!r}", [np.array(row) for row in result])
             return ragged.of(cast(row, _dtype(part.dtype, given, False)) for row in part.array["row"])
         values = np.asarray(result)
         if values.shape[:1] != raw.shape[:1] or values.dtype.kind == "c":
@@ -99,7 +107,8 @@ class CheckedTransform:
                 f"{self.name} gave {top!r} as {values.dtype} of shape {values.shape}. "
                 f"It must keep the batch's {len(raw)} rows, as real numbers."
             )
-        return cast(values, _dtype(values.dtype, given, values.size == len(values)))
+        rows = cast(values, _dtype(values.dtype, given, values.size == len(values)))
+        return rows.copy() if rows is values and rows is not raw else rows
 
 
 class _Watched(np.ndarray):

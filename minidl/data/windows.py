@@ -67,20 +67,12 @@ class Windows:
         self._rooms = 0
 
     def at(self, position: int) -> Window:
-        """One thread at a time may ask."""
+        """One thread at a time may ask, and only for later and later positions."""
+        while self._current is None or position >= self._current.stop:
+            self._current = self._following(position)
         window = self._current
-        if window is None or not window.start <= position < window.stop:
-            if window is not None and self.sampler.windows_per_epoch == 1:
-                epoch, size = position // len(window.order), len(window.order)
-                window = Window(epoch, epoch * size, window.members, self.sampler.order(epoch, size), window.held)
-            else:
-                upcoming, self._next = self._next, None
-                window = self._current = upcoming.result() if upcoming else None
-                if window is None or not window.start <= position < window.stop:
-                    window = Task(partial(self._load, *self.sampler.locate(position)), self._cores, here=True).result()
-            self._current = window
         if self._reads_ahead and self._next is None and (self._spare or self._rooms < 2):
-            self._next = Task(partial(self._load, window.number + 1, window.stop), self._cores_ahead)
+            self._next = Task(partial(self._load, window.stop), self._cores_ahead)
         return window
 
     def close(self) -> None:
@@ -90,8 +82,20 @@ class Windows:
         self._current = self._next = None
         self._spare.clear()
 
-    def _load(self, number: int, start: int) -> Window:
-        sampler, blocks = self.sampler, self.sampler.blocks(number)
+    def _following(self, position: int) -> Window:
+        """The window at `position`, or one on the way to it."""
+        last, self._current, upcoming, self._next = self._current, None, self._next, None
+        if last and self.sampler.windows_per_epoch == 1:
+            epoch, size = position // len(last.order), len(last.order)
+            return Window(epoch, epoch * size, last.members, self.sampler.order(epoch, size), last.held)
+        if last and self._digests and self._digests.lacks(self.sampler.blocks(last.number + 1)):
+            position = last.stop  # other processes may train on a window in which this one has no batch
+        del last  # so that its memory is used again
+        return (upcoming or Task(partial(self._load, position), self._cores, here=True)).result()
+
+    def _load(self, position: int) -> Window:
+        sampler, (number, start) = self.sampler, self.sampler.locate(position)
+        blocks = sampler.blocks(number)
         members = wanted = selection.pick(self._rows, sampler.members(blocks))
         window = Window(number, start, members, sampler.order(number, len(members)), {})
         digests = self._digests if self._digests and self._digests.lacks(blocks) else None

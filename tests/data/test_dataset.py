@@ -159,3 +159,10 @@ def test_shards_of_a_pass_transform_each_row_once_and_as_one_process_does(count)
     chunks = [chunk for rank in range(count) for chunk in dataset.changed(shard=(rank, count)).chunks(7)]
     assert np.array_equal(np.concatenate([chunk.arrays["data"] for chunk in chunks]), expected)
     assert seen == list(range(23))
+
+
+def test_too_few_arrays_are_counted():
+    x = np.zeros((4, 2))
+    for given, message in [([x, x], "A list of 2 was given, but 3 arrays"), (x, "One array was given, but 3")]:
+        with pytest.raises(ConfigError, match=message):
+            as_dataset(given, ["a", "b", "label"], scoring=True)

@@ -135,7 +135,7 @@ def test_the_share_foreground_is_centred_on_a_label(small_slabs, kind):
 def test_a_large_foreground_is_sampled_evenly(small_slabs, monkeypatch):
     monkeypatch.setattr("minidl.data.storage.column.SLAB_VALUES", 10_000)
     mask = np.ones((1, 512, 512), np.uint8)
-    kept = cut(mask, mask, patch=(2, 2), foreground=1).foreground().of(0)
+    kept = TrainingData(cut(mask, mask, patch=(2, 2), foreground=1))._foreground.of(0)
     assert len(np.unique(kept)) == len(kept) == 4096
     for quarters in (kept // 512 // 128, kept % 512 // 128, kept % 4):
         assert abs(np.bincount(quarters) / 1024 - 1).max() < 0.1
@@ -249,3 +249,32 @@ def test_mistakes():
         TrainingData(cut(x, [0, 1, 0], patch=(4, 4), foreground=0.5))
     with pytest.raises(md.DataError, match=r"row 1 has the size \(7, 6\), but that row of 'data' has \(7, 7\)"):
         cut(x, [y[0], y[1][:, :6], y[2]], patch=(4, 4))
+
+
+def peak_of(call):
+    tracemalloc.start()
+    result, peak = call(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return result, peak
+
+
+def test_a_row_that_spans_its_file_is_read_in_pieces(tmp_path):
+    x = np.arange(200 * 10_001, dtype=np.float32).reshape(200, -1)
+    column = md.HDF5Data(**stored(tmp_path / "a.h5", "matlab", x, x[:, 0]), batch_size=1).dataset().columns["data"]
+    rows, peak = peak_of(lambda: column.take(np.array([3, 4])))
+    assert np.array_equal(rows, x[3:5]) and peak < x.nbytes / 4
+
+
+@pytest.mark.parametrize("names", ["cab", "ca", "fedcba", "fb"])
+def test_a_box_of_named_columns_in_another_order(tmp_path, names):
+    by_channel = "f" not in names
+    x = np.arange(600_000 if by_channel else 12, dtype=np.float32).reshape(2, 3, -1)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("data", data=x).attrs["columns"] = list("abc" if by_channel else "abcdef")
+    column = md.HDF5Data(source=tmp_path / "a.h5", tops=["data"], batch_size=1).dataset().columns["data"]
+    column = column.converted(names=tuple(names))
+    row = x[1].reshape(3 if by_channel else 6, -1)[["abcdef".index(name) for name in names]].reshape(column.shape)
+    box = (slice(1, 2), slice(1, 2))[: row.ndim]
+    out = np.empty(row[box].shape)
+    _, peak = peak_of(lambda: column.take_boxes(np.array([1]), [box], [out]))
+    assert out == row[box] and peak < 100_000

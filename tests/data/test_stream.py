@@ -4,6 +4,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -282,3 +283,39 @@ def test_a_part_of_each_batch_reads_only_its_own_rows(tmp_path, small_memory, mo
     with training.stream(0, 0, slice(10, 20), values=1) as stream:
         assert all(np.array_equal(stream.take(1)["data"][0], batch) for batch in expected)
     assert sum(counts) < data.nbytes / 4 * 1.3  # the next windows are read ahead
+
+
+def test_a_transform_may_reuse_a_buffer_and_is_called_in_order():
+    buffer, firsts = np.empty((50, 3), np.float32), []
+
+    def through_buffer(batch, rng):
+        buffer[:] = batch["data"]
+        threading.Event().wait(0.0002)
+        firsts.append(buffer[0, 0])
+        return {"data": buffer}
+
+    training = TrainingData(in_memory(*numbered(3000), batch_size=50, shuffle=False, transform=through_buffer))
+    for meddles in (False, True):
+        found, firsts[:] = [], []
+        with training.stream(0, values=500, threads=16) as stream:
+            while stream.iteration < 60:
+                arrays = stream.take(stream.ready())
+                if meddles:  # as a snapshot does
+                    training.sample()
+                found += arrays["data"][..., 0].ravel().tolist()
+        assert found[:3000] == list(range(3000))
+        assert meddles or firsts[:60] == list(range(0, 3000, 50))
+
+
+def test_a_rank_digests_the_windows_in_which_only_others_have_batches(tmp_path, small_memory, monkeypatch):
+    monkeypatch.setattr("minidl.data.extras.digests.WHOLE_BYTES", 0)
+    data, label = numbered(1280, width=63)  # twenty windows of 64 rows
+    options = {"batch_size": 32, "shuffle": False, "transform": add_noise}
+    training = TrainingData(on_disk(write(tmp_path / "a.h5", data, label), **options))
+    first_of_four = SimpleNamespace(rank=0, count=4, part=lambda *_: slice(8), all_to_all=lambda sent: sent[:1] * 4)
+    with training.stream(0, peers=first_of_four) as stream:
+        while stream.iteration < 32:
+            stream.take(stream.ready())
+    data[300] += 1
+    changed = TrainingData(on_disk(write(tmp_path / "b.h5", data, label), **options))
+    assert "row 300" in changed.differences(training.fingerprint())[0]

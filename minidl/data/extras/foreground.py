@@ -18,14 +18,14 @@ MOST_PER_ROW, LEAST_PER_ROW = 4096, 16
 class Foreground:
     """Each row's mask is read once, and an even sample of its foreground is kept: all of it, if it is small.
 
-    The sample is a function of the mask and the row count alone. `axes` are the spatial ones. With `one_hot`, the first
-    channel is the background.
+    The sample is a function of the mask and the row count alone. `axes` are the spatial ones. Of one-hot masks,
+    the first channel is the background.
     """
 
-    def __init__(
-        self, column: Column, axes: tuple[int, ...], rows: selection.Rows, labels: Labels | None, one_hot: bool
-    ) -> None:
-        self._column, self._axes, self._rows, self._labels, self._one_hot = column, axes, rows, labels, one_hot
+    def __init__(self, column: Column, axes: tuple[int, ...], rows: selection.Rows, labels: Labels | None) -> None:
+        self._column, self._axes, self._rows, self._labels = column, axes, rows, labels
+        channels = math.prod(size for axis, size in enumerate(column.shape) if axis not in axes)
+        self._one_hot = labels is not None and channels == labels.n_classes > 1
         self._found: dict[int, np.ndarray] = {}
         self._size = min(MOST_PER_ROW, max(LEAST_PER_ROW, KEPT_POSITIONS // len(rows)))
         self._ranks, self._slots = _reservoir(self._size, math.prod(column.shape))

@@ -7,6 +7,7 @@ import numpy as np
 
 from minidl.data import ragged, selection
 from minidl.data.extras.foreground import Foreground
+from minidl.data.labels import Labels
 from minidl.data.ragged import Arrays, Shapes
 from minidl.data.storage.column import Column
 from minidl.errors import ConfigError, DataError
@@ -69,6 +70,20 @@ class Patches:
                         "Correct the row or leave it out with rows=."
                     )
         return replace(self, axes=axes)
+
+    def centres(
+        self, columns: Mapping[str, Column], rows: selection.Rows, labels: Mapping[str, Labels], name: str
+    ) -> Foreground | None:
+        """In the first top with class labels that is cut; or else in "label", or in the second that is cut."""
+        if not self.foreground:
+            return None
+        first, *others = self.axes
+        if not (found := [top for top in (*labels, "label") if top in self.axes] or others):
+            raise ConfigError(
+                f"{name} has foreground={self.foreground}, but no top with a label for each position of {first!r}. "
+                "Leave it out, or add the masks as a top."
+            )
+        return Foreground(columns[found[0]], self.axes[found[0]], rows, labels.get(found[0]))
 
     def clipped(self, top: str, sizes: np.ndarray) -> np.ndarray:
         """The shape of a patch of each row, given that of the row."""

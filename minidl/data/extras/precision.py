@@ -4,6 +4,7 @@ import numpy as np
 
 from minidl.data import selection
 from minidl.data.labels import squeezed
+from minidl.data.storage.column import Column
 from minidl.errors import DataError
 
 COARSE = 1e-3  # from this rounding error on, as a share of the deviation, values are read as float64
@@ -55,6 +56,31 @@ def worst_column(values: np.ndarray) -> tuple[float, int, float, float]:
 
 def needs_float64(values: np.ndarray) -> bool:
     return bool(values.size) and bool((abs(values) >= 2**24).any() or worst_column(values)[0] > COARSE)
+
+
+def refuse_lost_digits(column: Column, rows: selection.Rows) -> None:
+    """Times in nanoseconds may vary too little even for float64."""
+    if column.is_whole and column.exceeds_float32 and not column.free:
+        numbers = sample_rows(rows, column.size)
+        sample = column.take(numbers, np.empty((len(numbers), *column.shape), np.int64))
+        if ((span := np.ptp(sample, axis=0)) > 0)[span < 10 * noise(sample[0] * 1.0)].any():
+            raise DataError(
+                f"{column.stored[0].name} has whole numbers that vary too little beside their size even for "
+                "float64, so that would be lost. Subtract an offset from them."
+            )
+
+
+def refuse_lost_spread(column: Column, sample: np.ndarray, top: str) -> None:
+    share, index, mean, deviation = worst_column(sample)
+    if share > WIPED:
+        named = column.names and column.shape == sample.shape[1:] == (len(column.names),)
+        which = f"column {column.names[index]!r}" if column.names and named else f"column {index}"
+        raise DataError(
+            f"{column.stored[0].name}: {which} lies near {mean:.15g} and varies by only {deviation:.3g}. The net "
+            f"computes in float32, whose steps there are {abs(np.spacing(np.float32(mean))):.3g}, so that would be "
+            f"lost. Subtract an offset from it; or, for an input, let md.Standardize alone read {top!r}. "
+            "If the variation means nothing, store the values as float32."
+        )
 
 
 def refuse_rounded(name: str, mean: np.ndarray, deviation: np.ndarray) -> None:

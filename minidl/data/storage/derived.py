@@ -8,13 +8,13 @@ import numpy as np
 
 from minidl.data import ragged
 from minidl.data.storage.netcdf import Coding
-from minidl.data.storage.parts import TEXT, Box, Part, Read, assign
+from minidl.data.storage.parts import TEXT, Box, Part, Read, assign, extent, whole
 
 
 class DerivedPart(Part):
-    """`derive(values, start)` gives the rows, from those of `source`; and a box of them, unless it `moves` values."""
+    """`derive(values, start)` gives the rows, from those of `source`; and a box of them, from the same box."""
 
-    moves = False
+    whole_axes = 0  # the first axes of a row, along which `derive` moves values, and so needs them all
 
     def __init__(
         self, source: Part, shape: tuple[int, ...], dtype: np.dtype, derive: Callable[[np.ndarray, int], np.ndarray]
@@ -27,14 +27,16 @@ class DerivedPart(Part):
     @contextmanager
     def reader(self) -> Iterator[Read]:
         def read(start: int, out: np.ndarray, box: Box = ()) -> None:
-            if box and not self.moves:
-                stored = self.source.dtype if self.source.dtype.kind in "biuf" else TEXT
-                read_source(start, values := np.empty(out.shape, stored), box)
-            else:
+            if not box:
                 read_source(start, values := self.source.empty(len(out)))
-            values = self._derive(values, start)
-            if box and self.moves:
-                values = values.reshape(self.shape[1:])[box]
+                values = self._derive(values, start)
+            else:
+                wide = whole(self.source.shape[1:])[: self.whole_axes] + box[self.whole_axes :]
+                stored = self.source.dtype if self.source.dtype.kind in "biuf" else TEXT
+                read_source(start, values := np.empty((1, *extent(wide)), stored), wide)
+                values = self._derive(values, start)
+                if axes := self.whole_axes:
+                    values = values.reshape(self.shape[1:][:axes] + extent(box[axes:]))[box[:axes]]
             assign(out, values if values.dtype == ragged.RAGGED else values.reshape(out.shape))
 
         with self.source.reader() as read_source:
@@ -60,7 +62,7 @@ def picked(source: Part, count: int, places: list[int]) -> Part:
     if len(places) != count:
         row = [len(places), *row[1:]] if count == row[0] else [len(places)]
     part = DerivedPart(source, (rows, *row), source.dtype, lambda x, _: x.reshape(len(x), count, -1)[:, places])
-    part.moves = True
+    part.whole_axes = 1 if count == source.shape[1] else len(source.shape) - 1
     return part
 
 

@@ -3,19 +3,80 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from minidl.data import ragged, selection
+from minidl.data.storage.column import READ_VALUES, Column
 from minidl.data.storage.opening import opened
+from minidl.data.storage.parts import rows_within
 from minidl.errors import DataError
 from minidl.graph.shapes import ceil_div
 from minidl.text import shown
 
 DEEPEST_NESTING = 8
+FEWEST_BLANK_ROWS = 16
+LEAST_BLANK_SHARE = 0.1
+
+
+def refuse_unwritten(column: Column, rows: selection.Rows) -> None:
+    """Raise if any of `rows` has no storage behind it."""
+    gaps = [(part, start, gap) for part, start, _ in column.extents() for gap in part.unwritten]
+    rows = selection.ascending(rows) if gaps else rows
+    for part, start, gap in gaps:
+        if not len(selection.between(rows, start + gap.start, start + gap.stop)):
+            continue
+        example = ""
+        if start + gap.stop == len(column) and gap.start:
+            # The last chunk may be only partly filled; but a label of 0 is no sign of that.
+            written = range(start, start + gap.start)
+            end = _end_of_data([column], written) if column.size > 1 else start
+            example = f", such as rows=slice(0, {end if end > start else written.stop})"
+        raise DataError(
+            f"{part.name}: rows {gap.start} to {gap.stop - 1} were never written, or not in full, and HDF5 would "
+            f"make up zeros for them. Write them, or leave them out with rows={example}."
+        )
+
+
+def refuse_blank_ends(columns: Mapping[str, Column]) -> None:
+    """Storage that is set aside at once reads as zeros where its writer never got to, and nothing else tells."""
+    stored = [column.converted(decode=False) if column.is_decoded else column for column in columns.values()]
+    for part, start, stop in stored[0].extents():
+        least = max(FEWEST_BLANK_ROWS, math.ceil((stop - start) * LEAST_BLANK_SHARE))
+        if part.files and stop - start >= least and stop - (end := _end_of_data(stored, range(start, stop))) >= least:
+            example = f", such as rows=slice(0, {end})" if stop == len(stored[0]) and end else ""
+            raise DataError(
+                f"{part.name}: rows {end - start} to {stop - start - 1} are zero in every top, or the fill value, as "
+                f"rows that were never written are. Leave them out with rows={example}; or, if they are meant, say so: "
+                "rows=slice(None)."
+            )
+
+
+def _is_written(fill: Any, values: np.ndarray) -> np.ndarray:
+    return values.astype(bool) if fill == 0 else values != values.dtype.type(fill)
+
+
+def _end_of_data(columns: list[Column], rows: range) -> int:
+    """Where the zeros at the end of these rows begin. Nearly always the last row settles it."""
+    stop, count = rows.stop, 1
+    while stop > rows.start:
+        numbers = np.arange(max(rows.start, stop - count), stop)
+        filled = np.zeros(len(numbers), bool)
+        for column in columns:
+            is_written, axes = partial(_is_written, column.part_at(rows.start).fill), range(len(column.shape))
+            if not filled[-1] and column.is_large:
+                filled |= [any(is_written(slab).any() for slab in column.slabs(row, axes)) for row in numbers.tolist()]
+            elif not filled[-1]:
+                filled |= ragged.rows_with(column.take(numbers), is_written)
+        if filled.any():
+            return int(numbers[filled][-1]) + 1
+        stop, count = int(numbers[0]), min(16 * count, *(rows_within(READ_VALUES, each.size) for each in columns))
+    return stop
 
 
 def unwritten_rows(dataset: h5py.Dataset) -> tuple[list[range], list[range]]:

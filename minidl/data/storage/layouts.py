@@ -14,6 +14,7 @@ from minidl.data.threads import in_parallel
 from minidl.graph.shapes import ceil_div
 
 PAGE_BYTES = 4096  # a gap up to this size is read over, since the system reads whole pages anyway
+MOST_SPAN_BYTES = 2**20  # of one read that has gaps
 LEAST_CHUNK_BYTES = 2**13  # smaller chunks are left to HDF5, which spends less time on each
 SHARED_BYTES = 2**19  # inflating less is not worth a thread
 
@@ -36,6 +37,11 @@ class Contiguous(NamedTuple):
             offsets = [offset + index * stride for offset in offsets for index in range(size)]
         if span * len(offsets) == out.size * self.dtype.itemsize:
             self.read_spans(file, offsets, out)
+        elif span > MOST_SPAN_BYTES and out.size:  # as for one row of a transposed matrix, which spans the file
+            axis = next(axis for axis in range(outer, out.ndim) if out.shape[axis] > 1)
+            start = box[axis].start
+            for half in np.array_split(out, 2, axis):
+                self.read(file, (*box[:axis], slice(start, start := start + half.shape[axis]), *box[axis + 1 :]), half)
         elif out.size:
             room = np.empty(span, np.uint8)
             values = np.ndarray(out.shape[outer:], self.dtype, room, strides=strides[outer:])
