@@ -17,7 +17,7 @@ from minidl.errors import BackendError
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _position_lock = threading.Lock()
 
-ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGBREAK if sys.platform == "win32" else signal.SIGHUP
+ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.Signals["SIGBREAK" if sys.platform == "win32" else "SIGHUP"]
 """Those that ask a process to end. SIGBREAK is Ctrl-Break."""
 
 compile_lock = threading.RLock()

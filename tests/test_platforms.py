@@ -110,12 +110,10 @@ def test_kernels_build_load_and_run_as_mach_o(tmp_path):
         import ctypes, platform, llvmlite.binding as llvm
         arm = platform.machine() == "aarch64"
         llvm.get_process_triple = lambda: "arm64-apple-darwin23.0.0" if arm else "x86_64-apple-darwin23.0.0"
-        if arm:
-            os.environ.update(NUMBA_CPU_NAME="apple-m1", NUMBA_CPU_FEATURES="")
         for name in "memset", "memcpy", "memmove", "bzero", "__bzero":
             llvm.add_symbol(f"_{name}", ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value)
         from tests.backends.graphs import CASES, check
-        for name in list(CASES)[::4]:
+        for name in "convolution 1-D", "max pooling", "softmax", "functions", "random", "embedding", "scan":
             check(md.CPU(threads=2), CASES[name](), rows=8)
         found, expected = (solver(classifier(backend)).solve(max_iter=10).loss for backend in ("cpu", "reference"))
         np.testing.assert_allclose(found, expected, rtol=1e-4)

@@ -44,9 +44,8 @@ def write(path: Path, content: bytes) -> None:
         partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
         partial.write_bytes(content + _digest(path, content))
         partial.replace(path)
-    if path.name.endswith(
-        ("00", "runtime")
-    ):  # at a new version, and at one kernel in 256, since their names are hashes
+    # At a new version, and at one kernel in 256, since their names are hashes.
+    if path.name.endswith(("runtime", "00")):
         prune()
 
 
