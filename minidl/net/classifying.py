@@ -15,21 +15,6 @@ from minidl.net.classes import classes_of, label_array
 from minidl.net.phases import Phase
 
 
-class SharedClasses(np.ndarray):
-    """The classes of several losses that are one head. Like a dict, it gives them for each loss's name too."""
-
-    losses: tuple[str, ...] = ()
-
-    def __getitem__(self, key: Any) -> Any:
-        return np.asarray(self)[... if isinstance(key, str) and key in self.losses else key]
-
-    def __array_wrap__(self, array: Any, *_: Any) -> Any:
-        return array[()]
-
-    def __repr__(self) -> str:
-        return repr(np.asarray(self))
-
-
 class Heads:
     """`default` names those of the results `predicted` that are known to be over classes. `last` is the last layer."""
 
@@ -72,15 +57,10 @@ class Heads:
         return {name: list(each) if isinstance(results[name], list) else each for name, each in found.items()}
 
     def answer(self, classes: dict[str, Any], top: str | None) -> Any:
-        """What `classify` returns: with several heads, a dict by loss."""
-        if top is None and len(classes) > 1:
+        """What `classify` returns: with several losses for classes, a dict by loss."""
+        if top is None and len(self._heads) > 1:
             return {name: classes[head] for name, head in self._heads.items()}
-        (found,) = classes.values()
-        if top is None and len(self._heads) > 1 and isinstance(found, np.ndarray):
-            shared = found.view(SharedClasses)
-            shared.losses = tuple(self._heads)
-            return shared
-        return found
+        return next(iter(classes.values()))
 
     def label(self, loss: Loss) -> str | None:
         return self._sources.get(loss.bottoms[-1])

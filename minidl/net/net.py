@@ -100,9 +100,8 @@ class Net(Checked):
     ) -> Any:
         """The most likely class of each row or position, in the labels' own values. The arguments are as in `predict`.
 
-        `top` names a loss for classes, or a blob of scores. Without it, a net with several heads gives a dict by loss
-        name; losses on the same scores and labels are one head. With tiles, the classes of positions come in the
-        smallest integer type that holds them.
+        `top` names a loss for classes, or a blob of scores. Without it, a net with several such losses gives a dict by
+        loss name. With tiles, the classes of positions come in the smallest integer type that holds them.
         """
         return self._core.predictor.classify(x, top, sizes, tile, overlap)
 

@@ -291,8 +291,7 @@ def test_losses_on_the_same_scores_are_one_head_and_top_picks_among_several():
     built = net(*layers, classes=[7, 8, 9])
     expected = 7 + built.predict(x, "scores").argmax(1)
     found = built.classify(x)
-    assert np.array_equal(found, expected) and np.array_equal(found["dice"], expected)  # as when it gave a dict
-    assert type(found == 7) is type(found[0]) is np.ndarray and type(found.sum()) is np.int64
+    assert list(found) == ["loss", "dice"] and all(np.array_equal(each, expected) for each in found.values())
     kind = [md.InnerProduct(name="ip", bottoms=["scores"], output_dim=2), md.HingeLoss(bottoms=["ip", "kind"])]
     built = net(*layers, *kind, md.SquareLoss(name="square", bottoms=["ip", "ip"]), classes={"label": [7, 8, 9]})
     assert list(built.classify(x)) == ["loss", "dice", "hingeloss1"]

@@ -114,7 +114,7 @@ def test_evaluate_scores_the_blend_of_each_whole_row(sizes):
     expected = net(rows(scores, y, tops=on["bottoms"], phase="test"), built.layers[3], *scorers).evaluate()
     assert dict(report) == pytest.approx(dict(expected), rel=1e-5)
     assert report["loss"] != pytest.approx(built.evaluate([x, y])["loss"], rel=1e-4)
-    right = [each == label for each, label in zip(built.classify(x, tile=(6, 6)), y, strict=True)]
+    right = [each == label for each, label in zip(built.classify(x, "loss", tile=(6, 6)), y, strict=True)]
     assert report["accuracy"] == pytest.approx(np.concatenate(right, axis=None).mean())
 
 
