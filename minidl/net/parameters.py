@@ -1,7 +1,8 @@
 """The one owner of a net's weights, and programs that run on them.
 
 A value never changes: assigning or training replaces it. So a snapshot of all the weights costs nothing, and any
-thread can use one while training goes on. What training makes stays in the program's layout until an array is needed.
+thread can use one while training goes on. What training makes stays in its program until someone asks for it, and
+leaves it only if it is finite.
 """
 
 import itertools
@@ -27,7 +28,7 @@ STARTING_BYTES = 32  # for each value of a parameter, while its random start is 
 FAR_MEAN = 2**13  # in deviations: float32 is coarse for values around a mean that is further from 0
 
 _serials = itertools.count()
-_lock = threading.RLock()  # held while values are replaced, and never while a program runs
+_lock = threading.RLock()  # held while values are replaced; no program runs meanwhile, but to undo an overflow
 
 
 def _renew_lock() -> None:
@@ -103,10 +104,6 @@ class Weights(Mapping[str, np.ndarray]):
         """The value that a program gets."""
         array = self[name]
         return np.zeros(array.shape, np.float32) if self._values[name].is_offset else array
-
-    def are_finite(self) -> bool:
-        """Only training can have made one that is not."""
-        return all(is_finite(value.copy) for value in self._values.values() if value.copy is not None)
 
 
 class Parameters(MutableMapping[str, np.ndarray]):
@@ -229,11 +226,8 @@ class Parameters(MutableMapping[str, np.ndarray]):
 
     def _fetch(self) -> None:
         with _lock:
-            if (newer := self._newer) is not None:
-                newer._hand_over()
-                self._newer = None
-        if newer is not None and newer.on_copy is not None:
-            newer.on_copy()
+            if (newer := self._newer) is not None and not newer.hand_over():
+                newer.on_overflow()
 
     def _make_start(self, name: str, values: Mapping[str, _Value]) -> None:
         """Measuring one statistic gives others too. Of two threads that both come here, the first to finish counts."""
@@ -310,55 +304,79 @@ class BoundProgram:
 class TrainingProgram(BoundProgram):
     """Its updates become the net's. Run `program` between `begin` and `commit`, for whole iterations."""
 
-    on_copy: Callable[[], None] | None = None  # called if the weights are copied out before the next `begin`
+    on_overflow: Callable[[], None]  # called if someone asks for the new weights, and they are not finite
 
     def __init__(self, parameters: Parameters, step: Step, rows: int, exchange: Exchange | None = None) -> None:
         self._exchange = exchange
         super().__init__(parameters, step, rows)
         self._updated = [name for name in step.updates if name in parameters]
+        self.shown: Mapping[str, str] = {}  # the variables that the net gets in place of some weights: their averages
 
     def is_current(self) -> bool:
         """False if anything but this program has changed the weights since it last began."""
-        return self._parameters._newer in (None, self) and self._parameters._present[0] == self._version
+        version, present = self._parameters._present
+        is_same = version == self._version or all(present[k].serial == self._serials.get(k) for k in self._shapes)
+        return is_same and self._parameters._newer in (None, self)
 
     def begin(self) -> None:
         """Take in what was assigned meanwhile. From now on, no other thread reads from the program."""
         with _lock:
-            self.on_copy = None
-            if self._parameters._newer is self:
-                self._parameters._newer = None
+            self._withdraw()
             weights, self._parameters._asked = self._parameters.snapshot(), False
         self._load(weights)
 
-    def commit(self) -> None:
+    def commit(self, on_overflow: Callable[[], None], shown: Mapping[str, str] = {}) -> None:
         """The weights are copied out only when someone asks for them, or has asked while the program ran."""
-        self._parameters._newer = self
+        self.on_overflow, self.shown, self._parameters._newer = on_overflow, shown, self
         if self._parameters._asked:
-            self._parameters._fetch()
+            self.hand_over()
+
+    def stop_showing(self, on_overflow: Callable[[], None]) -> list[str]:
+        """Give the net the weights themselves again. Those assigned other values meanwhile stay, and are returned."""
+        with _lock:
+            self._withdraw()
+            weights, assigned, self._parameters._asked = self._parameters.snapshot(), [], False
+            for name in self.shown.keys() - self._variables().keys():
+                if np.array_equal(weights[name].ravel(), self.program.read(self.shown[name]).ravel()):
+                    self._serials[name] = weights._values[name].serial
+                else:
+                    assigned.append(name)
+            self.commit(on_overflow)
+        return assigned
 
     def lend(self) -> Weights:
-        """As `Parameters.snapshot`, with no copy made. So these weights hold only until this program runs again."""
+        """As `Parameters.snapshot`, with no copy and no check. They hold only until this program runs again."""
         if self._parameters._newer is not self:
             return self._parameters.snapshot()
-        present = self._parameters._present[1]
-        weights = Weights(self._parameters, next(_serials), present)
-        weights.lender, weights.lent = self.program, {name: name for name in self._kept(present)}
+        weights = Weights(self._parameters, next(_serials), self._parameters._present[1])
+        weights.lender, weights.lent = self.program, self._variables()
         return weights
 
-    def _kept(self, present: Mapping[str, _Value]) -> list[str]:
-        """The parameters that it updates, but for those that were assigned in the meantime."""
-        return [name for name in self._updated if present[name].serial == self._serials.get(name)]
+    def hand_over(self) -> bool:
+        """Copy any new weights out to the net. If one is not finite, it copies none and returns False."""
+        with _lock:
+            if self._parameters._newer is self:
+                copies = {name: _Value(copy=self.program.copy(each)) for name, each in self._variables().items()}
+                if not all(is_finite(value.copy) for value in copies.values()):
+                    return False
+                self._parameters._replace(copies)
+                self._serials |= {name: value.serial for name, value in copies.items()}
+                self._withdraw()
+        return True
 
     def roll_back(self, weights: Weights) -> None:
         """Discard all updates since the snapshot `weights`."""
         with _lock:
-            self._parameters._newer, self._version, self._serials = None, None, {}
+            self._withdraw()
+            self._version, self._serials, self.shown = None, {}, {}
             self._parameters.restore(weights, self._updated)
 
-    def _hand_over(self) -> None:
-        version, present = self._parameters._present
-        copies = {name: _Value(copy=self.program.copy(name)) for name in self._kept(present)}
-        self._parameters._replace(copies)
-        self._serials |= {name: value.serial for name, value in copies.items()}
-        if version == self._version:
-            self._version = self._parameters._present[0]
+    def _variables(self) -> dict[str, str]:
+        """Where the net's value of each updated parameter lies, but for those that were assigned in the meantime."""
+        present = self._parameters._present[1]
+        return {k: self.shown.get(k, k) for k in self._updated if present[k].serial == self._serials.get(k)}
+
+    def _withdraw(self) -> None:
+        if self._parameters._newer is self:
+            self._parameters._newer = None
+            del self.on_overflow  # which holds the trainer, and so this program

@@ -4,7 +4,7 @@ The step updates the average as it does the method's state, and so checkpoints, 
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -56,8 +56,3 @@ def substituted(parameters: Parameters, values: Mapping[str, np.ndarray]) -> Ite
     finally:
         if substitution:
             substitution.undo()
-
-
-def averaged(method: Mapping[str, Any], parameters: Parameters) -> AbstractContextManager[None]:
-    """Inside, the net holds the average, if there is one."""
-    return substituted(parameters, averages(method, parameters))

@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from minidl.errors import DivergenceError
-from minidl.solver.averaging import averaged
 from minidl.solver.callbacks import SolverView
 from minidl.solver.epochs import Interval, next_due
 from minidl.solver.progress import Progress
@@ -91,14 +90,17 @@ class Loop:
         self._trainer.pause()
         if test_data := self._trainer.experiment.test_data:
             test_data.refuse_change()  # or the scores of one run would come from different rows
-        with averaged(state.method, solver.net.parameters):
+        self._trainer.show_average()
+        try:
             report = solver.evaluate()
             scores = {name: float(score) for name, score in report.items() if np.ndim(score) == 0}
-            if not np.isfinite(list(scores.values())).all() and self._trainer.experiment.recipe.average is None:
+            if not np.isfinite(list(scores.values())).all():
                 self._trainer.checkpoint()  # the weights may be the cause
             self._trainer.add_validation(scores, on_interval=self._is_due(solver.validate_every))
             calls = (partial(each.on_validation, solver, report) for each in solver.callbacks)
             self._call_all([partial(self._progress.validated, state.iteration, scores), *calls])
+        finally:
+            self._trainer.show_last()
 
     def _call_all(self, calls: Iterable[Callable[[], None]]) -> None:
         """If one fails, the others still run: this iteration will be saved, and a resumed run does not repeat it."""
@@ -139,8 +141,6 @@ class Loop:
         state, diverged = self._state, isinstance(error, DivergenceError)
         try:
             self._trainer.recover()
-            if self._trainer.experiment.recipe.average is not None:  # the net is left with it, snapshots or not
-                self._trainer.checkpoint()
             if is_sound(state.history) if diverged else state.iteration:
                 self._save_last(SOARING, hurry=False)
                 if self._saver:

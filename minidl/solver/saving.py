@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +59,13 @@ class Saver:
     def write(self, state: State, options: dict[str, Any], hurry: bool = False) -> None:
         if self._saved == _extent(state.history):
             return
-        model = self._model(state, hurry)
-        shown = model.under("parameters") | averages(state.method, self._experiment.core.parameters)
+        model, method = self._model(state, hurry), {name: np.asarray(each) for name, each in state.method.items()}
+        shown = model.under("parameters") | averages(method, self._experiment.core.parameters)
         if (digest := self._experiment.digest(shown)) != state.lineage[-1]:
             state.lineage.append(digest)
         if self._keeps_best:
             state.best_until = state.iteration
-        self.folder.write(state.iteration, state.added_to(model, options))
+        self.folder.write(state.iteration, replace(state, method=method).added_to(model, options))
         self._listing, self._saved = self.folder.snapshots(), _extent(state.history)
 
     def write_best(self, state: State, values: Mapping[str, np.ndarray]) -> None:
@@ -72,7 +73,7 @@ class Saver:
         if values and not (is_saved and self.folder.best.exists()):
             model = self._model(state, hurry=True)
             model = Contents(model.header, {**model.arrays, **grouped("parameters", values)})
-            if not file.holds(self.folder.best, model):
+            if self._best or not file.holds(self.folder.best, model):  # a resumed run may have written it
                 file.write(self.folder.best, model, self.folder.reads)
         self._best = values
 

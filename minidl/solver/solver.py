@@ -15,7 +15,7 @@ from minidl.errors import ConfigError
 from minidl.net import Net, core_of
 from minidl.snapshots.folder import Folder
 from minidl.solver import signals
-from minidl.solver.averaging import AVERAGE, Substitution, averaged, averages
+from minidl.solver.averaging import AVERAGE, Substitution, averages, substituted
 from minidl.solver.callbacks import Callback, KeepBest
 from minidl.solver.epochs import Interval, checked_interval, iterations_of
 from minidl.solver.experiment import Experiment, as_lines
@@ -275,6 +275,7 @@ class Solver(Checked):
         shared = self._ranks.count > 1  # only then is it worth a copy of the weights to know their version
         assigned = shared and any(self._ranks.all_gather(parameters.snapshot().version != self._version_left))
         replaced, self._left = self._left.undo() if self._left else [], None
+        replaced += self._trainer.show_last() if self._trainer else []
         with ExitStack() as stack:
             stack.callback(self._leave_weights)
             if self._saver:
@@ -293,7 +294,9 @@ class Solver(Checked):
 
     def _leave_weights(self) -> None:
         """Put the average into the net, or what a callback wants left there, and set the last weights aside."""
-        left = averages(self._state.method, self.net.parameters)
+        if self._trainer:
+            self._trainer.show_average()
+        left = {} if self._trainer else averages(self._state.method, self.net.parameters)
         left |= {name: value for each in self.callbacks for name, value in each.weights_to_leave(self).items()}
         self._left = Substitution(self.net.parameters, left) if left else None
 
@@ -329,7 +332,7 @@ class Solver(Checked):
             self.say(f"Resuming from {snapshot.path} at iteration {state.iteration}.")
             if self.average is None:  # the run that it continues may have had one
                 state.method = {name: each for name, each in state.method.items() if not name.endswith(AVERAGE)}
-            with averaged(state.method, self.net.parameters):
+            with substituted(self.net.parameters, averages(state.method, self.net.parameters)):
                 for callback in self.callbacks:
                     callback.on_resume(self)
             self._leave_weights()

@@ -65,13 +65,14 @@ class Trainer:
         self._per_call = 1
         self._mid_iteration = False
         self._thread: int | None = None  # that is running it
+        self._overflow: DivergenceError | None = None  # met by a callback, which may have caught it
         self._ended_at = state.iteration - LONG_SOLVE  # the last `solve`. The first one compiles, so it counts as long.
         is_large = sum(prod(shape) + ARRAY_VALUES for shape in step.step.variables().values()) > FEW_VALUES
-        self._defers = is_large and ranks.count == 1 and experiment.recipe.average is None
+        self._defers = is_large and ranks.count == 1
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._thread = threading.get_ident()
+        self._thread, self._overflow = threading.get_ident(), None
         try:
             yield
         finally:
@@ -82,6 +83,8 @@ class Trainer:
 
     def run(self, until: int) -> None:
         """Train for about 50 ms, and not past iteration `until`."""
+        if self._overflow:
+            raise self._overflow
         # A replay must not cross the point at which someone assigned weights.
         due = time.perf_counter() > self._check_at or not self._bound.is_current()
         plans = self.ranks.all_gather((self._per_call, due))
@@ -95,23 +98,29 @@ class Trainer:
 
     def checkpoint(self) -> None:
         """Bring `state.method` up to date, or raise a `DivergenceError` if it or a weight is not finite."""
-        if self._checked_iteration == self.state.iteration:  # only assignments can have happened, and those are finite
-            self._checked_weights = self._parameters.snapshot()
-        elif not self._keep_if_finite():
-            raise self._diverged(self.state.iteration)
+        showed_average = bool(self._bound.shown)
+        self.show_last()
+        try:
+            if self._checked_iteration == self.state.iteration:  # since then, only assignments, which are finite
+                self._checked_weights = self._parameters.snapshot()
+            elif not self._keep_if_finite():
+                raise self._diverged(self.state.iteration)
+        finally:
+            if showed_average:
+                self.show_average()
 
     def pause(self) -> None:
-        """Before a validation, and after a short `solve`: make sure that nobody gets weights that are not finite.
+        """Before a validation, and after a short `solve`.
 
-        A checkpoint of a large net takes as long as an iteration. So there, the check waits until they are read.
+        A checkpoint of a large net takes as long as an iteration. So there, the check waits until the weights are read.
         """
-        if self._defers and self._bound.is_current():
-            self._bound.on_copy = self._check_copy
-        else:
+        if not (self._defers and self._bound.is_current()):
             self.checkpoint()
 
     def end(self) -> None:
         """Of a `solve`."""
+        if self._overflow:
+            raise self._overflow
         ended_at, self._ended_at = self._ended_at, self.state.iteration
         if self._ended_at - ended_at < LONG_SOLVE:
             self.pause()
@@ -120,11 +129,25 @@ class Trainer:
 
     def weights(self) -> Weights:
         """The net's, for use before it runs again."""
-        return self._bound.lend() if self._is_still() else self._parameters.snapshot()
+        return self._bound.lend() if self._thread == threading.get_ident() else self._parameters.snapshot()
+
+    def show_average(self) -> None:
+        """Let the net hold the average, if there is one. It stays in the program until it is read."""
+        if averages := self._averages():
+            if not self._bound.is_current():  # which `begin` is about to hide
+                self._check_at = 0
+            self._bound.begin()
+            self._bound.commit(self._on_overflow, averages)
+
+    def show_last(self) -> list[str]:
+        """Undo `show_average`. Returns the parameters that were assigned in place of their average."""
+        return self._bound.stop_showing(self._on_overflow) if self._bound.shown else []
 
     def restart_average(self, names: Iterable[str]) -> None:
         """From the present values of these parameters, which someone has assigned."""
-        for name in (name for name in names if name + AVERAGE in self.state.method):
+        if assigned := self._averages().keys() & names:
+            self.checkpoint()
+        for name in assigned:
             value = self._parameters[name].reshape(self._step.state[name + AVERAGE])
             self._bound.program.write(name + AVERAGE, value)
             self.state.method[name + AVERAGE] = value
@@ -153,13 +176,19 @@ class Trainer:
         example = next(filter(None, firsts))
         return f"Training skipped {sum(counts):,} bad rows, counted each time they were due. For one, {example}."
 
-    def _is_still(self) -> bool:
-        """Whether the program cannot run while this thread works."""
-        return self._thread in (None, threading.get_ident())
+    def _averages(self) -> dict[str, str]:
+        """The variable of each parameter's average, once that has begun."""
+        begun = (name for name, since in self.state.since.items() if since < self.state.iteration)
+        return {name.removesuffix(AVERAGE): name for name in begun if name.endswith(AVERAGE)}
 
-    def _check_copy(self) -> None:
-        if self._is_still() and not self._parameters.snapshot().are_finite():
-            self.checkpoint()
+    def _on_overflow(self) -> None:
+        """Raise at whoever asks for the weights. Another thread, or one rank of several, gets earlier ones instead."""
+        if self.ranks.count == 1 and self._thread in (None, threading.get_ident()):
+            try:
+                self.checkpoint()
+            except DivergenceError as error:
+                self._overflow = error
+                raise
 
     def _advance(self, iterations: int) -> bool:
         """Whether every loss was finite. If not, the history stops before the first that was not."""
@@ -188,7 +217,7 @@ class Trainer:
                 self._mid_iteration = len(unfinished) > 0
         finally:
             if not self._mid_iteration:
-                self._bound.commit()
+                self._bound.commit(self._on_overflow)
         return True
 
     @cached_property
@@ -214,16 +243,13 @@ class Trainer:
             self._stream = None
 
     def _keep_if_finite(self) -> bool:
-        start, self._bound.on_copy = time.perf_counter(), None
-        weights, method = (
-            self._parameters.snapshot(),
-            {name: self._bound.program.copy(name) for name in self._step.state},
-        )
-        finite = weights.are_finite() and all(map(is_finite, method.values()))
+        start, method = time.perf_counter(), {name: self._bound.program.copy(name) for name in self._step.state}
+        finite = self._bound.hand_over() and all(map(is_finite, method.values()))
         now = time.perf_counter()
         self._check_at = now + max(CHECK_SECONDS, (now - start) / CHECK_FRACTION)
         if finite := all(self.ranks.all_gather(finite)):
-            self._checked_iteration, self._checked_weights, self.state.method = self.state.iteration, weights, method
+            self._checked_iteration, self._checked_weights = self.state.iteration, self._parameters.snapshot()
+            self.state.method = method
         return finite
 
     def _roll_back(self) -> None:

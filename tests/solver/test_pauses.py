@@ -1,5 +1,8 @@
 """A large net's weights stay in the training program through validations, and from one `solve` to the next."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -20,9 +23,10 @@ def solver(backend, lr=0.1, **options):
     return md.Solver(built, md.SGD(lr, momentum=0.9), progress=False, **options)
 
 
-def test_nothing_is_copied_and_the_results_are_the_same(large, monkeypatch):
+@pytest.mark.parametrize("average", [None, 0.5])
+def test_nothing_is_copied_and_the_results_are_the_same(large, monkeypatch, average):
     def trained(copies):
-        each = solver("cpu", validate_every=1)
+        each = solver("cpu", validate_every=1, average=average)
         each.solve(1)
         program = type(each._trainer._bound.program)
         with monkeypatch.context() as patch:
@@ -48,16 +52,41 @@ class Overflow(md.schedules.Schedule):
         return np.where(np.asarray(iteration) == 3, 1e42, 0.1)
 
 
-@pytest.mark.parametrize("validate_every", [None, 1])
-def test_weights_that_are_not_finite_reach_nobody(large, validate_every):
-    sound = solver("reference", validate_every=validate_every)
+@pytest.mark.parametrize(
+    "options", [{}, {"validate_every": 1}, {"average": 0.5}, {"average": 0.5, "validate_every": 1}]
+)
+@pytest.mark.parametrize("use", ["predict", "evaluate", "save", "export", "solve"])
+def test_weights_that_are_not_finite_reach_nobody(large, tmp_path, options, use):
+    sound = solver("reference", **options)
     sound.solve(1)
     expected = sound.solve(3)
     large()
-    each = solver("reference", Overflow(), validate_every=validate_every)
+    each = solver("reference", Overflow(), **options)
     each.solve(1)
+    arguments = {"predict": [X], "evaluate": [], "solve": [5]}.get(use, [tmp_path / "model.npz"])
     with pytest.raises(md.DivergenceError):
         each.solve(4)
-        each.net.predict(X)
-    assert np.array_equal(each.net.predict(X), sound.net.predict(X))
+        getattr(each if hasattr(each, use) else each.net, use)(*arguments)
+    assert np.array_equal(each.net.predict(X), sound.net.predict(X)) and not list(tmp_path.iterdir())
     assert np.array_equal(each.history.validation_iterations, expected.validation_iterations)
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_nor_a_callback_that_catches_errors_nor_another_thread(in_a_thread):
+    def read(solver):
+        with suppress(md.DivergenceError):
+            seen.append(solver.net.parameters["ip/weight"])
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(md.DivergenceError):
+        seen, callback = [], md.Every(1, (lambda solver: pool.submit(read, solver).result()) if in_a_thread else read)
+        solver("reference", Overflow(), callbacks=[callback]).solve(6)
+    assert len(seen) == 3 + in_a_thread and np.isfinite(seen).all()
+
+
+def test_setting_the_best_aside_copies_none_of_the_methods_state(large, monkeypatch):
+    large(), monkeypatch.setattr("minidl.solver.trainer.CHECK_SECONDS", 1e9)
+    each = solver("reference", validate_every=1, callbacks=[md.KeepBest("loss")])
+    each.solve(1)
+    checked = each._state.method
+    each.solve(2), each.solve(3)
+    assert each._state.method is checked
