@@ -147,7 +147,8 @@ class Labels:
         if (found == 1).sum() > 1:
             message += (
                 " If a row can be of several classes at once, use the binary loss, md.BinaryCrossEntropyLoss, and "
-                "md.AUC(multilabel=True). For overlapping masks there is md.DiceLoss(multilabel=True)."
+                "md.AUC(multilabel=True). For overlapping masks there are md.DiceLoss(multilabel=True) and "
+                "md.Dice(multilabel=True)."
             )
         raise DataError(message)
 

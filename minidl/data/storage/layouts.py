@@ -1,5 +1,6 @@
 """Reading an HDF5 dataset's bytes from its file without HDF5, whose one lock would let only one core work."""
 
+import array
 import itertools
 import math
 import zlib
@@ -118,9 +119,9 @@ def layout_of(item: h5py.h5d.DatasetID) -> Layout | None:
     grid = tuple(map(ceil_div, shape, chunk))
     if not 0 < math.prod(grid) == item.get_num_chunks():
         return None
-    found: list[tuple[int, ...]] = []
-    item.chunk_iter(lambda each: found.append((*each.chunk_offset, each.byte_offset, each.size, each.filter_mask)))
-    *corners, offsets, sizes, skipped_filters = np.array(found, np.int64).T
+    found = array.array("q")  # a large file has millions of chunks
+    item.chunk_iter(lambda each: found.extend((*each.chunk_offset, each.byte_offset, each.size, each.filter_mask)))
+    *corners, offsets, sizes, skipped_filters = np.reshape(found, (-1, len(shape) + 3)).T
     if skipped_filters.any() or (filters and (sizes == size).any()):  # chunks at the edge may be left unfiltered
         return None
     table = np.zeros((*grid, 2), np.int64)
