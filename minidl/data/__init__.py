@@ -2,14 +2,16 @@
 
 The way of a row, in the order in which to read:
 
-    sources, column     what the user gave becomes a `Column` of rows for each top
-    pipeline, dataset   rows are read, transformed, checked and encoded; `chunks` takes them all in order
-    sampler, windows    which rows training takes, and reading them ahead
-    batches, stream     making batches, and handing them out
-    training, digests   whether it is still the same data
+    sources, reading, selection     what the user gave becomes a `Column` of rows for each top
+    pipeline                        rows are read, transformed, checked and encoded
+    dataset, chunks                 other ways to read the same rows, and passes over all of them
+    sampler, windows                which rows training takes, and reading them ahead
+    batches, stream, threads        making batches, and handing them out
+    training                        one run's data, and whether it is still the same
 
-The other files each serve one kind of row (`ragged`, `patches`, `labels`, `precision`) or one kind of storage, behind
-`parts.Part`. They can be left until they matter.
+The pipeline's steps are in `transform`, `checks`, `labels` and `ragged`. The subpackages can be left unread: `storage`
+is all that lies behind a `Column`, `tables` reads named columns and cells, and `extras` has one file for each feature
+that only some runs need.
 """
 
 from minidl.data.chunks import Chunk
