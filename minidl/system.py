@@ -88,16 +88,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def time_of_change(path: Path, status: os.stat_result) -> int:
-    """Unlike the time of modification, programs do not set this one back. Windows' `st_ctime` is that of creation."""
+def status_and_change(path: Path) -> tuple[os.stat_result, int]:
+    """With the time of change, which programs do not set back. Windows' `st_ctime` is the time of creation."""
     if sys.platform == "win32":
         import msvcrt
 
-        with path.open("rb", buffering=0) as file:
+        def changed() -> int:
             handle, basic_info = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), (ctypes.c_int64 * 5)()
             _library().GetFileInformationByHandleEx(handle, 0, basic_info, ctypes.sizeof(basic_info))
-        return basic_info[3]  # ChangeTime
-    return status.st_ctime_ns
+            return basic_info[3]  # ChangeTime
+
+        with path.open("rb", buffering=0) as file:
+            while True:  # until both are of one moment
+                before, status = changed(), path.stat()
+                if before == changed():
+                    return status, before
+    return (status := path.stat()), status.st_ctime_ns
 
 
 @contextmanager

@@ -48,7 +48,7 @@ def changed_error(name: str) -> DataError:
 
 def _stamp(path: Path) -> Stamp | None:
     try:
-        changed = system.time_of_change(path, s := path.stat())
+        s, changed = system.status_and_change(path)
     except OSError:
         return None
     return Stamp(s.st_ino, s.st_size, s.st_mtime_ns, changed, (s.st_mode, s.st_uid, s.st_gid, s.st_nlink))
