@@ -18,7 +18,12 @@ LIST_BYTES = 2**26  # room for half a million long paths
 _WRITE = 'with h5py.File("data.h5", "w") as file: file["data"], file["label"] = x, y'
 _CONVERT = f"and give the arrays to md.MemoryData, or convert it yourself: {_WRITE}"
 _PACK = "Convert it with `minidl pack FILE data.h5`; or read it with"
+_PREDICT = 'To predict, md.write_predictions(net, path, "out.csv") takes it as it is'
 _ADVICE = {
+    **dict.fromkeys([kinds.OFFICE, kinds.PARQUET], f"Convert a table with `minidl pack FILE data.h5`. {_PREDICT}"),
+    **dict.fromkeys(
+        [kinds.PNG, kinds.JPEG, kinds.TIFF, kinds.WAV], f'Pack its folder: md.pack(folder, "data.h5"). {_PREDICT}'
+    ),
     kinds.MATLAB_5: f"In MATLAB, save it again with save(…, '-v7.3'); or read it with scipy.io.loadmat {_CONVERT}",
     kinds.ZIP: f"{_PACK} np.load {_CONVERT}",
     kinds.NPY: f'{_PACK} np.load(…, mmap_mode="r") {_CONVERT}',
@@ -68,7 +73,7 @@ def _matches(name: str) -> list[Path]:
         pattern = Path(name, "*.h5").as_posix()
         raise DataError(
             f"{shown(name)} is a folder. To read the HDF5 files in it, give a glob such as {pattern!r}. If it holds "
-            'images or sound, pack it first: md.pack(folder, "data.h5").'
+            f'images or sound, pack it first: md.pack(folder, "data.h5"). {_PREDICT}.'
         )
     if not glob.has_magic(name) or "\0" in name:
         raise DataError(f"{shown(name)} does not exist, or is not a file.{_hint(Path(name))}")

@@ -14,13 +14,15 @@ ONNX = "an ONNX model"
 SAFETENSORS = "a safetensors file"
 MATLAB_5 = "a MATLAB file older than v7.3"
 PARQUET = "a Parquet table"
+OFFICE = "an Excel or other Office file"
+PNG, JPEG, TIFF, WAV = "a PNG image", "a JPEG image", "a TIFF image", "a WAV sound"
 NETCDF_3 = "a netCDF-3 file"
 GIT_LFS = "a Git LFS pointer"
 
 _BY_START = {
     rb"MATLAB 5": MATLAB_5,
     rb"PK\x03\x04.{26}[^/]*/data\.pkl": "a PyTorch file",
-    rb"PK\x03\x04.{26}(\[Content_Types\]|_rels/|xl/|docProps/)": "an Excel or other Office file",
+    rb"PK\x03\x04.{26}(\[Content_Types\]|_rels/|xl/|docProps/)": OFFICE,
     rb"PK\x03\x04": ZIP,
     rb"\x93NUMPY": NPY,
     rb"\x1f\x8b": GZIP,
@@ -28,11 +30,11 @@ _BY_START = {
     rb"PAR1[\0\x15]": PARQUET,
     rb"CDF[\x01\x02\x05]": NETCDF_3,
     rb"\x0e\x03\x13\x01": "an HDF4 file",
-    rb"\x89PNG": "a PNG image",
-    rb"\xff\xd8\xff": "a JPEG image",
-    rb"II[*+]\0|MM\0[*+]": "a TIFF image",
+    rb"\x89PNG": PNG,
+    rb"\xff\xd8\xff": JPEG,
+    rb"II[*+]\0|MM\0[*+]": TIFF,
     rb"GIF8[79]a": "a GIF image",
-    rb"RIFF.{4}WAVE": "a WAV sound",
+    rb"RIFF.{4}WAVE": WAV,
     rb"%PDF-": "a PDF document",
     rb"\xd0\xcf\x11\xe0": "an old Excel or other Office file",
     rb"SQLite format 3": "an SQLite database",

@@ -22,6 +22,9 @@ from minidl.text import brief
 
 _NO_WORD = {*MISSING, "None", "null", "n/a", "#N/A", "NaT"}  # with what pandas takes for missing, so both agree
 _NO_NUMBER = re.compile(r"(?i)[-–—.]*|n\.?[ad]\.?|none|missing|unknown")
+# Excel saves these in the user's language.
+_TRUE = ("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "sant", "prawda", "истина")
+_FALSE = ("false", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "ложь")
 _SYMBOLS = re.compile(r"([-+−]?)[$€£¥]?\s?(.*?)\s?([%$€£¥]?)")
 _MADE = re.compile(r'(isna|days)\((.*)\)|(.*?) == ("(?:[^"\\]|\\.)*")', re.DOTALL)
 
@@ -136,8 +139,8 @@ def read_numbers(cells: np.ndarray, parser: Numbers, holds: Callable[[int], str]
         for code, cell in enumerate(distinct):
             if isinstance(cell, Real | Decimal | np.bool_):
                 values[code] = cell
-            elif (text := str(cell).strip()).lower() in ("true", "false"):
-                values[code] = text.lower() == "true"
+            elif (text := str(cell).strip()).lower() in _TRUE + _FALSE:
+                values[code] = text.lower() in _TRUE
             elif number := bare_number(text):
                 written[code] = number
             else:

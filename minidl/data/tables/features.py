@@ -15,9 +15,12 @@ MOST_WORDS = 1000  # of one column
 LEAST_GAPS = 5  # for an input that says where a column is empty
 
 ID_NAME = re.compile(r"(.*[\W\d_])?(?i:id)|.*[^\W\d_A-Z]I[dD]|.*[A-Z]Id")  # id, patient_id, PassengerId; not lipid
-_NUMBERED = r"[\W_]*(id|no\.?|nr\.?|num|number|code|#)?"
-_INDIVIDUAL = re.compile(rf"(?i)(patient|subject|participant|person|donor|animal|mouse|speaker|mrn){_NUMBERED}")
-_ROW = re.compile(rf"(?i)(row|record|sample|case|serial|specimen|index|key|unnamed: 0[.\d]*)?{_NUMBERED}")
+INDIVIDUALS = "patient(?:en)?|pat(?=.)|subject|subj|participant|proband(?:en)?|person|donor|animal|mouse|speaker|mrn"
+_NUMBERED = r"[\W_]*(id|no\.?|nr\.?|num|number|nummer|code|#)?"
+INDIVIDUAL = re.compile(rf"(?i)({INDIVIDUALS})({_NUMBERED}|[\W_]*name)")
+_CASE = re.compile(rf"(?i)(record|sample|case|specimen|fall){_NUMBERED}")  # may be measured several times
+_ROW = re.compile(rf"(?i:(row|serial|index|key|unnamed: 0[.\d]*)?{_NUMBERED}|.*([\W_]nr\.?|nummer))|.*[\W_][Nn]o\.?")
+_DATE_NAME = re.compile(r"(?i)(.*[\W_])?(date|timestamp|fecha)([\W_].*)?|.*datum|.*(?-i:[a-z]Date)")
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 _DAY = rf"\d{{4}}[-/]\d\d?|\d{{1,4}}[-/.] ?\d\d?[-/.] ?\d{{1,4}}|(\d\d?\.?[- ])?{_MONTH}[- ](\d\d?,? )?\d{{2,4}}"
 _DATE = re.compile(rf"(?i)({_DAY})([T, ]+\d.*)?|\d\d?:\d\d.*")
@@ -35,7 +38,7 @@ def choose_inputs(frame: Any) -> tuple[Names, list[str]]:
 
 
 def may_be_id(name: str) -> bool:
-    return bool(ID_NAME.fullmatch(name) or _INDIVIDUAL.fullmatch(name) or _ROW.fullmatch(name))
+    return any(pattern.fullmatch(name) for pattern in (ID_NAME, INDIVIDUAL, _CASE, _ROW))
 
 
 def column_kinds(
@@ -90,13 +93,16 @@ def _kind(cells: Cells, name: str, is_kept: bool, fix: str) -> str:
     numbers = values[~np.isnan(values)]
     are_whole = not (numbers % 1).any()
     if are_whole and may_be_id(name) and len((found := read_words(cells[name]))[1]) > 1:
-        distinct, is_individual = len(found[1]), _INDIVIDUAL.fullmatch(name)
+        distinct, is_individual = len(found[1]), INDIVIDUAL.fullmatch(name)
         if distinct >= 0.9 * (found[0] >= 0).sum():
             return ("word" if are_words.any() else "number") if is_kept else ID
-        if is_individual or ID_NAME.fullmatch(name):  # many rows of each patient, or the few values of site_id
+        # There are many rows of each patient, or few values of site_id.
+        if is_individual or ID_NAME.fullmatch(name) or (distinct > FEW and _CASE.fullmatch(name)):
             is_numbered = is_individual and distinct > 2 and re.search(r"\d", found[1][0])
             return ID if (distinct > FEW or is_numbered) and not is_kept else "word"
     if not are_words.any():
+        if len(numbers) and numbers.min() > 10_000 and _DATE_NAME.fullmatch(name) and not is_kept:
+            return DATES  # as Excel's count of days, 20240131 or Unix time
         return "word" if cells.series(name).dtype == "category" else "number"
 
     _, words = read_words(cells[name][are_words])
