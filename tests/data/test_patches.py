@@ -23,7 +23,7 @@ def small_slabs(monkeypatch):
 
 def scans(shapes, channels=2):
     """Each value is its own number, and each mask is the first channel modulo 3."""
-    x = [10_000 * n + np.arange(channels * np.prod(s), dtype=np.int32).reshape(-1, *s) for n, s in enumerate(shapes)]
+    x = [10_000 * n + np.arange(channels * np.prod(s), dtype="i4").reshape(channels, *s) for n, s in enumerate(shapes)]
     return x, [(row[0] % 3).astype(np.uint8) for row in x]
 
 
@@ -56,6 +56,13 @@ def segmenter(data, *first, rank=2, **options):
     conv = md.Convolution(name="scores", n_filter=3, kernel=(3,) * rank, pad=1)
     layers = [data, *first, conv, md.SoftmaxLoss(name="loss", bottoms=["scores", "label"])]
     return md.Net(layers, "reference", **options)
+
+
+def peak_of(call):
+    tracemalloc.start()
+    result, peak = call(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return result, peak
 
 
 def losses(net, iterations, **options):
@@ -198,11 +205,8 @@ def test_no_pass_holds_a_whole_row(tmp_path):
     x = np.ones((2, 1, 2048, 4096), np.uint8)
     source = stored(tmp_path / "a.h5", "array", x, x[:, 0] * (np.arange(4096) < 9))
     losses(segmenter(md.MemoryData(data=scans([(8, 8)]), batch_size=1)), 1, snapshots=tmp_path / "imports")
-    tracemalloc.start()
-    net = segmenter(md.HDF5Data(**source, batch_size=2, patch=(8, 8), foreground=0.5), md.Standardize())
-    losses(net, 2, snapshots=tmp_path / "run")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    layer = md.HDF5Data(**source, batch_size=2, patch=(8, 8), foreground=0.5)
+    _, peak = peak_of(lambda: losses(segmenter(layer, md.Standardize()), 2, snapshots=tmp_path / "run"))
     assert peak < 4 * x[0].size  # one row as float32. Half of that is the masks, which are small enough to keep.
 
 
@@ -220,6 +224,22 @@ def test_a_gap_spoils_only_the_patches_that_hold_it(tmp_path):
         run()
     x[0, 0, 0] = 0
     assert len(run()) == 30
+
+
+@pytest.mark.parametrize("form", ["list", "group", "padded"])
+def test_an_empty_row_is_a_bad_row_like_any_other(tmp_path, small_slabs, form):
+    x, y = scans([(9, 18), (0, 7), (13, 12)])
+
+    def run(on_bad_row):
+        options = {"batch_size": 3, "patch": (4, 4), "foreground": 1, "on_bad_row": on_bad_row}
+        if form == "list":
+            return losses(segmenter(md.MemoryData(data=[x, y], **options), md.Standardize()), 2)
+        return losses(segmenter(md.HDF5Data(**source, **options), md.Standardize()), 2)
+
+    source = stored(tmp_path / "a.h5", form, x, y) if form != "list" else None
+    assert np.isfinite(run("skip")).all()
+    with pytest.raises(md.DataError, match="row 1"):
+        run("raise")
 
 
 def test_channels_last_and_several_data_layers():
@@ -249,13 +269,6 @@ def test_mistakes():
         TrainingData(cut(x, [0, 1, 0], patch=(4, 4), foreground=0.5))
     with pytest.raises(md.DataError, match=r"row 1 has the size \(7, 6\), but that row of 'data' has \(7, 7\)"):
         cut(x, [y[0], y[1][:, :6], y[2]], patch=(4, 4))
-
-
-def peak_of(call):
-    tracemalloc.start()
-    result, peak = call(), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return result, peak
 
 
 def test_a_row_that_spans_its_file_is_read_in_pieces(tmp_path):

@@ -232,12 +232,12 @@ class Column:
     def slabs(self, row: int, axes: Sequence[int]) -> Iterator[np.ndarray]:
         """A row in pieces of bounded size, whole along all but `axes`, and in C order along those.
 
-        Small integers stay small.
+        Small integers stay small. An empty row has no pieces.
         """
-        rows = np.array([row])
+        shape = self.sizes_of(rows := np.array([row]))[0].tolist()
         is_plain = self.in_memory() is not None or (self.part_at(row).is_direct and not self.is_compressed)
         most = SLAB_VALUES if is_plain else BAND_VALUES
-        for band in _slabs(self.sizes_of(rows)[0].tolist(), axes, most):
+        for band in _slabs(shape, axes, most) if all(shape) else ():
             self.take_boxes(rows, [band], [values := np.empty(extent(band), self._slab_dtype)])
             yield from (values[box] for box in _slabs(values.shape, axes, SLAB_VALUES))
 
