@@ -44,3 +44,14 @@ def test_an_imported_model(make, built, other, operator, free, tmp_path):
     assert operator in operators(model)
     again = md.Net([md.Input(shape=x.shape[1:]), md.from_onnx(path)], "reference")
     np.testing.assert_allclose(again.predict(x.numpy()), expected, atol=1e-4)
+
+
+def test_a_choice_by_one_fixed_number(tmp_path):
+    class Floored(torch.nn.Module):
+        def forward(self, x):
+            return x // 0.1
+
+    x = torch.tensor([[1.0], [-1], [0.55]])
+    md.Net([md.Input(shape=(1,)), md.from_torch(Floored(), x)], "reference").export(tmp_path / "model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
+    assert session.run(None, {"data": x.numpy()})[0].tolist() == (x // 0.1).tolist()

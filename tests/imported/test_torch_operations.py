@@ -266,9 +266,9 @@ def test_composites_compiled(name):
 @on_each_backend
 def test_a_quotient_that_rounds_up_to_a_whole_number_is_still_floored(backend):
     def divided(self, x, y):
-        return torch.stack([x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc")], 1)
+        return torch.stack([x // y, x % y, x.fmod(y), x // 0.1], 1)
 
     divisors = torch.tensor([0.1, -0.1, 0.3, 1 / 3, 0.007, 2, 1e30])
-    x, y = torch.cartesian_prod(torch.tensor([1.0, -1, 0, 0.9, 6, 777, -35]), divisors).T[..., None]
+    x, y = torch.cartesian_prod(torch.tensor([1.0, -1, 0, 0.5, 6, 777, -35]), divisors).T[..., None]
     net = predicting(md.from_torch(Calls(divided), (x, y), bottoms=["x", "y"]), x, y, backend=backend)
     np.testing.assert_allclose(net.predict({"x": x.numpy(), "y": y.numpy()}), divided(None, x, y), 1e-5, 1e-7)

@@ -59,7 +59,7 @@ def translated(graph: Graph, blob: Blob) -> str:
 def _mapped(graph: Graph, function: str, x: Blob, *others: Blob) -> str:
     match function, others:
         case "where", (a, b) if graph.is_fixed(x):
-            return graph.node("Where", graph.array(x) != 0, a, b)
+            return graph.node("Where", np.asarray(graph.array(x) != 0), a, b)
         case "where", (a, b) if operator := _COMPARISONS.get(getattr(x.primitive, "function", "")):
             return graph.node("Where", graph.node(operator, *x.inputs), a, b)
         case "where", (a, b):

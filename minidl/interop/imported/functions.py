@@ -29,8 +29,8 @@ def floor_divmod(a: Any, b: Any) -> tuple[Blob, Blob]:
     quotient = a // b
     if quotient.dtype == "int32":
         return quotient, a % b
-    rest = a
-    for x, y in product(_halves(quotient), _halves(b)):
+    rest, divisor = a, ops.where(is_nan(a), a, b)  # a constant would be split beforehand, and in float64
+    for x, y in product(_halves(quotient), _halves(divisor)):
         rest = rest - x * y
     rest = ops.with_gradient(ops.where(ops.equal(quotient, 0), a, rest), [a % b], lambda g: [g])
     is_over = ops.where(b < 0, rest > 0, rest < 0)

@@ -15,6 +15,8 @@ from minidl.layers.scope import Scope
 _MOST_TERMS = 2**16  # in a sum or a loop. An axis of any size would otherwise leave no range at all.
 _FOLLOWED_STEPS = 32  # of a loop. What doubles overflows within them, and other growth is taken to go on evenly.
 
+Carried = Mapping[Blob, tuple[Blob, int]]  # for each carry of a loop: its next value, and the number of steps
+
 
 def exact(x: Blob, scope: Scope) -> Blob:
     """A bottom as int32, if the data layer gives it so."""
@@ -29,7 +31,7 @@ def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> Non
     blobs = ordered(results)
     rounded = set(ordered(blob for blob in blobs if blob.primitive == p.Map("to_int")))  # floats on the way to integers
     carried = {
-        carry: following
+        carry: (following, capacity(loop.scan.length))
         for loop in with_loops(blobs)
         if isinstance(loop, Loop)
         for carry, following in loop.carries.items()
@@ -46,15 +48,15 @@ def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> Non
         tokens[top] = kind(min(own, tokens.get(top, own)))
 
 
-def _fits(blobs: Sequence[Blob], carried: Mapping[Blob, Blob], inputs: Sequence[Blob], largest: int) -> bool:
-    """Whether all that follows from inputs of at most this size stays exact. `carried` has each carry's next value."""
+def _fits(blobs: Sequence[Blob], carried: Carried, inputs: Sequence[Blob], largest: int) -> bool:
+    """Whether all that follows from inputs of at most this size stays exact."""
     known: dict[Blob, float] = dict.fromkeys(inputs, largest)
     for done in range(_FOLLOWED_STEPS + 1):
         if (bounds := _bounds(blobs, known)) is None:
             return False
         grown = {}
-        for carry, following in carried.items():
-            left = min(_MOST_TERMS, capacity(carry.scan.length)) - done
+        for carry, (following, length) in carried.items():
+            left = min(_MOST_TERMS, length) - done
             if left > 0 and (growth := bounds.get(following, 0) - bounds.get(carry, 0)) > 0:
                 grown[carry] = bounds.get(carry, 0) + growth * (left if done == _FOLLOWED_STEPS - 1 else 1)
         if not grown:

@@ -11,21 +11,9 @@ import numpy as np
 from minidl.errors import ShapeError
 from minidl.graph import Blob, ops
 from minidl.graph.sizes import Size, greater, lesser
-from minidl.interop.imported import arithmetic, networks, structure
+from minidl.interop.imported import arithmetic, functions, networks, structure
 from minidl.interop.imported.arithmetic import cast, gelu, neuron, where
 from minidl.interop.imported.context import CONTEXT
-from minidl.interop.imported.functions import (
-    ceil,
-    celu,
-    expm1,
-    floor_divmod,
-    is_nan,
-    log1p,
-    mish,
-    rounded,
-    sin,
-    truncated_divmod,
-)
 from minidl.interop.imported.onnx_values import beside_rows, fixed, folding, listed, scalar
 from minidl.interop.imported.tensor import Kind, Tensor, Unsupported, divided, each, spelled, tensor
 from minidl.layers import neurons
@@ -79,12 +67,12 @@ def _quotient(a: Any, b: Any) -> Any:
     if isinstance(a, Size) or isinstance(b, Size):
         return exact if b != 0 and (exact := divided(a, b)) is not None else a // b if a >= 0 else -(-a // b)
     if isinstance(a, Blob):
-        return a / b if a.dtype == "float32" else truncated_divmod(a, b)[0]
+        return a / b if a.dtype == "float32" else functions.truncated_divmod(a, b)[0]
     return np.divide(a, b) if np.result_type(a).kind == "f" else (a - np.fmod(a, b)) // b
 
 
 def mod(a: Any, b: Any, *, fmod: Literal[0, 1]) -> Any:
-    divided = truncated_divmod if fmod else floor_divmod
+    divided = functions.truncated_divmod if fmod else functions.floor_divmod
     return _both(lambda a, b: np.fmod(a, b) if fmod else a % b, lambda a, b: divided(a, b)[1])(a, b)
 
 
@@ -200,13 +188,13 @@ def require(zero: Any, size: Any, least: Any, most: Any, *, why: str) -> Any:
 
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "Celu": lambda x, *, alpha: each(celu, x, alpha),
+    "Celu": lambda x, *, alpha: each(functions.celu, x, alpha),
     "Elu": lambda x, *, alpha: neuron(neurons.ELU(alpha), x),
     "Gelu": gelu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: _hard_sigmoid(x, alpha=1 / 6, beta=0.5) * x,
     "LeakyRelu": lambda x, *, alpha: neuron(neurons.LeakyReLU(alpha), x),
-    "Mish": _of_floats(mish),
+    "Mish": _of_floats(functions.mish),
     "PRelu": lambda x, slope: networks.prelu(*beside_rows([x, slope])),
     "Relu": lambda x: each(ops.relu, x),
     "Selu": lambda x, *, alpha, gamma: neuron(neurons.ELU(alpha), x) * gamma,
@@ -225,10 +213,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "And": _both(operator.and_, operator.mul, "bool"),
     "ArgMax": _arg(1),
     "ArgMin": _arg(-1),
-    "Atanh": _of_floats(lambda x: (log1p(x) - log1p(-x)) / 2),
+    "Atanh": _of_floats(lambda x: (functions.log1p(x) - functions.log1p(-x)) / 2),
     "Cast": cast_,
     "CastLike": cast_like,
-    "Ceil": _both(np.ceil, ceil),
+    "Ceil": _both(np.ceil, functions.ceil),
     "Clip": clip,
     "Cos": _of_floats(ops.cos),
     "Cosh": _of_floats(lambda x: (ops.exp(x) + ops.exp(-x)) / 2),
@@ -239,7 +227,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "Erf": _of_floats(ops.erf),
     "Erfc": _of_floats(lambda x: 1 - ops.erf(x)),  # not ONNX's, but Keras writes it for a GELU
     "Exp": _of_floats(ops.exp),
-    "Expm1": _of_floats(expm1),
+    "Expm1": _of_floats(functions.expm1),
     "Floor": _both(np.floor, ops.floor),
     "GeGLU": lambda a, b, *, approximate: gelu(a, approximate=approximate) * b,
     "Gemm": gemm,
@@ -247,11 +235,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "GreaterOrEqual": _both(operator.ge, kind="bool"),
     "Hardmax": _along_axis(_hardmax),
     "IsInf": is_inf,
-    "IsNaN": lambda x: each(is_nan, x, kind="bool"),
+    "IsNaN": lambda x: each(functions.is_nan, x, kind="bool"),
     "Less": _both(operator.lt, kind="bool"),
     "LessOrEqual": _both(operator.le, kind="bool"),
     "Log": _of_floats(ops.log),
-    "Log1p": _of_floats(log1p),
+    "Log1p": _of_floats(functions.log1p),
     "LogSoftmax": _along_axis(arithmetic.log_softmax),
     "MatMul": arithmetic.matmul,
     "Max": _of_many(_MAXIMUM),
@@ -275,16 +263,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = ACTIVATIONS | {
     "ReduceSum": _reduction(ops.sum, np.sum),
     "ReduceSumSquare": _reduction(lambda x, axes, keepdims: ops.sum(x * x, axes, keepdims)),
     "Require": require,
-    "Round": _both(np.round, rounded),
+    "Round": _both(np.round, functions.rounded),
     "Sign": _both(np.sign, _sign),
-    "Sin": _of_floats(sin),
-    "Sinh": _of_floats(lambda x: (expm1(x) - expm1(-x)) / 2),
+    "Sin": _of_floats(functions.sin),
+    "Sinh": _of_floats(lambda x: (functions.expm1(x) - functions.expm1(-x)) / 2),
     "Softmax": _along_axis(arithmetic.softmax),
     "Sqrt": _both(np.sqrt, ops.sqrt),
     "Sub": _both(operator.sub),
     "Sum": _of_many(_ADD),
     "SwiGLU": lambda a, b, *, alpha: neuron(neurons.SiLU(alpha), a) * b,
-    "Tan": _of_floats(lambda x: sin(x) / ops.cos(x)),
+    "Tan": _of_floats(lambda x: functions.sin(x) / ops.cos(x)),
     "Where": folding(lambda c, a, b: np.where(c, a, b) if isinstance(c, np.ndarray) else a if c else b, where),
     "Xor": _both(operator.xor, lambda a, b: abs(a - b), "bool"),
 }

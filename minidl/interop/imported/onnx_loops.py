@@ -11,9 +11,9 @@ from minidl.errors import ShapeError
 from minidl.graph import Blob, ops
 from minidl.interop.imported import networks, structure
 from minidl.interop.imported.arithmetic import along, linear, where
-from minidl.interop.imported.layer import Operation
 from minidl.interop.imported.onnx_arithmetic import ACTIVATIONS
 from minidl.interop.imported.onnx_values import known, once, scalar
+from minidl.interop.imported.records import Operation, names_in
 from minidl.interop.imported.replay import replay
 from minidl.interop.imported.tensor import Tensor, Unsupported, each, spelled, tensor
 
@@ -227,7 +227,7 @@ def _scan_steps(
             sequences[operation.outputs[0]] = structure.move_axis(picked, x.axis(axis) + places.ndim - 1, -1)
         else:
             inside.append(operation)
-    read = {name for operation in inside for name in _names(operation.inputs)} | set(results)
+    read = {name for operation in inside for name in names_in(operation.inputs)} | set(results)
     sequences |= {name: tensor(over_time(name)) for name in given if name in read and name not in still}
     body = {"inputs": [*carried, *sequences], "captured": list(still), "operations": inside, "outputs": results}
     firsts = [steps[0][name] for name in carried]
@@ -238,16 +238,12 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b))
 
 
-def _names(inputs: Sequence[Any]) -> list[str]:
-    return [name for each in inputs for name in ([each] if isinstance(each, str) else each)]
-
-
 def _from_data(operations: list[Operation], following: dict[str, str], data: set[str]) -> set[str]:
     """`data`, and the names of all that depends on it, in this step or a later one."""
     while True:
         before = len(data)
         for operation in operations:
-            if not data.isdisjoint(_names(operation.inputs)):
+            if not data.isdisjoint(names_in(operation.inputs)):
                 data.update(filter(None, operation.outputs))
         data.update([name for name, new in following.items() if new in data])
         if len(data) == before:

@@ -1,6 +1,6 @@
 """What an imported model is made of. A file holds each as a plain list."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from minidl.graph import Shape
@@ -35,3 +35,12 @@ class Array(NamedTuple):
     name: str
     kind: Literal["learnt", "fixed", "state"]
     shape: Shape
+
+
+def names_in(inputs: Any) -> Iterator[str]:
+    """Those of the values in `Operation.inputs`."""
+    if isinstance(inputs, str):
+        yield inputs
+    elif isinstance(inputs, list | tuple):
+        for each in inputs:
+            yield from names_in(each)

@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from minidl.interop.imported.aten import OPERATIONS
-from minidl.interop.imported.records import Operation
+from minidl.interop.imported.records import Operation, names_in
 
 KINDS = {torch.float32: "float", torch.float64: "float", torch.int32: "int", torch.int64: "int", torch.bool: "bool"}
 
@@ -284,14 +284,6 @@ def _guards(shapes: Any) -> Iterator[tuple[sympy.Basic, FrameSummary]]:
                 # An operation itself asks whether an axis is not 1 only to choose strides.
                 if not (isinstance(condition, sympy.Ne) and Path(where.filename).name == "_ops.py"):
                     yield shapes.replace(condition), where
-
-
-def names_in(inputs: Any) -> Iterator[str]:
-    if isinstance(inputs, str):
-        yield inputs
-    elif isinstance(inputs, list | tuple):
-        for each in inputs:
-            yield from names_in(each)
 
 
 def _name(node: fx.Node) -> str:

@@ -25,10 +25,10 @@ from minidl.graph.blob import ordered
 from minidl.graph.primitives import Feed
 from minidl.interop.imported.aten_structure import filled
 from minidl.interop.imported.layer import ImportedModel
-from minidl.interop.imported.records import Array, Input, Operation
+from minidl.interop.imported.records import Array, Input, Operation, names_in
 from minidl.interop.imported.replay import forward, refusal
 from minidl.interop.imported.tensor import BATCH
-from minidl.interop.imported.torch_graph import Translation, kind_of, mark_rows, names_in
+from minidl.interop.imported.torch_graph import Translation, kind_of, mark_rows
 from minidl.layers.scope import Registry, Scope
 from minidl.text import brief, shortened
 
