@@ -87,7 +87,7 @@ are otherwise a `ShapeError`:
 
 | layer | when | instead |
 |---|---|---|
-| `InnerProduct` | an axis of its input varies | `GlobalPooling`, `Crop` or `Resize` first, or a `Convolution` with `kernel=1` |
+| `InnerProduct` | an axis of its input varies | `GlobalPooling`, `Crop` or `Resize` first; `Convolution(kernel=1)` |
 | `Reshape` | `shape` has no -1 for what varies | a -1 |
 | `Scale`, `Rescale` | it has a value for each position | one for each channel |
 
@@ -132,9 +132,10 @@ net = md.Net([
 ])
 ```
 
-A loss whose labels missed a `RandomFlip`, `RandomAffine` or random `Crop` of its input is a `WiringError`. For a target
-that is no label it is a warning, since a net may be meant to undo the move. Distances count in positions, so turn
-volumes with thick slices only within the slices."""
+Labels for each position must go through the same `RandomFlip`, `RandomAffine` or random `Crop` as their input, or the
+net is a `WiringError`. It is only a warning where that may be meant: for a target that is no label or is the input
+itself, and for labels of another size than the input. Distances count in positions, so turn volumes with thick slices
+only within the slices."""
 
 FAMILIES = {
     "Data": ["data"],

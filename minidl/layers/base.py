@@ -35,6 +35,9 @@ class Layer(Checked):
     fixes_channels: ClassVar[bool] = False
     """Whether axis 1 of its tops is known to hold the channels, even if its bottoms are raw data."""
 
+    blob_arguments: ClassVar[tuple[str, ...]] = ()
+    """The fields that may name a blob which the layer needs besides its bottoms, such as for its shape."""
+
     within: ClassVar[tuple[str, ...]] = ()
     """For a part of an opened block: the full names of the blocks around it, the outermost first."""
 
@@ -77,8 +80,8 @@ class Layer(Checked):
 
     @property
     def consults(self) -> tuple[str, ...]:
-        """Blobs that the layer needs besides the bottoms, such as for their shapes."""
-        return ()
+        """The blobs that its `blob_arguments` name."""
+        return tuple(filter(None, (getattr(self, argument) for argument in self.blob_arguments)))
 
     def __str__(self) -> str:
         return type(self).__name__ + ("" if self.name is None else f" {brief(self.name)}")

@@ -82,8 +82,7 @@ def named(layers: Sequence[Layer]) -> list[Layer]:
 
 def with_blobs(layer: Layer, rename: Callable[[str], str]) -> Layer:
     """With new names for its bottoms, its tops and the blobs that it consults."""
-    arguments = {key: getattr(layer, key, None) for key in ("like", "row_weights")}
-    consulted = {key: rename(x) for key, x in arguments.items() if isinstance(x, str) and x in layer.consults}
+    consulted = {key: rename(name) for key in layer.blob_arguments if (name := getattr(layer, key))}
     return changed(layer, bottoms=tuple(map(rename, layer.bottoms)), tops=tuple(map(rename, layer.tops)), **consulted)
 
 

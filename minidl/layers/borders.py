@@ -31,13 +31,10 @@ class Crop(Layer):
     mirror: bool = False
 
     keeps_values = True
+    blob_arguments = ("like",)
 
     def check(self) -> None:
         self.require("size", (self.size is None) != (self.like is None), "given, or else `like`, but not both")
-
-    @property
-    def consults(self) -> tuple[str, ...]:
-        return () if self.like is None else (self.like,)
 
     def forward(self, scope: Scope, x: Blob, *masks: Blob) -> list[Blob]:
         require_top_each(self, x, *masks)

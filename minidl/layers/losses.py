@@ -32,8 +32,8 @@ class RegressionLoss(SummedLoss):
         if not self.skip_missing:
             return self.reduced(self.penalty(prediction - target))
         present = ops.equal(target, target)
-        total, count = row_sum(self.penalty(ops.where(present, prediction - target, 0))), row_sum(present)
-        return total, count > 0 if self.reduction == "sum" else count
+        losses = self.penalty(ops.where(present, prediction - target, 0))
+        return (row_sum(losses), row_sum(present) > 0) if self.reduction == "sum" else (losses, present)
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         if not self.standardize:

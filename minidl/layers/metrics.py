@@ -115,8 +115,9 @@ class Accuracy(ClassMetric):
 
 @dataclass(frozen=True, kw_only=True)
 class BinaryAccuracy(Accuracy):
-    """The share of scores that are above `threshold` just where their label is 1. For probabilities, give 0.5.
+    """The share of scores that are above `threshold` just where their label is 1.
 
+    Where the scores have been through a sigmoid or softmax, a `threshold` of 0 stands for 0.5.
     With several labels in a row, `balanced=True` gives the mean of each label's balanced accuracy.
     """
 
@@ -180,7 +181,7 @@ class Dice(PerLabel):
     As in MONAI, each row is scored by itself, and a class gets the mean of the rows whose true mask has it. The result
     is the mean of those classes, without the first unless `background=True`. With one channel, or `multilabel=True` for
     masks that overlap, each channel is a mask, predicted where its score is above `threshold`, and all count.
-    As in `AUC`, a binary loss on the same labels implies that, and probabilities are traced back to their scores.
+    As in `AUC`, a binary loss on the same labels implies that. `threshold` is as in `BinaryAccuracy`.
     """
 
     background: bool = False

@@ -27,15 +27,13 @@ class Resize(Layer):
     like: str | None = None
     mode: Literal["linear", "nearest"] = "linear"
 
+    blob_arguments = ("like",)
+
     def check(self) -> None:
         self.require("size", (self.size is None) != (self.like is None), "given, or else `like`, but not both")
 
     def passes_on(self, bottom: int) -> bool:
         return bottom > 0 or self.mode == "nearest"
-
-    @property
-    def consults(self) -> tuple[str, ...]:
-        return () if self.like is None else (self.like,)
 
     def forward(self, scope: Scope, x: Blob, *masks: Blob) -> list[Blob]:
         require_top_each(self, x, *masks)

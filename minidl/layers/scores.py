@@ -55,16 +55,15 @@ class Loss(Score):
 
     One more bottom, as in `bottoms=["scores", "label", "importance"]`, holds a weight of at least 0 for each row. The
     score is then the weighted mean. So is the loss of each batch, as in PyTorch and scikit-learn: a batch needs several
-    rows, and should be large enough to hold a usual share of the heavy ones. `SoftmaxLoss` also takes a weight for each
-    position. `row_weights` names that blob too, for a loss of your own whose number of bottoms is open.
+    rows, and should be large enough to hold a usual share of the heavy ones. `SoftmaxLoss`, and a loss with
+    `reduction="mean"`, also take a weight for each position. `row_weights` names that blob too, for a loss of your own
+    whose number of bottoms is open.
     """
 
     weight: Number = 1.0
     row_weights: str | None = None
 
-    @property
-    def consults(self) -> tuple[str, ...]:
-        return () if self.row_weights is None else (self.row_weights,)
+    blob_arguments = ("row_weights",)
 
     def predict(self, scope: Scope, *inputs: Blob) -> Blob:
         """What `net.predict` returns, from all the bottoms but the last, which is the target."""
@@ -86,8 +85,8 @@ class SummedLoss(Loss):
 
     def reduced(self, losses: Blob, counts: Blob | float = 1) -> Any:
         """`counts` is 0 for each value that is left out, and else 1."""
-        total = row_sum(losses * counts)
-        return total if self.reduction == "sum" else (total, row_sum(ops.broadcast(counts, losses.shape)))
+        losses = losses * counts
+        return row_sum(losses) if self.reduction == "sum" else (losses, ops.broadcast(counts, losses.shape))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,9 +148,11 @@ def weighted(scope: Scope, terms: Sequence[Blob], weights: Blob) -> tuple[Blob, 
         if scope.registry.batch_size == 1:
             raise ConfigError("a row is weighed against the others in its batch, and has none. Raise batch_size.")
         return losses * per_row(weights, losses), counts * per_row(weights, counts)
-    if counts.shape != losses.shape or (fitted := _fitted(scope, weights, losses.shape)) is None:
-        raise ShapeError(f"its last bottom must hold one weight for each row, and is {describe(weights.shape)}.")
-    return losses * fitted, counts * fitted
+    for shape in (losses.shape, (ROWS, 1, *losses.shape[2:])) if counts.shape == losses.shape else ():
+        if (fitted := _fitted(scope, weights, shape)) is not None:
+            return losses * fitted, counts * fitted
+    fix = ' For a weight at each position, give it reduction="mean".' * (getattr(scope.layer, "reduction", "") == "sum")
+    raise ShapeError(f"its last bottom must hold one weight for each row, and is {describe(weights.shape)}.{fix}")
 
 
 def class_labels(scope: Scope, scores: Blob, label: Blob, ignored: int | None = None) -> Blob:

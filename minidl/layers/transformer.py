@@ -53,9 +53,7 @@ class Pointwise(Weighted):
     n_filter: Count | None = None
     like: str | None = None
 
-    @property
-    def consults(self) -> tuple[str, ...]:
-        return () if self.like is None else (self.like,)
+    blob_arguments = ("like",)
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
         size, ones = x.shape[2:], (1,) * (x.ndim - 2)

@@ -193,6 +193,9 @@ def _checked_phases(layers: Sequence[Layer], seed: int, classes: Any) -> tuple[S
     arranged = [implied.settled(each, [*arranged[0], *arranged[1]]) for each in arranged]
     train = Phase("train", arranged[0], seed, classes)
     test = Phase("test", arranged[1], seed, classes, train)
+    if (thresholded := implied.with_thresholds(test.layers, test.graph)) != test.layers:
+        test.layers = thresholded
+        test.graph = test.wire()
     refuse_other_parameters(train.graph, test.graph, "the training data", "the test data")
     refuse_idle_layers(train.graph)
     check_classes(classes, [train.graph, test.graph])

@@ -14,7 +14,6 @@ from minidl.data import Chunk, as_dataset, ragged, selection
 from minidl.data.ragged import Arrays
 from minidl.errors import ConfigError
 from minidl.graph import Blob, Shape, Step, gradients, ops, primitives as p
-from minidl.graph.patterns import arguments
 from minidl.graph.shapes import capacities
 from minidl.interop.imported.arithmetic import log_softmax_of
 from minidl.interop.imported.parts import recording
@@ -22,7 +21,6 @@ from minidl.net.axes import Frame, fed_blobs
 from minidl.net.classes import classes_of
 from minidl.net.core import NetCore
 from minidl.net.gradcam import enlarged, heat_map
-from minidl.net.gradients import own_node
 from minidl.net.parameters import Weights
 from minidl.net.plans import Pass, Plan, Plans
 from minidl.net.prediction import joined
@@ -30,7 +28,8 @@ from minidl.net.runner import Runner
 from minidl.net.tiles import Tiles, Tiling, whole_rows
 from minidl.system import enough_memory
 from minidl.text import brief
-from minidl.wiring import needed_for
+from minidl.wiring import needed_for, own_node
+from minidl.wiring.implied import unsquashed
 
 _CHOSEN = "explain:chosen"  # a feed in the shape of the scores: what each counts in the sum that is explained
 
@@ -220,7 +219,7 @@ class _Plan(Plan):
         self.layers = needed_for([top := predictor.tops[name]], predictor.layers, predicting=True)
         with recording() as parts:
             graph = core.test.rewired(predictor.layers, changes, self.layers, at_top=own_node)
-        score = _unsquashed(graph.blobs[top])
+        score = unsquashed(graph.blobs[top], ops.softmax, log_softmax_of)
         self.score = score = ops.to_float(score if score.ndim > 1 else score[:, None])
         total, scores = score * Blob(p.Feed(score.shape, _CHOSEN)), Step({"scores": score})
         self.frame: Frame | None = None
@@ -242,17 +241,3 @@ class _Plan(Plan):
         self.scores, self.explained = Runner(scores, core.parameters.compile, predictor.programs), list(outputs)
         self.centres = [name for name in self.scores.variables if name in core.parameters.centres]
         self.chunk_rows = min(self.chunk_rows, self.scores.chunk_rows)
-
-
-def _unsquashed(y: Blob) -> Blob:
-    """Without the softmax or sigmoid that it ends in, be that a loss's, a neuron or part of an imported model."""
-    squashes: Any = [
-        partial(function, axis=axis) for function in (ops.softmax, log_softmax_of) for axis in range(1, y.ndim)
-    ]
-    for function in [ops.sigmoid, *squashes] if y.dtype == "float32" else ():
-        if found := arguments(y, function, y.shape, is_simplified=False):
-            return _unsquashed(found[0])
-    if isinstance(y.primitive, p.View) or (isinstance(y.primitive, p.Override) and y.inputs[:1] == y.inputs[1:]):
-        inner = _unsquashed(y.inputs[0])
-        return y if inner is y.inputs[0] else Blob(y.primitive, *[inner] * len(y.inputs))
-    return y

@@ -8,14 +8,14 @@ import numpy as np
 from minidl.arguments import listed
 from minidl.data import as_dataset, ragged
 from minidl.errors import ConfigError, did_you_mean
-from minidl.graph import Blob, Step, gradients, ops
+from minidl.graph import Step, gradients, ops
 from minidl.graph.shapes import capacities, with_rows
 from minidl.layers.scores import Loss
 from minidl.net.classes import expected_labels
 from minidl.net.core import NetCore
 from minidl.system import enough_memory
 from minidl.text import brief
-from minidl.wiring import needed_for
+from minidl.wiring import needed_for, own_node
 
 
 @enough_memory()
@@ -74,8 +74,3 @@ def loss_gradients(
         return g.reshape(graph.parameters[name].shape) if name in graph.parameters else g
 
     return {name: as_given(name, g[0]) for name, g in outputs.items()}
-
-
-def own_node(blob: Blob) -> Blob:
-    """The same values, in a node that no later layer can look through, and that no other name shares."""
-    return ops.with_gradient(blob, [blob], lambda gradient: [gradient])

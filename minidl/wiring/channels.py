@@ -130,9 +130,8 @@ def _refuse_guesses(layer: Layer, shape: Shape) -> None:
         )
     slides = isinstance(layer, Sliding) and 0 < rank == (layer.rank or rank) <= MAX_RANK
     resizes = isinstance(layer, Resize) and isinstance(size, tuple) and len(size) == rank
-    if (slides or resizes or (isinstance(layer, _ON_SEQUENCES) and rank == 1)) and _seem_last(
-        layer, shape[1], shape[-1]
-    ):
+    reads_channels = slides or resizes or (isinstance(layer, _ON_SEQUENCES) and rank == 1)
+    if reads_channels and _seem_last(layer, shape[1], shape[-1]):
         raise ShapeError(
             f"{describe(shape)} looks as if its {shape[-1]} channels come last, and would be read as {shape[1]} "
             "channels. If they do, put md.Channels(axis=-1) before this layer; if not, md.Channels(axis=1)."

@@ -169,7 +169,7 @@ class _Wiring:
 
     def _bind(self, name: str, blob: Blob) -> None:
         """A second name for a blob gets a node of its own, since its gradient comes from its own readers alone."""
-        self.graph.blobs[name] = ops.with_gradient(blob, [blob], lambda g: [g]) if blob in self._named else blob
+        self.graph.blobs[name] = own_node(blob) if blob in self._named else blob
         self._named.add(self.graph.blobs[name])
 
     def _scope(self, layer: Layer) -> Scope:
@@ -232,6 +232,11 @@ class _Wiring:
             raise ConfigError(f"ignore_label would also change the tokens in {top!r}. Give the labels their own top.")
         elif stored := as_stored(wanted, graph.blobs[top].shape, is_direct=top == blob):
             graph.labels[top] = merged(graph.labels.get(top, stored), stored, top)
+
+
+def own_node(blob: Blob) -> Blob:
+    """The same values, in a node that no later layer can look through, and that no other name shares."""
+    return ops.with_gradient(blob, [blob], lambda gradient: [gradient])
 
 
 def _is_idle(layer: Layer) -> bool:

@@ -79,6 +79,16 @@ def test_a_weight_for_each_position():
     np.testing.assert_allclose(stepped(net_of([X, CLASSES, keeps], loss)), stepped(ignoring), atol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(7, 5), (7, 1, 5), (7, 3, 5)])
+def test_a_mean_over_values_takes_weights_for_them_or_their_positions(shape):
+    weights, given = np.random.default_rng(1).random(shape), {"name": "loss", "bottoms": ["scores", "label", "weight"]}
+    net = net_of(data := [X, VALUES, weights], md.AbsoluteLoss(reduction="mean", **given))
+    spread = np.broadcast_to(weights.reshape(7, -1, 5), VALUES.shape)
+    assert net.evaluate(data)["loss"] == pytest.approx(np.average(abs(net.predict(X) - VALUES), weights=spread))
+    with pytest.raises(md.ShapeError, match='reduction="mean"'):
+        net_of(data, md.AbsoluteLoss(**given))
+
+
 class Worst(Quartic):
     def result(self, total, count):
         return total

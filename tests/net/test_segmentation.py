@@ -115,15 +115,24 @@ def test_a_large_row_is_counted_in_less_memory_than_it_takes(monkeypatch):
     assert peak < scores.nbytes / 4
 
 
-@pytest.mark.parametrize(
-    "squash",
-    [md.Activation(neuron="sigmoid"), md.Scale(neuron="sigmoid"), md.Softmax()],
-    ids=["alone", "neuron", "softmax"],
-)
+class Own(md.Layer):
+    def forward(self, scope, x):
+        return md.ops.sigmoid(x)
+
+
+@pytest.mark.parametrize("squash", [md.Activation(neuron="sigmoid"), md.Scale(neuron="sigmoid"), md.Softmax(), Own()])
 def test_metrics_tell_probabilities_from_scores(squash):
     scores = noise(6, 1, 9) * np.array([[1], [-1]], np.float32)
     masks, given = one_hot(noise(6, 2, 9, seed=1).argmax(1), 2), {"bottoms": ["p", "label"]}
     metrics = md.Dice(name="dice", **given), md.BinaryAccuracy(name="right", **given)
-    report = report_of(scores, masks, md.Block(name="p", layers=[squash]), *metrics)
+    report = net(rows(scores, masks), md.Block(name="p", layers=[squash]), *metrics).evaluate([scores, masks], tile=4)
     assert report["right"] == pytest.approx(((scores > 0) == masks).mean())
     assert report["dice"] == pytest.approx(np.mean([by_sets(scores[:, k] > 0, masks[:, k] > 0) for k in range(2)]))
+
+
+@pytest.mark.parametrize("loss", [md.DiceLoss, md.BinaryCrossEntropyLoss])
+def test_masks_are_known_to_overlap_though_the_loss_reads_them_flipped(loss):
+    scores, masks = noise(6, 2, 9), noise(6, 2, 9, seed=1) > 0
+    layers = md.RandomFlip(tops=["x", "mask"], **BOTH), loss(bottoms=["x", "mask"]), md.Dice(name="dice", **BOTH)
+    found = net(rows(scores, masks), *layers).evaluate([scores, masks])["dice"]
+    assert found == pytest.approx(np.mean([by_sets(scores[:, k] > 0, masks[:, k]) for k in range(2)]))
