@@ -199,11 +199,9 @@ def predict(
     if is_folder(as_path(data)):
         count = files.write_predictions(nets.open_net(model, rows, weights, backend), data, output, top, **options)
     else:
-        free_path(output, predicting.FORMATS, force, [data])
-        net, table = (
-            nets.open_net(model, rows, weights, backend),
-            shell.layout(key, header, skip, delimiter, decimal, encoding),
-        )
+        predicting.free_file(output, force, [data])
+        net = nets.open_net(model, rows, weights, backend)
+        table = shell.layout(key, header, skip, delimiter, decimal, encoding)
         with packed_for(net, own := rows.layer(net), False, True, keep=keep or (), **table) as layer:
             options |= {} if layer is own else {"keep": kept_datasets(keep or ())}
             count = files.write_predictions(net, layer, output, top, **options)

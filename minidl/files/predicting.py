@@ -16,17 +16,15 @@ from minidl.atomic import replacing
 from minidl.data import from_hdf5, ragged, selection
 from minidl.data.checks import missing
 from minidl.data.sources import is_source
-from minidl.data.storage import packed
 from minidl.data.storage.column import Column
-from minidl.data.storage.files import find_files
-from minidl.data.storage.opening import opened
 from minidl.errors import ConfigError, DataError
 from minidl.files.feeding import data_layer, needs_packing, packed_for
-from minidl.files.folders import is_folder, write_masks
+from minidl.files.folders import is_folder, is_packed_folder, write_masks
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path
 from minidl.files.table import kept_datasets
 from minidl.layers import HDF5Data
 from minidl.net import Net, core_of
+from minidl.text import shown
 
 FORMATS = (".csv", ".npy", *HDF5_SUFFIXES)
 MOST_COLUMNS = 2**14  # as many as spreadsheets show
@@ -62,7 +60,7 @@ def write_predictions(
     has_images = is_path and is_folder(data)
     if has_images and not keep and as_path(output, "output").suffix.lower() not in FORMATS:
         return write_masks(net, as_path(data), as_path(output), top, force, progress, **tiling)
-    path = free_path(output, FORMATS, force, [*core.files, *[data] * is_path])
+    path = free_file(output, force, [*core.files, *[data] * is_path])
     suffix = path.suffix.lower()
     if keep and suffix == ".npy":
         raise ConfigError("An .npy file holds the predictions alone. To keep columns beside them, write .csv or .h5.")
@@ -99,6 +97,16 @@ def write_predictions(
     return rows
 
 
+def free_file(output: PathLike, force: bool, reads: Sequence[PathLike]) -> Path:
+    """As `free_path`, for predictions that are not a folder of masks."""
+    if not (path := as_path(output, "output")).suffix:
+        raise ConfigError(
+            f"The output, {shown(path)}, must end in {' or '.join(FORMATS)}. For a folder of masks, give the folder "
+            "of images as the data, and no --keep: each mask takes its image's format and geometry."
+        )
+    return free_path(path, FORMATS, force, reads)
+
+
 def _beside(data: Any, keep: Mapping[str, str], rows: int) -> Callable[[np.ndarray], Block]:
     """What is copied from the source, given the places of some rows. `keep` has the datasets by their titles."""
     source, chosen = (data.source, data.rows) if isinstance(data, HDF5Data) else (data, None)
@@ -106,9 +114,8 @@ def _beside(data: Any, keep: Mapping[str, str], rows: int) -> Callable[[np.ndarr
         if keep:
             raise ConfigError("keep= names columns or datasets of a file, and these rows come from arrays.")
         return lambda places: {}
-    with opened(find_files(source)[0]) as file:
-        if "file" in file and "data" in file and packed.ATTRIBUTE in file["data"].attrs:
-            keep = {"file": "file", **keep}
+    if is_packed_folder(source):
+        keep = {"file": "file", **keep}
     if not keep:
         return lambda places: {}
     dataset = from_hdf5(source, list(keep), keep, rows=chosen)

@@ -197,9 +197,11 @@ def test_folders_that_are_not_classes():
         picture(name)
     refused("subfolders .*train.* would be mixed")
     refused("one class. Pack .*all", "zip")
-    for name in ("t1", "t2", "seg"):
-        scan(f"brats/a/a_{name}.nii")
-    refused("a_seg.nii is a mask, but no image", "brats")
+    for name in ("red", "green", "seg"):
+        picture(f"cases/a/a_{name}.png")
+    refused("a_seg.png is a mask, but no image", "cases")
+    made("labels.csv").touch()
+    refused("labels.csv is neither a folder nor an image", "zip", "labels.csv")
     for name in ("faces/mask/1.png", "faces/no_mask/1.png", "faces/with mask/1.png"):
         picture(name)
     assert packed("faces")["label"] == ["mask", "no_mask", "with mask"]

@@ -95,6 +95,31 @@ def test_a_pictures_mask_looks_like_the_training_masks(mask, classes, mode):
     same(shown("out/c.png", "L") > 0, shown("new/c.jpg", "RGB") @ [0.299, 0.587, 0.114] > 127.5)
 
 
+def test_named_modalities_are_channels_in_the_order_of_training():
+    for name, values in [("t1ce", -VOLUME), ("t1", 2 * VOLUME), ("flair", VOLUME), ("seg", np.uint8(VOLUME > 0))]:
+        scan(f"train/a/a_{name}.nii", values)
+    for name, values in [("T1", VOLUME), ("flair", -VOLUME), ("t1ce", VOLUME), ("seg", VOLUME)]:
+        scan(f"new/b_{name}.nii", values)
+    net = threshold(0.5, rank=3, channels=3)
+    with h5py.File("train.h5") as file:
+        same(file["data"][0], np.stack([VOLUME, 2 * VOLUME, -VOLUME]))
+    assert md.write_predictions(net, "new", "out") == 1
+    same(np.asarray(nibabel.load("out/b.nii").dataobj), np.uint8(VOLUME < 0))
+    Path("new/b_flair.nii").rename("new/b_t2.nii")
+    with pytest.raises(md.DataError, match="channel _flair is missing"):
+        md.write_predictions(net, "new", "other")
+
+
+def test_a_scan_with_the_wrong_units_is_not_shrunk_to_nothing():
+    scan("train/a_ct.nii")
+    scan("train/a_seg.nii", np.uint8(VOLUME > 0))
+    net, image = threshold(rank=3, spacing=1), nibabel.Nifti1Image(VOLUME, np.eye(4))
+    image.header.set_xyzt_units("micron")
+    image.to_filename("b.nii")
+    with pytest.raises(md.DataError, match=r"one voxel.*0.001×0.001×0.001 mm"):
+        md.write_predictions(net, "b.nii", "mask.nii")
+
+
 def test_a_blob_is_written_as_numbers():
     stack = np.stack([GREY] * 5)
     tiff("train/images/a.tif", stack)

@@ -2,6 +2,6 @@
 
 from minidl.files.folders.listing import is_folder
 from minidl.files.folders.masks import write_masks
-from minidl.files.folders.packing import pack_folder, pack_for
+from minidl.files.folders.packing import is_packed_folder, pack_folder, pack_for
 
-__all__ = ["is_folder", "pack_folder", "pack_for", "write_masks"]
+__all__ = ["is_folder", "is_packed_folder", "pack_folder", "pack_for", "write_masks"]

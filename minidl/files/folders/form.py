@@ -10,7 +10,7 @@ import numpy as np
 from minidl.arguments import is_number, is_whole, listed, require
 from minidl.errors import ConfigError, DataError
 from minidl.files.folders import resampling
-from minidl.files.folders.listing import Row
+from minidl.files.folders.listing import Row, Split, split_of
 from minidl.files.folders.media import LUMA, MOST_VALUES, Header, as_type, by, full_scale
 from minidl.files.folders.opening import imported, opened
 from minidl.text import shown
@@ -34,7 +34,7 @@ class Form:
     type: str
     depth: str | None  # what sets the scale of the values. A scan's are physical, whatever their type.
     rate: int | None
-    split: bool  # each channel has a file of its own
+    split: Split
     resize: list[int] | None
     spacing: list[float] | None
 
@@ -107,7 +107,7 @@ def form_for(
         dtype = np.dtype(np.float32)
     own = {"kind": widest.kind, "rank": len(widest.shape) - 1, "channels": widest.shape[0], "mixable": widest.mixable}
     own |= {"type": dtype.name, "depth": _depth(widest._replace(dtype=dtype) if widest.rate else widest)}
-    own |= {"rate": widest.rate, "split": any(row.stem != row.files[0].stem for row in rows)}
+    own |= {"rate": widest.rate, "split": split_of(rows)}
     own |= {"resize": resize, "spacing": spacing}
     given = {each.name: like[each.name] for each in fields(Form) if each.name in like}
     if widest.kind != "sound":  # only sound is scaled to another type
@@ -117,8 +117,14 @@ def form_for(
         _refuse_other(other, header, Form(**own), path, like)  # type: ignore[arg-type]
     form = Form(**own | _sizes(own, headers))  # type: ignore[arg-type]
     for row, header in zip(rows, headers, strict=True) if form.resize or form.spacing else ():
-        if form.channels * math.prod(size := form.size_for(header)) > MOST_VALUES:
-            raise DataError(f"{shown(row.files[0].path)} would grow to {by(size)}, more than {MOST_VALUES:,} values.")
+        size, voxels = form.size_for(header), by(header.spacing or ())
+        cause = f" Its header gives voxels of {voxels} mm. If that is wrong, mend its units." * bool(form.spacing)
+        if form.channels * math.prod(size) > MOST_VALUES:
+            raise DataError(
+                f"{shown(row.files[0].path)} would grow to {by(size)}, more than {MOST_VALUES:,} values.{cause}"
+            )
+        if form.spacing and max(size) == 1 < max(header.shape[1:]):
+            raise DataError(f"{shown(row.files[0].path)} would shrink to one voxel.{cause}")
     return form
 
 

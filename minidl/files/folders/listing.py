@@ -33,6 +33,9 @@ _MAYBE_MASK = re.compile("|".join(_MASK_WORDS), re.IGNORECASE)  # faster than sp
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _SUFFIX = re.compile(r"[_. -]\d*[^\W\d_][^\W_]*$")  # such as _L or _1stHO, where all masks have it
 _CHANNEL = re.compile(r"_\d{4}$")  # nnU-Net keeps each channel in a file of its own: case_0000, case_0001
+_MODALITY = re.compile(r"[_-][^\W\d_][^\W_]*$")  # so does BraTS: case_flair, case_t1
+
+Split = bool | list[str]  # whether channels are in numbered files of their own; or what their files' names end in
 
 
 class File(NamedTuple):
@@ -57,9 +60,9 @@ def is_folder(path: PathLike) -> bool:
 
 
 def find_rows(
-    sources: Sequence[Path], labelled: bool, split: bool | None, refuse: Callable[[DataError], None], notes: list[str]
+    sources: Sequence[Path], labelled: bool, split: Split | None, refuse: Callable[[DataError], None], notes: list[str]
 ) -> list[Row]:
-    """In the order of their names. `split` says whether channels are in files of their own, if that is known.
+    """In the order of their names. `split` is None unless a model settles it.
 
     `refuse` is given the error for each row that is left out.
     """
@@ -75,7 +78,7 @@ def find_rows(
         masks = _files(sources[1], notes)
     elif named := [file for file in files if _is_named_mask(file)]:
         others = [file for file in files if not _is_named_mask(file)]
-        cases = {_words(stem) for file in others for stem in (file.stem, _CHANNEL.sub("", file.stem))}
+        cases = {_words(stem) for file in others for stem in (file.stem, _CHANNEL.sub("", file.stem), _case(file))}
         if others and (sources[1:] or any(_words(file.stem) in cases for file in named)):
             files, masks = others, named
             notes.append(f"By their names, {shown(named[0].name)} and its like are masks.")
@@ -94,6 +97,13 @@ def find_rows(
         raise DataError(f"{shown(sources[0])} is given twice, and no names such as a_mask.png tell masks from images.")
     rows = _rows(files, sources[0].name.lower() in ("imagestr", "imagests") if split is None else split)
     return _classed(sources[0], rows, notes) if labelled else rows
+
+
+def split_of(rows: Sequence[Row]) -> Split:
+    """How new images are to be found, given those of training."""
+    if any(row.stem != row.files[0].stem and _CHANNEL.search(row.files[0].stem) for row in rows):
+        return True
+    return len(rows[0].files) > 1 and list(map(_modality, rows[0].files))
 
 
 def normal(name: str) -> str:
@@ -137,6 +147,11 @@ def _files(folder: Path, notes: list[str]) -> list[File]:
 
     if not folder.is_dir() and ending_of(folder.name) in ENDINGS:
         return [File(str(folder), folder.name)]
+    if folder.is_file():
+        raise DataError(
+            f"{shown(folder)} is neither a folder nor an image. Images take their labels from a subfolder for each "
+            "class, or from a second folder of masks."
+        )
     found = list(walk(str(folder), "", ()))
     files = [file for file in found if file.name.lower().endswith(ENDINGS)]
     others = Counter(ending_of(Path(f.name).name) for f in found if not f.name.lower().endswith(ENDINGS))
@@ -150,19 +165,44 @@ def _files(folder: Path, notes: list[str]) -> list[File]:
     return files
 
 
-def _rows(files: list[File], split: bool) -> list[Row]:
+def _rows(files: list[File], split: Split) -> list[Row]:
     if not split:
         return [Row((file,), file.stem) for file in files]
-    cases = defaultdict[tuple[str, str], list[File]](list)
+    pattern, cases = _CHANNEL if split is True else _MODALITY, defaultdict[tuple[str, str], list[File]](list)
     for file in files:
-        cases[normal(_CHANNEL.sub("", file.stem)), ending_of(file.name)].append(file)
+        cases[normal(pattern.sub("", file.stem)), ending_of(file.name)].append(file)
+    rows = []
     for channels in cases.values():
-        for number, file in enumerate(channels):
-            if (channels[1:] or _CHANNEL.search(file.stem)) and not file.stem.endswith(f"_{number:04}"):
-                raise DataError(
-                    f"{shown(file.path)} is one channel of an image, whose channel _{number:04} is missing."
-                )
-    return [Row(tuple(channels), _CHANNEL.sub("", channels[0].stem)) for channels in cases.values()]
+        stem = pattern.sub("", channels[0].stem)
+        found = {match[0].lower(): file for file in channels if (match := pattern.search(file.stem))}
+        wanted = [f"_{number:04}" for number in range(len(channels))] if split is True else split
+        if found and (lacking := [each for each in wanted if each not in found]):
+            raise DataError(
+                f"{shown(channels[0].path)} is one channel of an image, whose channel {lacking[0]} is missing."
+            )
+        rows.append(Row(tuple(found[each] for each in wanted) if found else tuple(channels), stem))
+    return rows
+
+
+def _case(file: File) -> str:
+    """A scan's stem without the name of its modality."""
+    return _MODALITY.sub("", file.stem) if ending_of(file.name).startswith(".nii") else file.stem
+
+
+def _modality(file: File) -> str:
+    return file.stem[len(_case(file)) :].lower()
+
+
+def _split_for(files: list[File], masks: list[File], notes: list[str]) -> Split:
+    """Files are channels only if they pair with the masks in no other way."""
+    stems = {_words(mask.stem) for mask in masks}
+    if any(_words(file.stem) in stems for file in files):
+        return False
+    if any(file.stem.endswith("_0000") and _words(file.stem[:-5]) in stems for file in files):
+        return True
+    modalities = sorted({_modality(file) for file in files if _words(_case(file)) in stems})
+    notes += [f"The files that end in {brief(modalities)} are the channels of one scan."] * (len(modalities) > 1)
+    return modalities
 
 
 def _classed(folder: Path, rows: list[Row], notes: list[str]) -> list[Row]:
@@ -207,14 +247,10 @@ def _is_named_mask(file: File) -> bool:
 
 
 def _paired(
-    files: list[File], masks: list[File], split: bool | None, refuse: Callable[[DataError], None], notes: list[str]
+    files: list[File], masks: list[File], split: Split | None, refuse: Callable[[DataError], None], notes: list[str]
 ) -> list[Row]:
     """By the strictest rule that leaves the fewest files alone."""
-    stems = {_words(mask.stem) for mask in masks}
-    if split is None:
-        split = any(f.stem.endswith("_0000") and _words(f.stem[:-5]) in stems for f in files)
-        split = split and not any(_words(file.stem) in stems for file in files)
-    rows = _rows(files, split)
+    rows = _rows(files, split or _split_for(files, masks, notes))
 
     def by_keys(key: Callable[[str], Any], suffix: str) -> tuple[Callable[[str], Any], dict[Any, list[File]]]:
         found = defaultdict[Any, list[File]](list)

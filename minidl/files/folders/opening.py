@@ -1,7 +1,6 @@
 """Which reader takes a file, and how its failures become messages."""
 
 import functools
-import importlib
 import math
 import os
 import stat
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from minidl.errors import ConfigError, DataError, MinidlError
+from minidl.errors import DataError, MinidlError, import_extra
 from minidl.files.folders.media import MOST_VALUES, Media, UnreadableError, by
 from minidl.text import brief, shown
 
@@ -34,10 +33,7 @@ def ending_of(name: str) -> str:
 def imported(name: str) -> Any:
     """Something from a module of this package that needs one of the extra's libraries."""
     module, member = name.split(".")
-    try:
-        return getattr(importlib.import_module(f"{__package__}.{module}"), member)
-    except ImportError as error:
-        raise ConfigError(f"Reading such files needs {error.name}: {_INSTALL}.") from error
+    return getattr(import_extra(f"{__package__}.{module}", "images"), member)
 
 
 @contextmanager

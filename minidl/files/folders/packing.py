@@ -15,6 +15,7 @@ import numpy as np
 from minidl.arguments import PathLike, as_path
 from minidl.atomic import replacing
 from minidl.data.storage import packed
+from minidl.data.storage.files import find_files
 from minidl.data.storage.opening import opened
 from minidl.errors import ConfigError, DataError
 from minidl.files.folders.form import Form, form_for, header_of, spacing_notes, values_of, voxel_range
@@ -78,6 +79,12 @@ def pack_folder(
                 for output, array in zip(outputs, arrays, strict=False):
                     output.append(array)
     return survey.notes
+
+
+def is_packed_folder(source: Any) -> bool:
+    """Whether an HDF5 source was packed from a folder, and so has each row's path in `file`."""
+    with opened(find_files(source)[0]) as file:
+        return "file" in file and "data" in file and packed.ATTRIBUTE in file["data"].attrs
 
 
 def recorded(like: Net | PathLike) -> Like:
