@@ -11,7 +11,7 @@ from minidl.data import ragged
 from minidl.data.tables.cells import folded, is_number, tidy
 from minidl.data.tables.encoding import Input
 from minidl.data.tables.features import ID_NAME
-from minidl.errors import ConfigError, DataError, did_you_mean
+from minidl.errors import ConfigError, DataError
 from minidl.files.table import LABEL_NAMES, Inputs, Options, Table
 from minidl.text import brief
 
@@ -97,8 +97,7 @@ def _named(table: Table, inputs: Inputs) -> tuple[Sequence[str], list[int]]:
     loose = Counter(map(folded, names)) + Counter(map(folded, {*sources}))
     for name in sources:
         if tidy(name) not in exact and (folded(name) not in alike or loose[folded(name)] > 2):
-            hint = did_you_mean(name, {*names} - {*sources} or names)
-            hint += " If the file is not UTF-8, give --encoding." * any("\\x" in each for each in names)
+            hint = table.hint(name, {*names} - {*sources} or names)
             raise DataError(f"{table.origin} has no column {brief(name)}, which the net was trained on. {hint}")
     return wanted, [exact.get(tidy(name), alike[folded(name)]) for name in sources]
 

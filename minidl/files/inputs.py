@@ -44,6 +44,7 @@ class Feed:
             if not len((block := rows_of(block, labelled)).places):
                 continue
             text, words, carried = np.split(block.text, np.cumsum([len(as_text), len(self._words)]), axis=1)
+            self._refuse_undecoded(block.places, self._words + self._carried, block.text[:, len(as_text) :])
             for spill, cells in zip(self._spills, carried.T, strict=True):
                 spill.add(np.strings.strip(cells.astype(str)))
             if roles.names and self._inputs.classes and len(roles.labels) == 1:
@@ -68,16 +69,18 @@ class Feed:
             for name, spill in zip(names, self._spills, strict=True)
         }
 
+    def _refuse_undecoded(self, places: np.ndarray, columns: list[int], text: np.ndarray) -> None:
+        for k, cells in zip(columns, text.T, strict=True):
+            for word in dict.fromkeys(cells) if self._options.encoding is None else ():
+                if problem := undecoded(word):
+                    raise DataError(f"{self._table.at(places[(cells == word).argmax()], k)} {problem}")
+
     def _encoded(self, block: Block, numeric: list[int]) -> np.ndarray:
         import pandas
 
         table = self._table
         if block.numbers.dtype != object and all(each.kind == "number" for each in self._sources):
             return block.numbers
-        for k, cells in zip(self._words, block.text.T, strict=True):
-            for word in dict.fromkeys(cells) if self._options.encoding is None else ():
-                if problem := undecoded(word):
-                    raise DataError(f"{table.at(block.places[(cells == word).argmax()], k)} {problem}")
         frame = pandas.DataFrame(frame_of(table, block, numeric), pandas.Index(block.places, name=table.unit))
         frame.columns = [self._columns[k] for k in numeric + self._words]
         return encoded(Cells(frame, table.origin, table.numbers), self._roles.names, self._unseen)

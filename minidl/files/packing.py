@@ -20,13 +20,15 @@ from minidl.data import from_hdf5, ragged
 from minidl.data.checks import missing
 from minidl.data.storage import kinds, packed
 from minidl.data.storage.opening import opened as opened_hdf5
+from minidl.data.tables.encoding import word_key
+from minidl.data.tables.features import may_be_id
 from minidl.errors import CallError, ConfigError, DataError, did_you_mean
 from minidl.files import frames
 from minidl.files.arrays import Array, arrays_in, column_blocks, opened
 from minidl.files.converting import table_arrays
 from minidl.files.folders import is_folder, pack_folder
 from minidl.files.output import HDF5_SUFFIXES, Advance, bar, free_path, refuse_full_disk
-from minidl.files.table import Inputs, Options
+from minidl.files.table import Inputs, Options, Table
 from minidl.files.tables import open_table
 from minidl.net import Net
 from minidl.text import brief, shown
@@ -128,6 +130,7 @@ class _Reader:
     def __init__(self, output: Path, stack: ExitStack, datasets: Mapping[str, str] | None, inputs: Inputs | None):
         self._output, self._stack, self._keys, self._inputs = output, stack, [*(datasets or {}).values()], inputs
         self.notes: list[str] = []
+        self._first: Table | None = None
 
     def read(self, path: Path, role: str | None, options: Options, advance: Advance) -> dict[str, Array]:
         """`role` is the dataset that this file is to give, if there are two files."""
@@ -147,6 +150,9 @@ class _Reader:
                 None if role == "label" else replace(self._inputs, labelled=self._inputs.labelled and not role)
             )
             table = open_table(path, stream, self._stack, own, inputs)
+            if self._first:
+                _refuse_other_order(self._first, table)
+            self._first = table
             arrays = table_arrays(table, own, inputs, self._scratch, lambda: advance(done()), self.notes)
             if role == "data" and inputs:
                 return arrays
@@ -163,6 +169,18 @@ class _Reader:
 
     def _scratch(self) -> IO[bytes]:
         return self._stack.enter_context(tempfile.TemporaryFile(dir=self._output.resolve().parent))
+
+
+def _refuse_other_order(data: Table, labels: Table) -> None:
+    """Two tables pair by position. If both have an ID, their first rows show whether that is right."""
+    for name in (name for name in data.names if name and name in labels.names and may_be_id(name)):
+        ids = ([row[table.names.index(name)].strip() for row in table.head] for table in (data, labels))
+        for ours, theirs in zip(*ids, strict=False):
+            if word_key(ours) != word_key(theirs):
+                raise DataError(
+                    f"Rows pair by their order, but in column {brief(name)}, {labels.origin} has {brief(theirs)} where "
+                    f"{data.origin} has {brief(ours)}. Sort both alike, or join them into one table."
+                )
 
 
 def _has_table(path: Path) -> bool:

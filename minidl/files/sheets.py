@@ -20,6 +20,8 @@ from minidl.files.table import Block, Inputs, Options, Table
 from minidl.text import brief
 
 EXCEL_SUFFIXES, PARQUET_SUFFIXES = (".xlsx", ".xlsm"), (".parquet", ".pq")
+_NO_VALUE = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*</f><v ?(?:/>|></v>)')  # as openpyxl writes a formula
+_MERGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
 def read_excel(path: Path, origin: str, options: Options, inputs: Inputs | None) -> Table:
@@ -27,15 +29,17 @@ def read_excel(path: Path, origin: str, options: Options, inputs: Inputs | None)
     import pandas
 
     import_extra("openpyxl", "excel")
-    with _reading(origin, "a workbook"):
-        book = pandas.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    sheets = {name: sheet for name, sheet in book.items() if sheet.size}
+    with _reading(origin, "a workbook"), pandas.ExcelFile(path, "openpyxl") as file:
+        book = pandas.read_excel(file, None, header=None, dtype=object, na_filter=False)
+        sheets = {name: sheet for name, sheet in book.items() if sheet.size}
+        # pandas gives neither merges nor formulas, and openpyxl only by loading every cell as an object.
+        xml = {name: file.book[name]._get_source().read() for name in sheets}
     if not sheets:
         raise DataError(f"{origin} holds no rows.")
     name = options.key or max(sheets, key=lambda each: sheets[each].size)
     if name not in sheets:
         raise ConfigError(f"{origin} has no sheet {brief(name)} with rows. {did_you_mean(name, sheets)}")
-    alike = [each for each, sheet in sheets.items() if len(sheet.columns) == len(sheets[name].columns)]
+    alike = [each for each, sheet in sheets.items() if sheet.shape[1] == sheets[name].shape[1]]
     if options.key is None and len(alike) > 1:
         raise DataError(f"{origin} has tables in the sheets {brief(alike)}. Pick one with --key.")
 
@@ -44,11 +48,29 @@ def read_excel(path: Path, origin: str, options: Options, inputs: Inputs | None)
             str(cell).replace(".", options.decimal or ".") if isinstance(cell, float) else " ".join(str(cell).split())
         )
 
-    lines = "\n".join(joined(map(text, row)) for row in sheets[name].to_numpy())
+    lines = "\n".join(joined(map(text, row)) for row in _unmerged(sheets[name], xml[name]))
     stream, as_saved = io.BufferedReader(io.BytesIO(lines.encode())), replace(options, delimiter=",", encoding=None)
     found = read_text(stream, origin, as_saved, inputs)
-    chosen = [f"Read the sheet {brief(name)}, the largest. To choose, give --key."]
-    return replace(found, unit="row", notes=[*chosen * (len(sheets) > 1 and not options.key), *found.notes])
+    notes = [f"Read the sheet {brief(name)}, the largest. To choose, give --key."] * (
+        len(sheets) > 1 and not options.key
+    )
+    if cell := _NO_VALUE.search(xml[name]):
+        notes.append(
+            f"Formulas such as that in {cell[1].decode()} have no value yet. Open the file in Excel and save it."
+        )
+    return replace(found, unit="row", notes=[*notes, *found.notes])
+
+
+def _unmerged(frame: Any, xml: bytes) -> np.ndarray:
+    """A cell that is merged down a column, as a patient's over the visits, is stored only in its first row."""
+    from openpyxl.utils import range_boundaries
+
+    cells = frame.to_numpy(object, copy=True)
+    for left, top, right, bottom in (range_boundaries(each.decode()) for each in _MERGE.findall(xml)):
+        for row in cells[top:bottom] if left == right <= cells.shape[1] else ():
+            if not all(isinstance(cell, str) for cell in row):  # or it is a header's second line
+                row[left - 1] = cells[top - 1, left - 1]
+    return cells
 
 
 def read_parquet(path: Path, origin: str, stack: ExitStack) -> Table:

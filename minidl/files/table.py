@@ -1,7 +1,7 @@
 """A table, whatever file it is in, and the options for reading one."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -102,11 +102,16 @@ class Table:
             raise DataError(f"{self.origin} has {len(named)} columns named {brief(wanted)}. Give the number of one.")
         if named or str(wanted) in places:
             return named[0] if named else places[str(wanted)]
-        hint = did_you_mean(wanted, filter(None, self.names)) if any(self.names) else "It has no header."
+        hint = self.hint(wanted, self.names) if any(self.names) else "It has no header."
         raise ConfigError(
             f"{self.origin} has no column {brief(wanted)}. {hint} "
             f"Columns are also first, last, and 1 to {len(self.names)}."
         )
+
+    def hint(self, wanted: str | int, names: Iterable[str]) -> str:
+        """For a column that is not found."""
+        is_undecoded = any("\\x" in name for name in self.names)
+        return did_you_mean(wanted, filter(None, names)) + " If the file is not UTF-8, give --encoding." * is_undecoded
 
     def unique_names(self) -> list[str]:
         """The names that `pandas.read_csv` gives, so that a DataFrame of the same file matches."""

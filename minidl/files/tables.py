@@ -18,6 +18,7 @@ from minidl.files.table import Inputs, Options, Table
 from minidl.text import shown
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".arff", ".ts", *sheets.EXCEL_SUFFIXES, *sheets.PARQUET_SUFFIXES}
+TABLE_SUFFIXES |= {".xls", ".ods"}  # to say which forms are read instead
 
 
 def is_table(path: Path) -> bool:

@@ -123,6 +123,8 @@ def test_a_failure_leaves_the_old_output_and_nothing_else(tmp_path, source, opti
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_another_kind_of_file_is_named_briefly_and_not_called_damaged(tmp_path, content, message):
+    if content.startswith(b"PAR1"):
+        pytest.importorskip("pyarrow")
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(md.DataError, match=message) as caught:
         packed("file")

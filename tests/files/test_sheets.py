@@ -41,3 +41,21 @@ def test_the_sheet_is_the_largest_unless_another_is_like_it(tmp_path):
     path.write_bytes(path.read_bytes()[:-99])
     with pytest.raises(md.DataError, match="cannot be read"):
         check(path)
+
+
+def test_merged_cells_fill_their_rows_and_formulas_without_values_are_noted(tmp_path):
+    sheet = (book := pytest.importorskip("openpyxl").Workbook()).active
+    for row in (
+        ["age", "dose", "twice", "label"],
+        [None, "mg"],
+        [50, 1, "=2*B3", 0],
+        [None, 2, None, 1],
+        [None, 3, 6, 1],
+    ):
+        sheet.append(row)
+    for cells in "A1:A2", "A3:A4":
+        sheet.merge_cells(cells)
+    book.save(tmp_path / "t.xlsx")
+    assert "C3 have no value" in " ".join(md.pack(tmp_path / "t.xlsx", tmp_path / "t.h5", on_bad_row="keep"))
+    with h5py.File(tmp_path / "t.h5") as file:
+        np.testing.assert_array_equal(file["data"], [[50, 1, np.nan], [50, 2, np.nan], [np.nan, 3, 6]])
