@@ -145,12 +145,10 @@ def _held_out(net: Net, own: HDF5Data, rows: Rows, stack: ExitStack) -> list[HDF
     from minidl.fitting.rows import SHARE, divided, read_groups  # not for --help
 
     share = SHARE if rows.holdout is None else number(None, "--holdout", rows.holdout, above=0, below=1)
-    pattern = rows.group if is_folder(as_path(rows.sources["train"])) else None
-    keep = ["file" if pattern else rows.group] if rows.group else []
-    layer = stack.enter_context(rows.packed(net, own, keep=keep))
-    groups = (
-        read_groups(layer.source, keep[0] if layer is own else kept_datasets(keep)[keep[0]], pattern) if keep else None
-    )
+    keep = [rows.group] if rows.group and not is_folder(as_path(rows.sources["train"])) else []
+    layer, notes = stack.enter_context(rows.packed(net, own, keep=keep)), list[str]()
+    group = kept_datasets(keep)[keep[0]] if keep and layer is not own else rows.group
+    groups = read_groups(layer.source, group, notes)
     columns = layer.dataset().columns
     data, strata = columns.get("data", columns[layer.tops[0]]), None
     every = np.arange(len(data))
@@ -159,6 +157,6 @@ def _held_out(net: Net, own: HDF5Data, rows: Rows, stack: ExitStack) -> list[HDF
             strata = read_words(columns[top].widened().take(every).ravel())[0] + 1
     parts = divided(data, every, strata, groups, share, net.seed)
     if not len(parts.test):
-        raise DataError(f"{shown(rows.train)} has too few {'groups' if keep else 'rows'} to hold any out.")
-    say("\n".join([*parts.notes, f"Held out {len(parts.test):,} of {len(data):,} rows."]))
+        raise DataError(f"{shown(rows.train)} has too few {'rows' if groups is None else 'groups'} to hold any out.")
+    say("\n".join([*notes, *parts.notes, f"Held out {len(parts.test):,} of {len(data):,} rows."]))
     return [replace(layer, rows=parts.train), replace(layer, name="test rows", phase="test", rows=parts.test)]

@@ -21,7 +21,7 @@ from minidl.data.storage.opening import opened
 from minidl.errors import ConfigError, DataError
 from minidl.files import arrays, frames
 from minidl.files.feeding import is_packable, needs_packing
-from minidl.files.folders import is_folder
+from minidl.files.folders import is_folder, is_packed_folder
 from minidl.files.packing import pack, table_options
 from minidl.files.table import Columns
 from minidl.files.tables import open_table
@@ -61,10 +61,11 @@ class Packed:
             raise ConfigError(f"--{name} is for a folder of images, and {shown(self.sources[0])} is not one.")
         if self.is_folder:
             self.notes += pack(self.sources, self.path, progress=self._progress, label=label, **options)
-            self.groups = None if group is None else read_groups(self.path, "file", str(group))
         elif not self._read_table(label, group, words, signal, options):
             self._read_arrays(label, options)
-            self.groups = None if group is None else read_groups(self.layer.source, str(group))
+            self.is_folder = is_packed_folder(self.layer.source)
+        if not self._survey:
+            self.groups = read_groups(self.layer.source, None if group is None else str(group), self.notes)
         if words and not self._survey:
             raise ConfigError(f"--words is for a table's columns, and {shown(self.sources[0])} has none.")
         if self.groups is not None and len(self.groups) != len(data := self.columns[0]):

@@ -1,19 +1,25 @@
 """Which rows of a packed source train a net, and which test it."""
 
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.data import from_hdf5, ragged
 from minidl.data.storage.column import Column
+from minidl.data.storage.files import find_files
+from minidl.data.storage.opening import opened
 from minidl.data.tables import splitting
 from minidl.data.tables.encoding import read_words
+from minidl.data.tables.features import INDIVIDUAL, INDIVIDUALS
 from minidl.errors import ConfigError, DataError
 from minidl.files.arrays import column_blocks
+from minidl.files.folders import is_packed_folder
 from minidl.text import brief
 
 SHARE = 0.2
+_IN_PATH = rf"(?i)(?<![a-z])(?:{INDIVIDUALS}|sub)[ _-]?\d+"  # patient07, sub-07
 
 
 class Rows(NamedTuple):
@@ -38,7 +44,27 @@ def divided(
     return Rows(rows[~held], rows[tested], units[tested], notes)
 
 
-def read_groups(source: Any, dataset: str, pattern: str | None = None) -> np.ndarray:
+def read_groups(source: Any, group: str | None, notes: list[str]) -> np.ndarray | None:
+    """A code for each row of an HDF5 source, from a dataset, or from a pattern in the paths of a packed folder.
+
+    With no `group`, a patient or the like that repeats is taken, since the score would else be too good.
+    """
+    with opened(find_files(source)[0]) as file:
+        names = [*file]
+    has_paths = is_packed_folder(source)
+    if group is not None:
+        return _codes(source, "file", group) if has_paths and group not in names else _codes(source, group)
+    found = [("file", _IN_PATH)] if has_paths else [(name, None) for name in names if INDIVIDUAL.fullmatch(name)]
+    for name, pattern in found:
+        with suppress(DataError):
+            if 1 < (count := (codes := _codes(source, name, pattern)).max() + 1) < len(codes):
+                what = f"the {count:,} individuals in the files' paths" if pattern else f"dataset {brief(name)}"
+                notes.append(f"Took {what} for the groups, since they repeat. To choose, give --group.")
+                return codes
+    return None
+
+
+def _codes(source: Any, dataset: str, pattern: str | None = None) -> np.ndarray:
     """The codes of a dataset's values; or of what `pattern` finds in each, as in the names of files."""
     column = from_hdf5(source, ["group"], {"group": dataset}).columns["group"].widened()
     if column.size != 1:

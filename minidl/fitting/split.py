@@ -126,7 +126,7 @@ def _split(packed: Packed, share: float | None, task: str | None, channels: Chan
     rows, notes = labelled_rows(labels, masks), list[str]()
     if len(rows) < len(labels):
         notes.append(f"Left out the rows with no label: {len(labels) - len(rows):,}.")
-    task = task or ("classification" if packed.is_folder else None)
+    task = task or ("classification" if packed.is_folder and not masks else None)
     target = target_of(labels, rows, len(space), masks, task)
     if task is None and not masks and not target.one_hot and target.kind != "labels":
         if target.kind == "values":

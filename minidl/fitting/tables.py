@@ -142,7 +142,8 @@ class Survey:
 
     def _repeated_id(self) -> str | None:
         """Rows of one patient are alike, so a score is too good unless they stay together."""
-        for name in (name for name, kind in self._kinds.items() if kind == features.ID):
+        individuals = [name for name in self._kinds if features.INDIVIDUAL.fullmatch(name)]
+        for name in (name for name in [*individuals, *self._kinds] if self._kinds[name] == features.ID):
             codes, words = read_words(self._cells[name])
             if len(words) < (codes >= 0).sum():
                 self.notes.append(
@@ -150,6 +151,13 @@ class Survey:
                     "--group, --drop or --keep."
                 )
                 return name
+            if name in individuals and codes[0] >= 0 and (codes < 0).mean() > 1 / 3:
+                found = self._cells.holds(int(codes.argmin()), name)
+                raise DataError(
+                    f"{found}, as many rows do. If they belong to the one above, fill it in. Or give --drop."
+                )
+        for name in (name for name in individuals if self._kinds[name] == "word"):
+            self.notes.append(f"To score on new values of column {brief(name)}, and not known ones, give --group.")
         return None
 
     def _signal(self, keep: list[str]) -> list[str]:

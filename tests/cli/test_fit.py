@@ -56,6 +56,7 @@ def test_a_raw_table_trains_and_predicts(minidl):
 
 SAVED = {
     "t.xlsx": lambda path: TABLE.to_excel(path, index=False, startrow=2, startcol=1),
+    "merged.xlsx": lambda path: TABLE.set_index(["patient", "Id"]).to_excel(path, startrow=1, startcol=1),
     "t.parquet": lambda path: TABLE.set_index("patient").to_parquet(path),
     "german.csv": lambda path: TABLE.to_csv(path, sep=";", decimal=",", date_format="%d.%m.%Y", encoding="utf-8-sig"),
     "typed.txt": lambda path: TABLE.assign(
@@ -69,7 +70,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_table_as_people_save_it_gives_the_clean_result(minidl, name):
-    pytest.importorskip({"t.xlsx": "openpyxl", "t.parquet": "pyarrow"}.get(name, "pandas"))
+    pytest.importorskip({".xlsx": "openpyxl", ".parquet": "pyarrow"}.get(Path(name).suffix, "pandas"))
     SAVED[name](name)
     minidl(FIT)
     minidl(FIT.replace("t.csv m.h5", f"{name} other.h5"))
@@ -83,6 +84,9 @@ def test_words_in_another_encoding_are_not_taken_for_new_ones(minidl):
     minidl(FIT)
     TABLE.to_csv("old.csv", encoding="cp1252")
     assert "--encoding cp1252" in minidl("predict m.h5 old.csv out.npy", 1)
+    TABLE.assign(ward="East", Größe="Müller").to_csv("names.csv", encoding="cp1252")
+    assert "'Müller'" in minidl("predict m.h5 names.csv out.csv --keep last", 1)
+    assert "--encoding" in minidl("fit names.csv other.h5 --label Größe", 1)
     minidl("predict m.h5 old.csv out.npy --encoding cp1252")
     assert np.allclose(np.load("out.npy"), md.load("m.h5").predict(TABLE))
 
@@ -122,6 +126,43 @@ def test_no_copy_of_a_training_row_is_scored(minidl, group):
 def test_an_id_that_repeats_is_the_group_unless_told_otherwise(minidl):
     assert minidl("fit t.csv m.h5 --label kind --epochs 1 --json")["groups"] == 4
     assert minidl("fit t.csv other.h5 --label kind --epochs 1 --drop patient --json")["groups"] is None
+
+
+def test_a_patient_goes_before_other_ids_that_repeat(minidl):
+    TABLE.assign(Id=TABLE.Id % 30).to_csv("t.csv", index=False)
+    split, labelled = md.hold_out("t.csv", label="kind"), TABLE.patient[TABLE.kind.notna()].to_numpy()
+    assert len(split.test) and not {*labelled[split.train]} & {*labelled[split.test]}
+    TABLE.assign(patient=TABLE.patient.mask(TABLE.patient.duplicated())).to_csv("t.csv", index=False)
+    assert "line 3, column 'patient'" in minidl("fit t.csv m.h5 --label kind", 1)
+
+
+@pytest.mark.parametrize(("source", "group"), [("in", None), ("in.h5", None), ("in.h5", r"-(\d+)"), ("in.npz", None)])
+def test_patients_in_paths_and_datasets_are_not_split(minidl, source, group):
+    images, patients = RNG.integers(0, 256, (36, 4, 4), np.uint8), np.arange(36) // 3
+    for k, image in enumerate(images):
+        Path(f"in/{k // 18}").mkdir(parents=True, exist_ok=True)
+        pytest.importorskip("PIL.Image").fromarray(image).save(f"in/{k // 18}/sub-{patients[k]:02}_{k:02}.png")
+    md.pack("in", "in.h5")
+    np.savez("in.npz", x=images, y=patients // 6, Subject=patients)
+    split = md.hold_out(source, group=group)
+    assert len(split.test) and not {*patients[split.train]} & {*patients[split.test]}
+
+
+def test_labels_in_a_second_table_must_be_in_the_same_order(minidl):
+    TABLE[["Id", "age"]].to_csv("x.csv", index=False)
+    labels = TABLE[["Id", "ward"]]
+    labels.to_csv("y.csv", index=False)
+    minidl("fit x.csv y.csv m.h5 --label ward --epochs 1")
+    labels[::-1].to_csv("y.csv", index=False)
+    assert "y.csv has '99' where x.csv has '0'" in minidl("fit x.csv y.csv other.h5 --label ward", 1)
+
+
+def test_a_folder_of_fractions_is_a_regression(minidl):
+    for name in ("noisy", "clean"):
+        Path(name).mkdir()
+        for k in range(3):
+            pytest.importorskip("tifffile").imwrite(f"{name}/{k}.tif", RNG.random((8, 8), np.float32))
+    assert md.hold_out(["noisy", "clean"]).task.target == "values"
 
 
 def test_too_few_rows_get_a_model_and_no_score(minidl):
