@@ -28,7 +28,7 @@ from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase, refuse_other_parameters
 from minidl.net.prediction import Predictor
 from minidl.net.report import Report
-from minidl.net.tiles import OVERLAP
+from minidl.net.tiling.tiles import OVERLAP
 from minidl.snapshots import Model
 from minidl.snapshots.probes import Probes, has_code, of_layers
 from minidl.system import enough_memory

@@ -27,8 +27,8 @@ from minidl.net.plans import Pass, Plan, Plans, with_sizes
 from minidl.net.prediction import Predictor
 from minidl.net.report import Report, filled, tallied
 from minidl.net.runner import Runner, has_nan
-from minidl.net.slabs import Slabs
-from minidl.net.tiles import Tiles, Tiling, whole_rows
+from minidl.net.tiling.slabs import Slabs
+from minidl.net.tiling.tiles import Tiles, Tiling, whole_rows
 
 KEPT_VALUES = 2**24  # for a second pass. Beyond that, the net runs again.
 

@@ -25,7 +25,7 @@ from minidl.net.parameters import Weights
 from minidl.net.plans import Pass, Plan, Plans
 from minidl.net.prediction import joined
 from minidl.net.runner import Runner
-from minidl.net.tiles import Tiles, Tiling, whole_rows
+from minidl.net.tiling.tiles import Tiles, Tiling, whole_rows
 from minidl.system import enough_memory
 from minidl.text import brief
 from minidl.wiring import needed_for, own_node

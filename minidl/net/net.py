@@ -20,7 +20,7 @@ from minidl.net.parameters import Parameters
 from minidl.net.profile import Profile, profile
 from minidl.net.report import Report
 from minidl.net.summary import outline, summary
-from minidl.net.tiles import OVERLAP
+from minidl.net.tiling.tiles import OVERLAP
 from minidl.snapshots import file, model as snapshots
 from minidl.snapshots.probes import refuse_changed
 from minidl.system import enough_memory

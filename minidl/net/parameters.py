@@ -82,12 +82,8 @@ class Weights(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._values)
 
-    @property
-    def offsets(self) -> dict[str, np.ndarray]:
-        """What must be subtracted from the data's tops before they are rounded to float32. Mostly nothing."""
-        return self.offsets_among(self._owner.centres)
-
     def offsets_among(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """What must be subtracted from the data's tops before they are rounded to float32. Mostly nothing."""
         centres = self._owner.centres
         means = {name: self[name] for name in names if name in centres}
         return {centres[k][0]: mean.reshape(centres[k][1]) for k, mean in means.items() if self._values[k].is_offset}
@@ -242,7 +238,7 @@ class Parameters(MutableMapping[str, np.ndarray]):
             if each in self.centres and (offset := self._as_offset(each, made)) is not None:
                 unmade[each].is_offset, unmade[each].array = True, offset
             else:
-                unmade[each].array = _read_only(np.array(made[each], self._dtype, order="C"), self.known[each].shape)
+                unmade[each].array = _read_only(np.asarray(made[each], self._dtype, "C"), self.known[each].shape)
 
 
 def _read_only(array: np.ndarray, shape: Shape) -> np.ndarray:

@@ -29,7 +29,7 @@ from minidl.net.phases import Phase
 from minidl.net.plans import Pass, Plan, Plans
 from minidl.net.runner import Draw, has_nan
 from minidl.net.shortcut import Shortcut
-from minidl.net.tiles import OVERLAP, Tiles, Tiling, whole_rows
+from minidl.net.tiling.tiles import OVERLAP, Tiles, Tiling, whole_rows
 from minidl.system import enough_memory
 from minidl.wiring import Graph, needed_for
 
@@ -69,10 +69,8 @@ class Predictor:
         self.heads = Heads(train, test, self.losses, self.default, last)
 
     def predict(self, x: Any, top: str | None, sizes: Any = None, tile: Any = None, overlap: Any = OVERLAP) -> Any:
-        names, results = self.default if top is None else self.names(top), None
-        if type(x) is np.ndarray and sizes is None and tile is None and overlap is OVERLAP and x.ndim:
-            results = (shortcut := self._shortcuts.get((names, x.shape[1:]))) and shortcut.run(x)
-        results = results or joined(*self._pieces(x, names, sizes, tile, overlap))
+        names = self.default if top is None else self.names(top)
+        results = self._quickly(x, names, sizes, tile, overlap) or joined(*self._pieces(x, names, sizes, tile, overlap))
         return results if len(names) > 1 else results[names[0]]
 
     @enough_memory()
@@ -96,10 +94,8 @@ class Predictor:
         return results if len(names) > 1 else results[names[0]]
 
     def classify(self, x: Any, top: str | None, sizes: Any = None, tile: Any = None, overlap: Any = OVERLAP) -> Any:
-        names, results = self.heads.named(None if top is None else self.names(top)[0]), None
-        if type(x) is np.ndarray and sizes is None and tile is None and overlap is OVERLAP and x.ndim:
-            results = (shortcut := self._shortcuts.get((names, x.shape[1:]))) and shortcut.run(x)
-        if results:
+        names = self.heads.named(None if top is None else self.names(top)[0])
+        if results := self._quickly(x, names, sizes, tile, overlap):
             results = self.heads.classes(results, np.arange(len(x)), self._test.patch is not None)
         else:  # the scores of all rows may be far larger than their classes
             results = joined(*self._pieces(x, names, sizes, tile, overlap, self.heads.classes))
@@ -151,6 +147,11 @@ class Predictor:
             raise ConfigError(f"top={top!r} is no blob or loss of the test phase. {did_you_mean(top, self.tops)}")
         return (top,)
 
+    def _quickly(self, x: Any, names: Names, sizes: Any, tile: Any, overlap: Any) -> Results | None:
+        """For a plain array like one that has gone the long way before."""
+        is_plain = type(x) is np.ndarray and sizes is None and tile is None and overlap is OVERLAP and x.ndim
+        return shortcut.run(x) if is_plain and (shortcut := self._shortcuts.get((names, x.shape[1:]))) else None
+
     def _inputs(self, x: Any, names: Names) -> list[str]:
         """A constant result still needs the number of rows."""
         return self._plans_of(names).inputs(x) or list(self._test.shapes)[:1]
@@ -172,7 +173,8 @@ class Predictor:
         if all(map(_is_empty, given.values())):
             outputs = plans.of({top: np.shape(each)[1:] or test.row_shape(top) for top, each in given.items()})
             empty = {name: np.zeros(with_rows(y.shape, 0), np.float32) for name, y in outputs.step.outputs.items()}
-            return 0, iter([(np.arange(0), finish(empty, np.arange(0), False))])
+            is_tiled = tile is not False and bool(tile is not None or test.patch)
+            return 0, iter([(np.arange(0), finish(empty, np.arange(0), is_tiled))])
         dataset = as_dataset(x, inputs, test.all_readings, sizes=sizes)
         tiling = Tiling.of(tile, overlap, test, dataset.shapes)
         weights = self._parameters.snapshot() if weights is None else weights

@@ -147,7 +147,7 @@ def test_a_net_trained_on_patches_tiles_by_them_in_validation_and_after_loading(
 def test_a_mask_has_the_labels_own_values_in_a_small_type(classes, dtype):
     built, x = segmenter((4, 4), 1, classes=classes), noise(2, 2, 7, 9)
     found = built.classify(x, tile=4)
-    assert found.dtype == dtype and np.array_equal(found, built.classify(x))
+    assert found.dtype == built.classify(x[:0], tile=4).dtype == dtype and np.array_equal(found, built.classify(x))
 
 
 def test_classify_keeps_neither_a_copy_of_the_input_nor_all_the_scores():
@@ -182,6 +182,12 @@ def test_tiles_that_cannot_be_right_are_refused(options, error, words):
 def test_a_result_that_cannot_be_put_together_is_refused(last):
     with pytest.raises(md.ShapeError, match="cannot be put together"):
         net(md.Input(shape=(1, 4, 4)), conv("conv", 2, 2), last).predict(noise(1, 1, 9, 9), tile=(4, 4))
+
+
+@pytest.mark.parametrize(("last", "words"), [(md.Argmax(), "holds indices"), (conv("far", 2, 1, stride=16), "of 16")])
+def test_indices_are_not_blended_and_no_input_is_passed_over(last, words):
+    with pytest.raises(md.MinidlError, match=words):
+        net(md.Input(shape=(2, 8)), conv("scores", 3, 1), last).predict(noise(1, 2, 45), tile=8)
 
 
 def test_a_bad_row_is_named():
@@ -220,13 +226,13 @@ class Scaled(md.Loss):
     ],
 )
 def test_the_losses_of_a_large_row_are_right_in_slabs_or_else_in_one_piece(loss, monkeypatch):
-    monkeypatch.setattr("minidl.net.slabs.SLAB_VALUES", 120)
+    monkeypatch.setattr("minidl.net.tiling.slabs.SLAB_VALUES", 120)
     built, data = segmenter((6, 6), 1, loss), (noise(2, 2, 23, 7), masks(2, 23, 7))
     assert dict(built.evaluate(data, tile=6)) == pytest.approx(dict(built.evaluate(data)), rel=1e-5)
 
 
 def test_evaluate_holds_little_but_the_scores_and_labels_of_a_row(monkeypatch):
-    monkeypatch.setattr("minidl.net.slabs.SLAB_VALUES", 2**15)
+    monkeypatch.setattr("minidl.net.tiling.slabs.SLAB_VALUES", 2**15)
     built = net(*segmenter((128, 128), 1, md.DiceLoss(bottoms=["scores", "label"])).layers, backend="cpu")
     data = noise(1, 2, 4096, 512), masks(1, 4096, 512).astype(np.uint8)
     built.evaluate([each[..., :256, :] for each in data], tile=128, overlap=0)

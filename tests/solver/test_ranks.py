@@ -100,6 +100,31 @@ def test_ranks_split_rows_of_different_sizes(tmp_path):
         np.testing.assert_allclose(reports(tmp_path, 2)[1][name], wanted, rtol=1e-6, err_msg=name)
 
 
+def on_patches(test_rows, **settings):
+    random = np.random.default_rng(0)
+    x = [random.normal(size=(1, 9 + row, 14 - row)) for row in range(8)]
+    y, on = [each[0] > 0 for each in x], {"bottoms": ["scores", "label"]}
+    layers = [
+        md.MemoryData(data=[x[3:], y[3:]], patch=(6, 6), batch_size=4),
+        md.MemoryData(name="test", data=[x[:test_rows], y[:test_rows]], batch_size=1, phase="test"),
+        md.Convolution(name="scores", n_filter=2, kernel=(3, 3), pad=1),
+        *(kind(**on) for kind in (md.SoftmaxLoss, md.DiceLoss, md.Dice, md.AUC)),
+    ]
+    return solver(md.Net(layers, "reference"), validate_every=2, average=0.5, **settings).solve(max_iter=4).arrays()
+
+
+@needs_mpi
+def test_ranks_validate_in_tiles_even_with_fewer_rows_than_ranks(tmp_path):
+    script = """
+        from tests.solver.test_ranks import on_patches
+        report([on_patches(rows, communicator=world) for rows in (1, 3)])
+    """
+    finish(job(2, script, tmp_path))
+    for found, rows in zip(reports(tmp_path, 2)[1], (1, 3), strict=True):
+        for name, wanted in on_patches(rows).items():
+            np.testing.assert_allclose(found[name], wanted, rtol=1e-6, err_msg=name)
+
+
 @needs_mpi
 def test_every_rank_raises_what_one_rank_meets(tmp_path):
     script = """

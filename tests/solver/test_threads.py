@@ -67,6 +67,47 @@ def test_a_run_keeps_its_bits_whatever_another_thread_asks(tmp_path, seed, one_s
     assert None not in seen and seen == sorted(seen) and len(set(seen)) > 3
 
 
+def test_a_thread_may_predict_in_the_programs_that_validation_lends_the_average_to(monkeypatch):
+    def training(*callbacks):
+        x = signals(6)[0]
+        layers = [
+            *(
+                md.MemoryData(name=k, data=[x, x[:, 0] > 0], patch=(8,), batch_size=3, phase=k)
+                for k in ("train", "test")
+            ),
+            md.Convolution(name="scores", n_filter=2, kernel=(3,), pad=1),
+            md.SoftmaxLoss(name="loss", bottoms=["scores", "label"]),
+        ]
+        return solver(md.Net(layers, "cpu"), average=0.7, validate_every=2, callbacks=callbacks)
+
+    class Note(md.Callback):
+        every = 1
+
+        def on_interval(self, solver, report=None):
+            answers.add(solver.net.predict(X[:2]).tobytes())
+
+        on_start = on_validation = on_interval
+
+    def pester():
+        while not done.is_set():
+            seen.add(busy.net.predict(X[:2]).tobytes())
+
+    answers, seen, done = set(), set(), threading.Event()
+    expected = (quiet := training(Note())).solve(40)
+    monkeypatch.setattr("minidl.solver.trainer.FEW_VALUES", 0)
+    busy = training()
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(pester)
+        try:
+            found = [busy.solve(total) for total in range(4, 41, 4)][-1]
+        finally:
+            done.set()
+    asking.result()
+    assert_same_bits(found.arrays(), expected.arrays())
+    assert_same_bits(busy.net, quiet.net)
+    assert seen <= answers and len(seen) > 1
+
+
 def test_a_reader_in_the_middle_of_an_iteration_neither_waits_nor_sees_half_of_it(monkeypatch):
     net, seen = classifier(), []
     run = md.backends.reference.ReferenceProgram.run

@@ -14,14 +14,15 @@ from minidl.data import Chunk, Dataset, ragged
 from minidl.data.extras.patches import cut_axes
 from minidl.data.ragged import Arrays, Shapes
 from minidl.data.storage.parts import TEXT
-from minidl.errors import DataError, ShapeError, TooShort
+from minidl.errors import ConfigError, DataError, ShapeError, TooShort
 from minidl.graph import ROWS, Shape
+from minidl.graph.primitives import Map, View
 from minidl.graph.shapes import capacities, describe
-from minidl.net.blending import Blend, Box, Follower, Index, tile_starts, tile_weights
 from minidl.net.parameters import Weights
 from minidl.net.phases import Phase
 from minidl.net.plans import Plan, Plans, with_sizes
 from minidl.net.runner import Draw
+from minidl.net.tiling.blending import Blend, Box, Follower, Index, tile_starts, tile_weights
 
 OVERLAP = 0.5
 GROUP_VALUES = 2**18  # small rows of one size are tiled together, up to so many values
@@ -82,6 +83,19 @@ def _overlaps(overlap: Any, rank: int) -> tuple[float, ...]:
     return shares
 
 
+def _refuse_indices(plan: Plan, phase: Phase) -> None:
+    """Where one tile says class 0 and the next says class 2, the blend would be class 1."""
+    argmax = {layer.name for layer in phase.layers if type(layer).__name__ in ("Argmax", "CaffeArgMax")}
+    for name, y in plan.step.outputs.items():
+        while isinstance(y.primitive, View) or y.primitive == Map("to_float"):
+            y = y.inputs[0]
+        if y.origin.layer in argmax or y.dtype == "int32":
+            raise ConfigError(
+                f"{name!r} holds indices or other whole numbers, so its tiles cannot be blended. Give the scores "
+                "before them as top, to predict or classify; or tile=False for whole rows."
+            )
+
+
 def whole_rows(dataset: Dataset, seed: int) -> Iterator[Chunk]:
     """As `Dataset.chunks`, with no padding. Plain numbers keep their stored type, so an array is not copied."""
     dataset, done = dataset.current().changed(borrows=True), 0
@@ -139,6 +153,7 @@ class Tiles:
             self.plan, sizes = plans.for_equal_rows(self.tile_shapes, 1)
         except ShapeError as error:
             raise type(error)(f"The net cannot take tiles of {self._tile}. {error}") from None
+        _refuse_indices(self.plan, plans.phase)
         self.followers = self._followers(self.plan.result_shapes(sizes))
         self.spatial: set[Any] = set()  # the keys from `finish` whose sizes follow the input's
 
@@ -254,6 +269,8 @@ class Tiles:
                     is_taken = k in found[name] or any(axis == each.axis for each in found[name].values())
                     if is_taken or abs(rate - simple) * more > 1 or (axis == 0 and shape[0] != tile):
                         raise self._unfit(name, shape)
+                    if simple * tile < 1 and tile < self._tiling.space(self._largest)[k]:
+                        raise ShapeError(f"Tiles of {self._tile} are smaller than the net's stride of {1 / simple}.")
                     found[name][k] = Follower(axis, simple)
         for name, shape in results.items():
             if not found[name] and prod(shape[1:]) > 1:

@@ -1,0 +1,1 @@
+"""Rows that are too large to go through a net whole: `tiles` cuts them, `blending` joins, and `slabs` scores."""
