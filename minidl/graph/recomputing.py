@@ -31,6 +31,7 @@ def recomputed(step: Step) -> Step:
                 if len(found) <= _MOST_OPERATIONS and _size(_leaves(found)) <= row_size(blob.shape):
                     operations[blob] = found
 
+    # Of what the backward pass needs, `x - mean` shows a normalisation. Its `x` is kept, and all from it is done again.
     needed = dict.fromkeys(x for blob in blobs if blob not in early for x in blob.inputs if x in operations)
     is_centred = (x for x in needed if all(each.primitive in _CENTRING for each in operations[x]))
     centred = [x for x in is_centred if any(each.primitive == _CENTRING[1] for each in operations[x])]

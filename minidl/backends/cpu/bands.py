@@ -46,7 +46,7 @@ def temporaries(kernel: Kernel) -> dict[Blob, Shape]:
 
 
 def choose_bands(way: Winograd, convolution: Convolution, rows: int) -> tuple[Band, ...]:
-    """None if a whole row does well, or if a weight gradient's partial sums would be larger than what bands save."""
+    """Nothing if a whole row does well, or if a weight gradient's partial sums would outweigh what bands save."""
     sizes = [row_size(way.to(role).result(convolution.shapes[role])) for role in "xwy"]
     if convolution.roles[2] == "w" and 2 * MOST_GROUPS * sizes[1] > rows * (sizes[0] + sizes[2]):
         return ()

@@ -14,6 +14,7 @@ WORTH_THREADS = 3_000_000
 
 ROWS_FOR_A_WEIGHT = 96  # how often a task should use each weight, to make up for fetching it from far away
 FEWEST_GROUPS, MOST_GROUPS = 8, 16
+_BUSY, _BUSY_IF_MANY = 0.88, 0.5  # of the threads' time. Among many threads, splitting each kernel costs more.
 _TASKS_PER_THREAD = 4  # so that a thread that is held up delays a job by only a part of its share
 
 
@@ -49,13 +50,13 @@ class Partition:
         if self.threads == 1:
             return self.rows
         enough = min(self.tasks, max(MOST_GROUPS, self.threads))
-        balanced = (size for size in self.sizes if ceil_div(self.rows, size) >= enough and self._busy(size) >= 0.88)
+        balanced = (size for size in self.sizes if ceil_div(self.rows, size) >= enough and self._busy(size) >= _BUSY)
         return next(balanced, max(self.sizes, key=self._busy))
 
     @property
     def by_rows(self) -> bool:
         """Whether blocks of rows alone keep the threads busy. If not, kernels are split within rows too."""
-        return self._busy(self.block) >= (0.5 if self.rows >= MOST_GROUPS * self.block else 0.88)
+        return self._busy(self.block) >= (_BUSY_IF_MANY if self.rows >= MOST_GROUPS * self.block else _BUSY)
 
     def _busy(self, block: int) -> float:
         """The share of the threads' time that blocks of this size fill."""

@@ -61,8 +61,9 @@ class Plan:
         pointers = np.zeros((threads, most_buffers + tables.LINE // 8), np.int64)
         self.header = np.zeros(1, tables.PLAN)
         fields = threads, pointers.ctypes.data, pointers.strides[0], storage.memory.ctypes.data
-        self.header[0] = *_spans(records, [len(records)])[0], *fields, 0, 0, 0, 0
+        self.header[0] = *_spans(records, [len(records)])[0], *fields, 0, 0, 0, 0, 0
         self.address, self.process = self.header.ctypes.data, os.getpid()
+        # What a late worker may read after the plan is gone.
         self.tables = self.header, records, waits, self._counters, pointers
 
     def reset(self) -> None:
@@ -94,8 +95,8 @@ def _dependencies(jobs: Sequence[Job], storage: Storage) -> list[list[int]]:
     """A job waits for those that write what it reads, and for those that used the memory that it writes."""
     written = {blob: storage.span(blob) for job in jobs for kernel in job.kernels for blob in kernel.writes}
     edges = np.unique([edge for span in written.values() for edge in span])
-    owners = np.full(len(edges), -1)  # for the memory after each edge, the number in `users` of its latest blob
-    users: list[set[int]] = []
+    users: list[set[int]] = []  # for each blob as it is written, the jobs that touch it
+    owners = np.full(len(edges), -1)  # for the memory after each edge, its latest entry in `users`
     users_of: dict[Hashable, set[int]] = defaultdict(set)
     writer: dict[Blob, int] = {}
     found = []
@@ -113,5 +114,5 @@ def _dependencies(jobs: Sequence[Job], storage: Storage) -> list[list[int]]:
                 users.append(users_of[blob])
         found.append(waits - {number})
     found.append(set(range(len(jobs))).difference(*found))
-    # What the latest of them has waited for is done too.
+    # A job need not wait for those that its latest dependency has waited for.
     return [sorted(waits - found[max(waits)]) if waits else [] for waits in found]

@@ -28,8 +28,13 @@ from minidl.graph.recomputing import recomputed
 from minidl.graph.shapes import size_of, with_rows
 from minidl.system import default_threads
 
-_NO_LOAN: tuple[Callable[[], Program | None], Mapping[str, str], Mapping[str, str]] = (lambda: None, {}, {})
-"""The last lender, the variables borrowed from it, and those of them that have to be copied each time."""
+
+class Loan(NamedTuple):
+    """The variables last borrowed, and those of them that lie otherwise in the lender and so are copied each time."""
+
+    lender: Callable[[], Program | None] = lambda: None
+    names: Mapping[str, str] = {}
+    unalike: Mapping[str, str] = {}
 
 
 class Segment(NamedTuple):
@@ -75,7 +80,7 @@ class CPUProgram(Program):
         self._segments = self._segmented(stages)
         self._prepared = False
         self._borrowed: dict[str, np.ndarray] = {}
-        self._loan = _NO_LOAN
+        self._loan = Loan()
         self._last_call = -1, -1
         self._launch = struct.Struct(f"{4 + len(self._storage.feeds) + len(self._outputs)}q").pack
 
@@ -84,7 +89,7 @@ class CPUProgram(Program):
             self._unread[name][...] = np.asarray(value).reshape(self._unread[name].shape)
             return
         if self._borrowed.pop(name, None) is not None:
-            self._loan = _NO_LOAN
+            self._loan = Loan()
             self._point(name, self._storage.region(self._storage.variables[name]))
         self._storage.write(self._storage.variables[name], value)
         self._prepared = False
@@ -96,7 +101,7 @@ class CPUProgram(Program):
             unalike = {name: theirs for name, theirs in names.items() if not self._share(name, other, theirs)}
         for name, theirs in unalike.items():
             self.write(name, other.copy(theirs))
-        self._loan, self._prepared = (weakref.ref(other), dict(names), unalike), False
+        self._loan, self._prepared = Loan(weakref.ref(other), dict(names), unalike), False
 
     def _share(self, name: str, other: Program, theirs: str) -> bool:
         if not isinstance(other, CPUProgram) or name in self._unread or theirs in other._unread:

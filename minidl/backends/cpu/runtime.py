@@ -114,6 +114,7 @@ class _Record:
 def _launch(code: _Threaded) -> None:
     team, plan = _Record(code, tables.TEAM, _TEAM), _Record(code, tables.PLAN, _PLAN)
     arguments = _Record(code, tables.LAUNCH, Index.of("%arguments"))
+    code.update("xchg", plan.at("team"), _TEAM)
     code.store(plan.at("launch"), arguments.address)
     code.store(plan.at("start"), plan["end"])
     code.update("add", plan.at("end"), arguments["steps"])
@@ -165,10 +166,12 @@ def _serve(code: _Threaded) -> None:
 def _work(code: _Threaded) -> None:
     """Returns when all tasks are done. A late worker finds every task claimed, and so reads nothing of the launch."""
     team, plan = _Record(code, tables.TEAM, _TEAM), _Record(code, tables.PLAN, _PLAN)
+    # Workers wake each other, as a binary tree.
     with code.loop(code.least(_THREAD * 2 + 3, plan["threads"]), _THREAD * 2 + 1) as child:
         code.run("wake", _TEAM, child)
-    end = code.read(plan.at("end"))
-    with code.flushing_denormals(), code.loop(end, code.read(plan.at("start"))) as step:  # noqa: SIM117
+    # Another thread's team may have launched the plan since, and has a worker of this number. So `team` is read last.
+    end, start, owner = (code.read(plan.at(field)) for field in ("end", "start", "team"))
+    with code.when(code.test(owner, "eq", _TEAM)), code.flushing_denormals(), code.loop(end, start) as step:  # noqa: SIM117
         with plan.each("job", tables.JOB) as job:
             with job.each("wait", tables.WAIT) as wait:
                 _wait_until(code, team, wait["counter"], code.operate("mul", step + 1, wait["task_count"]))
@@ -192,7 +195,7 @@ def _wait_until(code: _Threaded, team: _Record, counter: Index, count: Index) ->
 
 
 def _drain(code: _Threaded, plan: _Record, job: _Record, step: Index, home: Index) -> None:
-    """Runs the tasks of one home range that no other thread has claimed."""
+    """Runs the tasks of one home range that no other thread has claimed. Claims count on over all steps."""
     first, end = (
         code.operate("udiv", code.operate("mul", job["task_count"], at), job["homes"]) for at in (home, home + 1)
     )

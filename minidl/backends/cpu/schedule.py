@@ -59,7 +59,7 @@ def _prologue(fused: Fused) -> set[Kernel]:
     It runs before the chain, which it would otherwise cut in two.
     """
     learnt: set[Blob] = set()  # depends on a variable
-    late = set(fused.updates.values())  # and on rows; or is made with an update, which must wait for its readers
+    late = set(fused.updates.values())  # comes from rows that met a variable, or with an update
     for kernel in fused.kernels:
         if any(x in learnt or isinstance(x.primitive, p.Variable) for x in kernel.reads) or late & set(kernel.writes):
             learnt.update(kernel.writes)

@@ -1,4 +1,4 @@
-"""Gives each stored blob its place in one block of memory, allocated once."""
+"""Gives each stored blob its place in memory, which is allocated once."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -95,14 +95,18 @@ class Storage:
         for blob, size in sizes.items():
             passing = blob in first and blob not in kept
             lifetimes[blob] = Lifetime(_room(size), *((first[blob], last[blob]) if passing else (-1, len(stages))))
+        # Variables have a block of their own, so that a program that borrows them does not keep the rest alive.
+        lasting, lasting_size = place({blob: lifetimes.pop(blob) for blob in sizes if blob in kept}, reuse)
         self._offsets, size = place(lifetimes, reuse)
-        self._spans = {blob: (self._offsets[blob], self._offsets[blob] + lifetimes[blob].size) for blob in sizes}
-        self._regions: dict[Blob, np.ndarray] = {}
 
-        if _BYTES * size > (available := available_memory()):
+        if (needed := _BYTES * (size + lasting_size)) > (available := available_memory()):
             sizes |= {blob: layouts.of(blob).size * partition.threads for blob in self._scratch}
-            raise too_large(_BYTES * size, available, {blob: _BYTES * size for blob, size in sizes.items()}, "memory")
-        self.memory = allocate(size)
+            raise too_large(needed, available, {blob: _BYTES * size for blob, size in sizes.items()}, "memory")
+        self.memory, variables = allocate(size), allocate(lasting_size)
+        self._regions = {blob: variables[start:][: sizes[blob]] for blob, start in lasting.items()}
+        distance = (variables.ctypes.data - self.memory.ctypes.data) // _BYTES
+        self._offsets |= {blob: distance + start for blob, start in lasting.items()}
+        self._spans = {blob: (self._offsets[blob], self._offsets[blob] + _room(size)) for blob, size in sizes.items()}
         for blob in self.variables.values():
             self.write(blob, np.broadcast_to(np.float32(0), blob.shape))
         for blob in blobs:

@@ -13,9 +13,9 @@ def record(fields: str) -> np.dtype:
     return np.dtype([(name, np.int64) for name in fields.split()])
 
 
-PLAN = record("first_job end_job threads pointers pointers_step memory launch start end timed")
-"""Steps are counted over all launches, and so are the jobs' counters, which thus need no reset. The present launch has
-the steps from `start` to `end`. Each thread has room for a call's `pointers`.
+PLAN = record("first_job end_job threads pointers pointers_step memory team launch start end timed")
+"""Steps are counted over all launches, and so are the jobs' counters, which thus need no reset. The present launch is
+by `team`, and has the steps from `start` to `end`. Each thread has room for a call's `pointers`.
 """
 
 JOB = record("first_wait end_wait first_call end_call tasks task_count homes chunk counters")

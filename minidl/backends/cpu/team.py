@@ -60,7 +60,7 @@ class _Team:
         self.process, self.launch, self._wake = os.getpid(), compiled()["launch"], compiled()["wake"]
         self.last_plan: Callable[[], Plan | None] = lambda: None
         self._state, self._workers = np.zeros(1, tables.TEAM), np.zeros(tables.MOST_THREADS, tables.WORKER)
-        self._readers = np.zeros((3, tables.LINE // 8), np.int64)[1]
+        self._readers = np.zeros((3, tables.LINE // 8), np.int64)[1]  # on a cache line of its own
         locks = (ctypes.cast(each, _ADDRESS).value for each in (_acquire, ctypes.pythonapi.PyThread_release_lock))
         functions = system.yield_function(), *system.sleep_function(), *locks
         self._state[0] = 0, 0, 0, *functions, self._readers.ctypes.data, self._workers.ctypes.data
@@ -74,21 +74,21 @@ class _Team:
         if not self._readers[0]:
             self._in_use.clear()
         self._in_use.append(plan.tables)
-        self.last_plan = weakref.ref(plan)
         if plan.threads > self._most_wanted:
-            self._most_wanted = plan.threads
             with suppress(RuntimeError):  # no thread starts past the system's limit, or once Python is ending
                 while self._threads < plan.threads and system.available_address_space() > _ROOM_FOR_A_THREAD:
                     self._start_worker()
+            self._most_wanted = plan.threads
+        self.last_plan = weakref.ref(plan)
 
     def _start_worker(self) -> None:
-        self._workers["lock"][self._threads] = lock = _new_lock()
+        thread, self._threads = self._threads, self._threads + 1  # first, so that Ctrl-C cannot lead to two of a number
+        self._workers["lock"][thread] = lock = _new_lock()
         weakref.finalize(self._workers, _free_lock, lock).atexit = False
         _acquire(lock, 1)
         held = self._state, self._workers, self._readers, self._in_use
-        arguments = compiled()["serve"], self.address, self._threads, held
+        arguments = compiled()["serve"], self.address, thread, held
         threading.Thread(target=_serve, args=arguments, name="minidl-cpu", daemon=True).start()
-        self._threads += 1
 
     def __del__(self, process: Callable[[], int] = os.getpid) -> None:
         if process() == self.process:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ _POINTS = {
 }
 _OUTPUTS_FOR_TAPS = {2: (3, 4, 5), 3: (2, 3, 4, 6), 4: (3, 4), 5: (2, 4), 6: (3,), 7: (2,)}
 _PIECE = 4  # taps of a long kernel. It equals the outputs of a tile, so that the pieces share the input's tiles.
+_LARGE_WEIGHT = 2**22  # values, once transformed
 _MOST_POINTS = 36  # of a nested tile: more would cost too many digits
 
 # In multiply-adds of vectors: transforming a vector of a row along one or two axes, and one of a weight, which
@@ -188,6 +189,8 @@ def choose(blob: Blob, processor: Processor, rows: int, training: bool) -> Winog
             return 0.85 * positions * weights + of_weights
         inputs = 0 if along_positions(way, convolution.channels) else phases * processor.vectors(convolution.channels)
         transformed = points * (inputs + filters * convolution.groups)
+        if weights > max(_LARGE_WEIGHT // processor.lanes, rows * positions * transformed):
+            return inf  # it would take much memory for little gain
         # Either a large weight is fetched again for each row, or the transformed rows leave the cache.
         spilled = is_far * _FETCHING * min(weights, 2 * positions * transformed)
         return positions * (weights + _OF_A_ROW[len(way.filters)] * transformed) + of_weights + spilled / 2

@@ -17,15 +17,15 @@ def guarded(monkeypatch):
         blocks.append(allocate(size + 2 * MARGIN).view(np.uint32))
         blocks[-1][:] = MARK
         guards.extend([blocks[-1][:MARGIN], blocks[-1][-MARGIN:]])
-        guards.extend(blocks[-1][MARGIN + end - 16 : MARGIN + end] for end in ends)
+        guards.extend(blocks[-1][MARGIN + end - 16 : MARGIN + end] for end in ends.get(size, []))
         return blocks[-1][MARGIN:-MARGIN].view(np.float32)
 
     def noted(buffers, reuse):
         offsets, total = place(buffers, reuse)
-        ends[:] = [offsets[key] + life.size for key, life in buffers.items() if life.size and not reuse]
+        ends[total] = [offsets[key] + life.size for key, life in buffers.items() if life.size and not reuse]
         return offsets, total
 
-    ends = []
+    ends = {}
     monkeypatch.setattr(storage, "allocate", marked)
     monkeypatch.setattr(storage, "place", noted)
     # Test graphs are tiny, and would otherwise never be split among threads.

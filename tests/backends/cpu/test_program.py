@@ -1,5 +1,8 @@
+import ctypes
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -62,6 +65,56 @@ def test_partial_sums_do_not_grow_with_the_threads():
         return sorted(each.results[0].primitive.copies for each in kernels if type(each.results[0].primitive) is Total)
 
     assert copies(1) == copies(64) and max(copies(1)) == 16
+
+
+def test_a_late_worker_stays_out_of_the_launch_of_another_thread():
+    """It is held up while it wakes others. Both callers have a worker of its number, with the same scratch memory."""
+    y = feed("x", 8, 128, 128)
+    for name in "abc":
+        y = ops.tanh(convolved(y, name, 16, 3, pad=1))
+    step, random = Step({"y": ops.sum(y, (2, 3))}), np.random.default_rng(0)
+    program, feeds = (
+        md.CPU(threads=4).compile(step, 64),
+        {"x": random.standard_normal((1, 64, 8, 128, 128), np.float32)},
+    )
+    for name, shape in step.variables().items():
+        program.write(name, random.normal(size=shape) / 10)
+    second_begins, release = threading.Event(), ctypes.pythonapi["PyThread_release_lock"]
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def slow_release(lock):
+        release(ctypes.c_void_p(lock))
+        if threading.current_thread().name == "minidl-cpu":
+            second_begins.wait(5)
+            time.sleep(0.002)
+
+    def first():
+        while not team._teams.team._workers["asleep"][1:4].all():
+            time.sleep(0.01)
+        second_begins.clear()
+        team._teams.team._state["release"] = ctypes.cast(slow_release, ctypes.c_void_p).value
+        return program.run(feeds, 1, 64)["y"]
+
+    def second():
+        second_begins.set()
+        return program.run(feeds, 1, 64)["y"]
+
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        expected = one.submit(second).result()
+        for pool, call in [(one, first), (other, second)] * 8:
+            np.testing.assert_array_equal(pool.submit(call).result(), expected)
+
+
+def test_a_program_that_borrows_weights_does_not_keep_the_lenders_blobs_alive():
+    y = dense(feed("x", 32), "w", 32)
+    lender, borrower = md.CPU().compile(trained(y), 4), md.CPU().compile(Step({"y": y}), 4)
+    lender.write("w", np.eye(32))
+    borrower.borrow(lender, {"w": "w"})
+    blobs = weakref.ref(lender._storage.memory.base)
+    del lender
+    gc.collect()
+    assert blobs() is None
+    assert (borrower.run({"x": np.full((1, 4, 32), 3)}, 1, 4)["y"] == 3).all()
 
 
 def test_idle_workers_sleep_and_end_with_their_caller():
