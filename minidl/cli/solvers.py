@@ -142,11 +142,13 @@ def _saved_start(
 
 def _held_out(net: Net, own: HDF5Data, rows: Rows, stack: ExitStack) -> list[HDF5Data]:
     """Layers of the training rows and the test rows, divided as `fit` divides them."""
-    from minidl.fitting.rows import SHARE, divided, read_groups  # not for --help
+    from minidl.fitting.rows import SHARE, divided, individual_in, read_groups  # not for --help
 
     share = SHARE if rows.holdout is None else number(None, "--holdout", rows.holdout, above=0, below=1)
-    keep = [rows.group] if rows.group and not is_folder(as_path(rows.sources["train"])) else []
-    layer, notes = stack.enter_context(rows.packed(net, own, keep=keep)), list[str]()
+    path, notes = as_path(rows.sources["train"]), list[str]()
+    column = rows.group or individual_in(path, rows.table, core_of(net).columns, notes)
+    keep = [column] if column and not is_folder(path) else []
+    layer = stack.enter_context(rows.packed(net, own, keep=keep))
     group = kept_datasets(keep)[keep[0]] if keep and layer is not own else rows.group
     groups = read_groups(layer.source, group, notes)
     columns = layer.dataset().columns
@@ -157,6 +159,7 @@ def _held_out(net: Net, own: HDF5Data, rows: Rows, stack: ExitStack) -> list[HDF
             strata = read_words(columns[top].widened().take(every).ravel())[0] + 1
     parts = divided(data, every, strata, groups, share, net.seed)
     if not len(parts.test):
-        raise DataError(f"{shown(rows.train)} has too few {'rows' if groups is None else 'groups'} to hold any out.")
+        unit = "rows" if groups is None else "groups"
+        raise DataError(" ".join([f"{shown(rows.train)} has too few {unit} to hold any out.", *notes]))
     say("\n".join([*notes, *parts.notes, f"Held out {len(parts.test):,} of {len(data):,} rows."]))
     return [replace(layer, rows=parts.train), replace(layer, name="test rows", phase="test", rows=parts.test)]

@@ -13,13 +13,13 @@ import numpy as np
 from minidl.data.labels import MOST_VALUES
 from minidl.data.tables.cells import folded, is_missing, is_number, tidy
 from minidl.data.tables.encoding import bare_number
+from minidl.data.tables.features import FEW
 from minidl.errors import DataError
 from minidl.files.columns import Roles
 from minidl.files.spill import Spill
 from minidl.files.table import Options, Table
 from minidl.text import brief
 
-FEW_CLASSES = 20  # more values than this are classes only if they repeat
 _UNDECODED = re.compile(r"\\x([89a-f][0-9a-f])")
 
 
@@ -126,7 +126,7 @@ class Labels:
         return values
 
     def _repeat(self) -> bool:
-        return len(self._codes) <= max(FEW_CLASSES, self._counts.total() / 2)
+        return len(self._codes) <= max(FEW, self._counts.total() / 2)
 
     def _odd_classes(self) -> Iterator[str]:
         names, spellings = list(self._codes), dict[str, str]()

@@ -1,7 +1,9 @@
 """Which rows of a packed source train a net, and which test it."""
 
 import re
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +13,13 @@ from minidl.data.storage.column import Column
 from minidl.data.storage.files import find_files
 from minidl.data.storage.opening import opened
 from minidl.data.tables import splitting
-from minidl.data.tables.encoding import read_words
+from minidl.data.tables.encoding import Input, read_words
 from minidl.data.tables.features import INDIVIDUAL, INDIVIDUALS
 from minidl.errors import ConfigError, DataError
-from minidl.files.arrays import column_blocks
+from minidl.files import arrays
 from minidl.files.folders import is_packed_folder
+from minidl.files.table import Options
+from minidl.files.tables import is_table, open_table
 from minidl.text import brief
 
 SHARE = 0.2
@@ -33,7 +37,7 @@ def divided(
     data: Column, rows: np.ndarray, strata: np.ndarray | None, groups: np.ndarray | None, share: float, seed: int
 ) -> Rows:
     """`strata` has a code for each of `rows`, and `groups` for all. No test row is a copy of a training row."""
-    copies = splitting.copies(row for block in column_blocks(data) for row in ragged.rows_of(block))[rows]
+    copies = splitting.copies(row for block in arrays.column_blocks(data) for row in ragged.rows_of(block))[rows]
     units = np.unique(copies if groups is None else groups[rows], return_inverse=True)[1]
     held = splitting.held_out(share, len(rows), strata, units, seed) if share else np.zeros(len(rows), bool)
     tested, notes = held & ~np.isin(copies, copies[~held]), []
@@ -64,12 +68,27 @@ def read_groups(source: Any, group: str | None, notes: list[str]) -> np.ndarray 
     return None
 
 
+def individual_in(
+    path: Path, options: Mapping[str, Any], used: Mapping[str, Sequence[str]], notes: list[str]
+) -> str | None:
+    """A table's column of patients or the like, unless it is among the columns that a net has `used`."""
+    if not (path.is_file() and is_table(path)):
+        return None
+    with ExitStack() as stack, suppress(DataError):  # packing reports what is wrong with the file
+        names = open_table(path, arrays.opened(path, stack)[0], stack, Options(**options)).names
+        taken = {Input.named(name, names).column for each in used.values() for name in each}
+        for name in (name for name in names if INDIVIDUAL.fullmatch(name) and name not in taken):
+            notes.append(f"Took column {brief(name)} for the groups. To choose, give --group.")
+            return name
+    return None
+
+
 def _codes(source: Any, dataset: str, pattern: str | None = None) -> np.ndarray:
     """The codes of a dataset's values; or of what `pattern` finds in each, as in the names of files."""
     column = from_hdf5(source, ["group"], {"group": dataset}).columns["group"].widened()
     if column.size != 1:
         raise DataError(f"{column.parts[0].name} has rows of the shape {column.shape}, and a group is one value.")
-    cells = np.concatenate([*column_blocks(column)]).ravel()
+    cells = np.concatenate([*arrays.column_blocks(column)]).ravel()
     if pattern is not None:
         try:
             matches = [re.search(pattern, name) for name in cells]

@@ -309,14 +309,18 @@ def test_folders_with_masks_and_groups_in_their_names(minidl):
     assert len([*Path("found").iterdir()]) == 12
 
 
-def test_train_holds_out_groups_and_stops_when_the_loss_stalls(minidl):
+@pytest.mark.parametrize("group", ["--group patient", ""])
+def test_train_holds_out_groups_and_stops_when_the_loss_stalls(minidl, group):
     minidl(FIT)
     train = "train m.h5 --data t.csv --method sgd --lr 0 --epochs 50 --snapshots run --batch-size 40"
     assert "--holdout" in minidl(f"{train} --patience 2", 1)
-    facts = minidl(f"{train} --holdout 0.3 --group patient --patience 2 --json")
+    facts = minidl(f"{train} --holdout 0.3 {group} --patience 2 --json")
     held = md.hold_out("t.csv", label="kind", group="patient", share=0.3).test
     assert facts["iteration"] < 10
     assert facts["test"]["rows"] == len(held)
+    rows = TABLE[TABLE.kind.notna()].iloc[held]
+    right = md.load("m.h5").predict(rows)[np.arange(len(rows)), (rows.kind == "well").astype(int)]
+    assert facts["test"]["scores"]["loss"] == pytest.approx(-np.log(right).mean(), rel=1e-4)
     assert Path("run/best.h5").exists()
 
 
