@@ -26,7 +26,7 @@ class Plan:
     def solver(self) -> Solver:
         choices = self.choices
         net = Net([self.split.data(**choices.data), *choices.layers], self.backend, self.seed, self.split.classes)
-        return Solver(net, choices.method, snapshots=self.snapshots, **choices.solver)
+        return Solver(net, choices.method, snapshots=self.snapshots)
 
     def script(self, sources: list[str], reading: Mapping[str, Any], output: Path) -> str:
         """`reading` has the arguments of `hold_out`. Users' text appears only in string literals."""
@@ -47,7 +47,7 @@ class Plan:
             f"method = {as_code(choices.method)}",
             "",
             "# Run again, it resumes. After a change to the net or the method, choose another folder.",
-            _call("solver = md.Solver", "net", "method", snapshots=self.snapshots.as_posix(), **choices.solver),
+            _call("solver = md.Solver", "net", "method", snapshots=self.snapshots.as_posix()),
             f"solver.solve(epochs={choices.epochs!r})",
             f"net.save({output.as_posix()!r})",
             "print(split.report(net))",
