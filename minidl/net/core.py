@@ -21,17 +21,14 @@ from minidl.layers.scores import Loss, Metric
 from minidl.net.cache import Cache, ProgramCache
 from minidl.net.checks import doubts, refuse_idle_layers
 from minidl.net.classes import as_classes, check_classes
-from minidl.net.evaluation import AllGather, Evaluator
+from minidl.net.evaluation import Evaluator
 from minidl.net.measuring import centres, measure
 from minidl.net.naming import Names
-from minidl.net.parameters import Parameters, Weights
+from minidl.net.parameters import Parameters
 from minidl.net.phases import Phase, refuse_other_parameters
 from minidl.net.prediction import Predictor
-from minidl.net.report import Report
-from minidl.net.tiling.tiles import OVERLAP
 from minidl.snapshots import Model
 from minidl.snapshots.probes import Probes, has_code, of_layers
-from minidl.system import enough_memory
 from minidl.wiring import Graph, arrange, implied, needed_for
 
 
@@ -54,7 +51,7 @@ class NetCore:
         programs = ProgramCache()
         self.predictor = Predictor(train, test, self.parameters, programs)
         self.explanation_plans: Cache[Any, Any] = Cache()
-        self._evaluator = Evaluator(test, self.predictor, self.parameters, programs)
+        self.evaluator = Evaluator(test, self.predictor, self.parameters, programs)
 
     @property
     def readings(self) -> list[Reading]:
@@ -133,27 +130,6 @@ class NetCore:
         for name, factor in names.multipliers({} if lr_mult is None else lr_mult).items():
             graph.parameters[name] = replace(graph.parameters[name], lr_mult=graph.parameters[name].lr_mult * factor)
         return graph
-
-    @enough_memory()
-    def evaluate(
-        self,
-        data: Any = None,
-        rank: int = 0,
-        ranks: int = 1,
-        all_gather: AllGather = lambda x: [x],
-        nan_scores: bool = False,
-        sizes: Any = None,
-        tile: Any = None,
-        overlap: Any = OVERLAP,
-        weights: Weights | None = None,
-    ) -> Report:
-        """With several `ranks`, each of those processes scores its part of the rows, and all get the whole report.
-
-        With `nan_scores`, a row whose result is NaN is no error, and makes every score NaN. `weights` are by
-        default the net's.
-        """
-        weights = self.parameters.snapshot() if weights is None else weights
-        return self._evaluator.evaluate(data, sizes, tile, overlap, weights, (rank, ranks, all_gather), nan_scores)
 
     def higher_is_better(self, name: str) -> bool:
         scores = self.test.graph.scores

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from minidl.data import Chunk, Dataset, as_dataset
-from minidl.data.ragged import Arrays
 from minidl.data.reading import column_names
 from minidl.errors import ConfigError, DataError, MinidlError, ShapeError
 from minidl.graph import Blob, Shape, Step
@@ -28,7 +27,8 @@ from minidl.net.prediction import Predictor
 from minidl.net.report import Report, filled, tallied
 from minidl.net.runner import Runner, has_nan
 from minidl.net.tiling.slabs import Slabs
-from minidl.net.tiling.tiles import Tiles, Tiling, whole_rows
+from minidl.net.tiling.tiles import OVERLAP, Tiles, Tiling, whole_rows
+from minidl.system import enough_memory
 
 KEPT_VALUES = 2**24  # for a second pass. Beyond that, the net runs again.
 
@@ -38,21 +38,27 @@ Terms = list[list[np.ndarray]]  # for each tally
 
 class Evaluator:
     def __init__(self, test: Phase, predictor: Predictor, parameters: Parameters, programs: ProgramCache) -> None:
-        self._test, self._predictor = test, predictor
-        self._made_of = test, parameters, programs
-        self._plans = Plans(test, partial(_Plan, *self._made_of, test.layers))
+        self._test, self._predictor, self._parameters = test, predictor, parameters
+        self._plan = partial(_Plan, test, parameters, programs)
+        self._plans = Plans(test, partial(self._plan, test.layers))
 
+    @enough_memory()
     def evaluate(
         self,
-        data: Any,
-        sizes: Any,
-        tile: Any,
-        overlap: Any,
-        weights: Weights,
-        ranks: tuple[int, int, AllGather],
-        nan_scores: bool,
+        data: Any = None,
+        sizes: Any = None,
+        tile: Any = None,
+        overlap: Any = OVERLAP,
+        weights: Weights | None = None,
+        shard: tuple[int, int] = (0, 1),
+        all_gather: AllGather = lambda x: [x],
+        nan_scores: bool = False,
     ) -> Report:
-        test = self._test
+        """With a `shard`, a rank and their number, each process scores its part of the rows, and all get the report.
+
+        With `nan_scores`, a row whose result is NaN is no error, and makes every score NaN.
+        """
+        test, weights = self._test, self._parameters.snapshot() if weights is None else weights
         if not test.graph.scores:
             raise ConfigError("The test phase has no loss or metric to evaluate. Add one, such as md.Accuracy.")
         if data is None and sizes is not None:
@@ -63,14 +69,14 @@ class Evaluator:
             raise ConfigError(
                 'The net has no test data. Call evaluate(data), or build it with a data layer that has phase="test".'
             )
-        dataset, is_checked = dataset.only(inputs).changed(shard=ranks[:2]), data is None
+        dataset, is_checked = dataset.only(inputs).changed(shard=shard), data is None
         chunks: Pass[_Plan] | _TiledPass
         if (tiling := Tiling.of(tile, overlap, test, dataset.shapes)) and tiling.cuts(dataset.shapes) and self._blended:
             tiles = self._predictor.tiles(self._blended, tiling, dataset.shapes, weights, allow_nan=nan_scores)
             chunks = _TiledPass(self._after_blending, tiles, dataset, weights, is_checked)
         else:
             chunks = Pass(self._plans, dataset, weights, is_checked)
-        run = _Evaluation(chunks, weights, ranks[2])
+        run = _Evaluation(chunks, weights, all_gather)
         values, columns = run.values(nan_scores), column_names(test.all_readings)
         report = Report({}, dataset.name, run.rows, len(dataset) - run.rows)
         report = filled(report, chunks.plan.graph, values, test.classes, columns)
@@ -103,13 +109,15 @@ class Evaluator:
             if isinstance(layer, Score) or not wanted.isdisjoint(layer.tops):
                 wanted |= {*layer.bottoms, *layer.consults} - {*self._blended}
                 layers.append(layer)
-        return Plans(
-            self._test, partial(_WholeRows, *self._made_of, [DataLayer(tops=self._blended), *reversed(layers)])
-        )
+        layers = [DataLayer(tops=self._blended), *reversed(layers)]
+        return Plans(self._test, partial(self._plan, layers, in_slabs=True))
 
 
 class _Plan(Plan):
-    """The step that gives all that a graph's scores tally, and the details that the report shows beside them."""
+    """The step that gives all that a graph's scores tally, and the details that the report shows beside them.
+
+    Blended rows may be very large, and so go `in_slabs` where they can.
+    """
 
     def __init__(
         self,
@@ -118,6 +126,7 @@ class _Plan(Plan):
         programs: ProgramCache,
         layers: Sequence[Layer],
         changes: Mapping[str, Shape],
+        in_slabs: bool = False,
     ) -> None:
         graph = test.rewired(layers, changes) if changes else test.graph
         scorings = [(layer, self._terms(layer, terms)) for layer, terms in tallied(graph)]
@@ -130,36 +139,16 @@ class _Plan(Plan):
         self.tallies = [(layer, [names[term] for term in terms]) for layer, terms in scorings]
         step = Step({name: blob for blob, name in names.items()})
         super().__init__(graph, step, expected_labels(graph, test.classes), parameters, programs)
+        self.slabs, plan_for = None, partial(_Plan, test, parameters, programs, layers)
+        if in_slabs and not self._sizes:
+            with suppress(MinidlError):  # then it runs in one piece
+                runner = partial(Runner, compile=parameters.compile, programs=programs)
+                self.slabs = Slabs(step, self._shapes, lambda shapes: plan_for(shapes).step, runner)
 
     def _terms(self, layer: Score, terms: tuple[Blob, ...]) -> tuple[Blob, ...]:
         """A weighted mean needs only the sums of each row, and no value for each position."""
         is_mean = isinstance(layer, Loss) and type(layer).tally is Score.tally and len(terms) == 2
         return tuple(row_sum(y) if y.ndim > 2 else y for y in terms) if is_mean else terms
-
-
-class _WholeRows(_Plan):
-    """For blended rows, which may be very large."""
-
-    def __init__(
-        self,
-        test: Phase,
-        parameters: Parameters,
-        programs: ProgramCache,
-        layers: Sequence[Layer],
-        changes: Mapping[str, Shape],
-    ) -> None:
-        super().__init__(test, parameters, programs, layers, changes)
-        self._slabs, plan_for = None, partial(_Plan, test, parameters, programs, layers)
-        with suppress(MinidlError):  # then it runs in one piece
-            runner = partial(Runner, compile=parameters.compile, programs=programs)
-            self._slabs = None if self._sizes else Slabs(self.step, self._shapes, lambda s: plan_for(s).step, runner)
-
-    def run(
-        self, arrays: Mapping[str, np.ndarray], rows: int, weights: Weights | None = None, *more: Any, **named: Any
-    ) -> Arrays:
-        if self._slabs:
-            return self._slabs.run(arrays, rows, weights)
-        return super().run(arrays, rows, weights, *more, **named)
 
 
 class _TiledPass:
@@ -221,7 +210,8 @@ class _Evaluation:
             yield from self._of_chunk(*self._chunks.fed(chunk), allow_nan)
 
     def _of_chunk(self, plan: _Plan, chunk: Chunk, allow_nan: bool) -> Iterator[Terms]:
-        found = plan.run(chunk.arrays, chunk.rows, self._weights, alone=False)
+        run = plan.slabs.run if plan.slabs else partial(plan.run, alone=False)
+        found = run(chunk.arrays, chunk.rows, self._weights)
         for index, outputs in plan.by_size(found, chunk.arrays):
             terms = [[outputs[name] for name in names] for _, names in plan.tallies]
             yield terms

@@ -64,7 +64,7 @@ def loss_gradients(
     feeds |= {top: batch[top].reshape(1, *with_rows(shape, rows)) for top, shape in step.feeds().items()}
     outputs = core.parameters.compile(step, rows).run(feeds, 1, rows, weights=weights)
     if phase is core.test and any(np.isnan(g).any() for g in outputs.values()):
-        core.evaluate(data, sizes=sizes)  # which names the row and the layer, if the loss itself is NaN
+        core.evaluator.evaluate(data, sizes=sizes)  # which names the row and the layer, if the loss itself is NaN
 
     def as_given(name: str, g: np.ndarray) -> Any:
         if ragged.free_axes(shape := blobs[name].shape):

@@ -119,7 +119,7 @@ class Net(Checked):
         `data` has the targets too, and like the other arguments is given as in `predict`. With tiles, the losses and
         metrics get the blended scores of whole rows.
         """
-        return self._core.evaluate(data, sizes=sizes, tile=tile, overlap=overlap)
+        return self._core.evaluator.evaluate(data, sizes, tile, overlap)
 
     @checked
     def gradients(

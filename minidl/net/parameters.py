@@ -7,6 +7,7 @@ leaves it only if it is finite.
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from math import prod
 from types import MappingProxyType
@@ -28,6 +29,7 @@ STARTING_BYTES = 32  # for each value of a parameter, while its random start is 
 FAR_MEAN = 2**13  # in deviations: float32 is coarse for values around a mean that is further from 0
 
 _serials = itertools.count()
+_frozen = weakref.WeakValueDictionary[int, np.ndarray]()  # by id: any net's arrays, which can be shared as they are
 _lock = threading.RLock()  # held while values are replaced; no program runs meanwhile, but to undo an overflow
 
 
@@ -193,6 +195,8 @@ class Parameters(MutableMapping[str, np.ndarray]):
 
     def _checked(self, name: str, value: Any) -> np.ndarray:
         shape = self._find(name).shape
+        if id(value) in _frozen and (value.shape, value.dtype) == (shape, self._dtype):
+            return value
         try:
             array = np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -243,7 +247,8 @@ class Parameters(MutableMapping[str, np.ndarray]):
 
 def _read_only(array: np.ndarray, shape: Shape) -> np.ndarray:
     array.flags.writeable = False  # before the view is taken, so that the view cannot be made writeable
-    return array.reshape(shape)
+    view = array.reshape(shape)
+    return _frozen.setdefault(id(view), view)
 
 
 class BoundProgram:

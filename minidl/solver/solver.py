@@ -209,7 +209,9 @@ class Solver(Checked):
     def evaluate(self) -> Mapping[str, Any]:
         """The report of the test phase. The ranks split its rows, so all must call this."""
         ranks, weights = self._ranks, self._trainer.weights() if self._trainer else None
-        report = self._core.evaluate(None, self.rank, ranks.count, ranks.all_gather_large, True, weights=weights)
+        report = self._core.evaluator.evaluate(
+            weights=weights, shard=(self.rank, ranks.count), all_gather=ranks.all_gather_large, nan_scores=True
+        )
         for metric in sorted(self._watched):
             if np.ndim(report[metric]):
                 raise ConfigError(

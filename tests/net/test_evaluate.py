@@ -147,7 +147,7 @@ def on_three_ranks(built):
             barrier.wait()
             return gathered
 
-        return core_of(built).evaluate(None, rank, 3, all_gather)
+        return core_of(built).evaluator.evaluate(shard=(rank, 3), all_gather=all_gather)
 
     with ThreadPoolExecutor(3) as threads:
         return [threads.submit(evaluate, rank) for rank in range(3)]
@@ -171,7 +171,7 @@ def test_all_processes_raise_the_error_that_one_finds():
 
 def test_a_validation_gives_nan_where_evaluate_raises():
     built = net(rows(X, Y, phase="test"), md.Power(name="root", power=0.5), *head())
-    assert np.isnan(list(core_of(built).evaluate(nan_scores=True).values())).all()
+    assert np.isnan(list(core_of(built).evaluator.evaluate(nan_scores=True).values())).all()
 
 
 def test_data_may_be_a_list_of_arrays_as_in_memory_data():

@@ -83,10 +83,11 @@ def test_nor_a_callback_that_catches_errors_nor_another_thread(in_a_thread):
     assert len(seen) == 3 + in_a_thread and np.isfinite(seen).all()
 
 
-def test_setting_the_best_aside_copies_none_of_the_methods_state(large, monkeypatch):
+def test_setting_the_best_aside_copies_neither_it_nor_the_methods_state(large, monkeypatch):
     large(), monkeypatch.setattr("minidl.solver.trainer.CHECK_SECONDS", 1e9)
     each = solver("reference", validate_every=1, callbacks=[md.KeepBest("loss")])
     each.solve(1)
     checked = each._state.method
     each.solve(2), each.solve(3)
     assert each._state.method is checked
+    assert each.net.parameters["ip/weight"] is each.callbacks[0].weights_to_leave(each)["ip/weight"]

@@ -69,12 +69,9 @@ def test_a_run_keeps_its_bits_whatever_another_thread_asks(tmp_path, seed, one_s
 
 def test_a_thread_may_predict_in_the_programs_that_validation_lends_the_average_to(monkeypatch):
     def training(*callbacks):
-        x = signals(6)[0]
         layers = [
-            *(
-                md.MemoryData(name=k, data=[x, x[:, 0] > 0], patch=(8,), batch_size=3, phase=k)
-                for k in ("train", "test")
-            ),
+            md.MemoryData(data=[X[6:], X[6:, 0] > 0], patch=(8,), batch_size=3),
+            md.MemoryData(name="test", data=[X[:6], X[:6, 0] > 0], batch_size=3, phase="test"),
             md.Convolution(name="scores", n_filter=2, kernel=(3,), pad=1),
             md.SoftmaxLoss(name="loss", bottoms=["scores", "label"]),
         ]
