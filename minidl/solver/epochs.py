@@ -1,5 +1,6 @@
 """Epochs as a unit. One need not be a whole number of iterations, so it ends with the first that completes it."""
 
+import itertools
 import math
 import re
 from fractions import Fraction
@@ -14,6 +15,16 @@ _EPOCHS = re.compile(r"(?:([1-9][0-9]{0,8}) )?epochs?")
 def iterations_of(epochs: float, per_epoch: Fraction) -> Fraction:
     """By the decimal as typed: 0.1 in binary is a little more, and would round up to another iteration."""
     return Fraction(str(epochs)) * per_epoch
+
+
+def iterations_in(epochs: float, per_epoch: Fraction) -> int:
+    return math.ceil(iterations_of(epochs, per_epoch))
+
+
+def epochs_in(iterations: int, per_epoch: Fraction) -> float:
+    """The shortest decimal for which `iterations_in` gives those."""
+    decimals = (math.floor(iterations / per_epoch * 10**digits) / 10**digits for digits in itertools.count())
+    return next(each for each in decimals if iterations_in(each, per_epoch) == iterations)
 
 
 def checked_interval(owner: object, name: str, every: Interval) -> Interval:

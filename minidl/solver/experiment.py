@@ -81,7 +81,7 @@ class Experiment:
 
     def stream(self, step: int, ranks: Ranks | None = None) -> Stream:
         """Whole batches, or this process's part of each."""
-        backend, part = self.core.parameters.backend, ranks and ranks.part(self.dataset.batch_size)
+        backend, part = self.core.parameters.backend, ranks.part(self.dataset.batch_size) if ranks else None
         threads = backend.threads if isinstance(backend, CPU) else 0
         return self.data.stream(self.core.seed, step, part, backend.values_per_call, self.usual[0], threads, ranks)
 

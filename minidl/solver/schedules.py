@@ -1,6 +1,5 @@
 """Learning rates by iteration, counted from 0. None reads `max_iter`, so a longer run begins as a shorter one."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -11,7 +10,7 @@ import numpy as np
 from minidl.arguments import Checked, is_number, number, require, whole
 from minidl.errors import ConfigError
 from minidl.layers.fields import Count, NonNegative, Rule, check_fields
-from minidl.solver.epochs import iterations_of
+from minidl.solver.epochs import iterations_in, iterations_of
 
 __all__ = [
     "Cosine",
@@ -93,7 +92,7 @@ class _Timed(Schedule):
         return replace(self, epochs=None, **counts)
 
     def _iterations(self, per_epoch: Fraction) -> Any:
-        return math.ceil(iterations_of(self.epochs, per_epoch))
+        return iterations_in(self.epochs, per_epoch)
 
     @property
     def _time(self) -> Any:
@@ -148,7 +147,7 @@ class MultiStep(_Timed):
         self.settle(name, tuple(sorted(check(self, name, each, 0) for each in getattr(self, name))))
 
     def _iterations(self, per_epoch: Fraction) -> Any:
-        return [math.ceil(iterations_of(each, per_epoch)) for each in self.epochs]
+        return [iterations_in(each, per_epoch) for each in self.epochs]
 
     def rates(self, t: np.ndarray) -> np.ndarray:
         return self.lr * self.gamma ** np.searchsorted(self._time, t, side="right")
@@ -256,7 +255,7 @@ class Staged(_Timed):
         self.settle(name, dict(sorted(stages.items())))
 
     def in_iterations(self, per_epoch: Fraction) -> Schedule:
-        stages = self.stages or {math.ceil(iterations_of(at, per_epoch)): each for at, each in self.epochs.items()}
+        stages = self.stages or {iterations_in(at, per_epoch): each for at, each in self.epochs.items()}
         return Staged({first: stage.in_iterations(per_epoch) for first, stage in stages.items()})
 
     def rates(self, t: np.ndarray) -> np.ndarray:

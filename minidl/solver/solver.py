@@ -17,7 +17,7 @@ from minidl.snapshots.folder import Folder
 from minidl.solver import signals
 from minidl.solver.averaging import AVERAGE, Substitution, averages, substituted
 from minidl.solver.callbacks import Callback, KeepBest
-from minidl.solver.epochs import Interval, checked_interval, iterations_of
+from minidl.solver.epochs import Interval, checked_interval, epochs_in, iterations_in
 from minidl.solver.experiment import Experiment, as_lines
 from minidl.solver.history import History
 from minidl.solver.loop import Loop
@@ -344,16 +344,18 @@ class Solver(Checked):
     def _total(self, max_iter: int | None, epochs: float | None) -> int:
         if (max_iter is None) == (epochs is None):
             raise ConfigError("solve needs one total: either max_iter or epochs.")
+        per_epoch = self._experiment.iterations_per_epoch
         if epochs is None:
             total = whole(self, "max_iter", max_iter, least=0)
         else:
             number(self, "epochs", epochs, least=0)
-            total = math.ceil(iterations_of(epochs, self._experiment.iterations_per_epoch))
+            total = iterations_in(epochs, per_epoch)
         end = self._experiment.schedule.end
         if end is not None and total > end:
+            most = f"max_iter={end}" if epochs is None else f"epochs={epochs_in(end, per_epoch):.12g}"
             raise ConfigError(
                 f"The rate of {self.method.lr} stays at 0 from iteration {end} on, so training up to {total} would "
-                f"change nothing more. Use max_iter={end}, or a longer schedule."
+                f"change nothing more. Use {most}, or a longer schedule."
             )
         return total
 

@@ -46,6 +46,21 @@ def test_neither_a_pause_nor_a_resume_changes_a_bit(tmp_path):
         assert_same_bits(net, whole)
 
 
+def test_a_killed_run_with_all_else_resumes_exactly(tmp_path):
+    def run(**more):
+        settings = {"average": KEPT, "accumulate": 2, "freeze": "ip1/bias", "validate_every": "epoch"}
+        training = solver(classifier(), callbacks=[md.KeepBest("loss")], **settings, **more)
+        return training.solve(epochs=4).validation["loss"].tolist(), training.net
+
+    scores, whole = run(snapshots=tmp_path, snapshot_every=5)
+    for name in "iter_000010.h5", "iter_000014.h5":
+        (tmp_path / name).unlink()
+    again, resumed = run(snapshots=tmp_path)
+    assert again == scores
+    assert_same_bits(resumed, whole)
+    assert_same_bits(md.load(tmp_path, "reference"), whole)
+
+
 def test_the_best_is_an_average(tmp_path):
     net, path = classifier(), path_of(12)
     history = solver(net, average=KEPT, validate_every=3, snapshots=tmp_path, callbacks=[md.KeepBest("loss")]).solve(12)

@@ -39,7 +39,7 @@ def test_such_a_schedule_resumes_and_ends(tmp_path):
     solver(classifier(), method, snapshots=tmp_path).solve(epochs=1)
     (resumed := solver(classifier(), method, snapshots=tmp_path)).solve(epochs=2)
     assert_same_bits(resumed.net, whole)
-    with pytest.raises(md.ConfigError, match="stays at 0 from iteration 14"):
+    with pytest.raises(md.ConfigError, match=r"stays at 0 from iteration 14.*Use epochs=2,"):
         resumed.solve(epochs=3)
 
 
