@@ -16,6 +16,7 @@ from minidl.arguments import listed, number, require, whole
 from minidl.errors import ConfigError, did_you_mean
 from minidl.layers import Layer
 from minidl.solver import AdamW, Method, schedules
+from minidl.solver.epochs import epochs_in
 
 MODELS = tuple(models.__all__)
 
@@ -25,6 +26,7 @@ _PATCH = {1: 2048, 2: 256, 3: 64}  # by rank: the longest side that a U-Net trai
 _SIDE = {1: 2**16, 2: 320, 3: 96}  # by rank: longer sides are pooled before a ResNet
 _AUGMENTED_EPOCHS = 20  # in fewer, a net has no time to learn its rows by heart
 _BATCH_POSITIONS = 2**19  # bounds the memory of a step
+_SMOOTHING, _SHARPENING = 0.1, 1.5  # of MiniRocket's labels in training, and of its scores outside it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +42,6 @@ class Task:
     masks: bool = False  # there is a target for each position
     missing: bool = False
     missing_targets: bool = False
-    weighted: bool = False  # the data has the top "weight"
 
     @property
     def space(self) -> tuple[int, ...]:
@@ -48,7 +49,7 @@ class Task:
 
 
 class Choices(NamedTuple):
-    """For `Solver(Net([HDF5Data(…, **data), *layers]), method, **solver).solve(epochs=epochs)`.
+    """For `Solver(Net([HDF5Data(…, **data), *layers]), method).solve(epochs=epochs)`.
 
     The layers read the tops "data" and "label". The one loss of the test phase is named "loss".
     """
@@ -58,7 +59,6 @@ class Choices(NamedTuple):
     data: dict[str, Any]
     method: Method
     epochs: float
-    solver: dict[str, Any]
 
     @property
     def scores(self) -> str:
@@ -98,13 +98,13 @@ def choose(
         rate = schedules.WarmUp(schedules.Cosine(usual.lr, epochs=epochs), epochs=epochs / 20)
         method = AdamW(rate, weight_decay=_rounded(usual.weight_decay), l1=_rounded(usual.l1))
     stack = _around_body(task, listed(layers)) if layers is not None else _around_model(task, name, epochs)
-    return Choices(name, stack, data, method, epochs, {})
+    return Choices(name, stack, data, method, epochs)
 
 
 def _until_end(method: Method | None, per_epoch: Fraction) -> float | None:
     """The epochs after which the method's rate stays at 0, if it does."""
     end = method and schedules.as_schedule(method, method.lr).in_iterations(per_epoch).end
-    return math.floor(end / per_epoch * 10**9) / 10**9 if end else None  # a total is rounded up
+    return epochs_in(end, per_epoch) if end else None
 
 
 def _refuse_odd_shape(task: Task) -> None:
@@ -197,7 +197,16 @@ def _around_model(task: Task, name: str, epochs: float) -> list[Layer]:
         turn = (10, 0, 0) if len(task.space) == 3 else 10  # within the slices, which may be thick
         layers.append(md.RandomAffine(rotate=turn, scale=0.1, shift=0.1, **blobs))
         layers.append(md.RandomIntensity(scale=0.1, shift=0.1))
-    return [*layers, _model(task, name), *_losses(task, "model", label, smoothing=0.1 if name == "MiniRocket" else 0)]
+    layers.append(_model(task, name))
+    if name != "MiniRocket" or task.target != "classes":
+        return [*layers, *_losses(task, "model", label)]
+    # Smoothed labels keep it from overfitting, but leave its probabilities far less sure than it is right.
+    return [
+        *layers,
+        md.SoftmaxLoss(name="smoothed", bottoms=["model", label], smoothing=_SMOOTHING, phase="train"),
+        md.Rescale(name="sharpened", bottoms="model", scale=_SHARPENING, phase="test"),
+        md.SoftmaxLoss(name="loss", bottoms=["sharpened", label], phase="test"),
+    ]
 
 
 def _around_body(task: Task, body: list[Layer]) -> list[Layer]:
@@ -229,8 +238,8 @@ def _model(task: Task, name: str) -> Layer:
     return getattr(models, name)(name="model", output_dim=task.outputs, **arguments.get(name, {}))
 
 
-def _losses(task: Task, scores: str, label: str = "label", smoothing: float = 0) -> list[Layer]:
-    bottoms = [scores, label, *["weight"] * task.weighted]
+def _losses(task: Task, scores: str, label: str = "label") -> list[Layer]:
+    bottoms = [scores, label]
     if task.target == "values":
         return [md.SquareLoss(name="loss", bottoms=bottoms, standardize=True, skip_missing=task.missing_targets)]
     # Cross-entropy alone would neglect a small structure.
@@ -238,7 +247,7 @@ def _losses(task: Task, scores: str, label: str = "label", smoothing: float = 0)
     if task.target == "labels":
         loss: Layer = md.BinaryCrossEntropyLoss(name="loss", bottoms=bottoms, reduction="mean")
     else:
-        loss = md.SoftmaxLoss(name="loss", bottoms=bottoms, smoothing=smoothing)
+        loss = md.SoftmaxLoss(name="loss", bottoms=bottoms)
     return [loss, *overlap * task.masks]
 
 
@@ -247,8 +256,8 @@ def as_code(value: Any) -> str:
     if is_dataclass(value):
         home = "models." if isinstance(value, models.base.Architecture) else ""
         home = "schedules." if isinstance(value, schedules.Schedule) else home
-        given = {each.name: getattr(value, each.name) for each in sorted(fields(value), key=lambda f: f.kw_only)}
-        usual = {each.name: each.default for each in fields(value)}
+        usual = {each.name: each.default for each in sorted(fields(value), key=lambda each: bool(each.kw_only))}
+        given = {name: getattr(value, name) for name in usual}
         if isinstance(value, Layer):
             usual["tops"] = (value.name,) if value.name else ()
         arguments = (f"{name}={as_code(each)}" for name, each in given.items() if each != usual[name])

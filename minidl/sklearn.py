@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,7 +13,8 @@ from minidl.choices import Task, choose
 from minidl.data.tables.encoding import encode
 from minidl.data.tables.features import choose_inputs
 from minidl.errors import import_extra
-from minidl.layers import Layer, MemoryData
+from minidl.graph import Blob, ops
+from minidl.layers import Layer, MemoryData, Scope
 from minidl.net import Net, core_of
 from minidl.solver import Method, Solver
 
@@ -28,10 +30,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["Classifier", "Regressor"]
 
 _NUMBERS: dict[str, Any] = {"allow_nd": True, "ensure_all_finite": "allow-nan"}
+_MUTE = 1e30  # a deviation that makes a column count for nothing
 
 
 class _Estimator(BaseEstimator):
-    """Mistakes in `X`, `y` and `sample_weight` are a `ValueError`, as scikit-learn expects."""
+    """What scikit-learn's own estimators refuse in `X`, `y` and `sample_weight` is a `ValueError` here too."""
 
     def __init__(
         self,
@@ -52,21 +55,23 @@ class _Estimator(BaseEstimator):
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         x = self._rows(X, reset=True)
         labels, targets, classes = self._targets(y)
-        data = {"data": x, "label": labels}
-        if sample_weight is not None:
-            data["weight"] = _weights(sample_weight)
-        check_consistent_length(*data.values())
-        rows = np.flatnonzero(data["weight"]) if sample_weight is not None else None
+        weights = _weights(np.ones(len(labels)) if sample_weight is None else sample_weight)
+        check_consistent_length(x, labels, weights)
+        rows = None if weights.all() else np.flatnonzero(weights)
 
-        count = len(labels if rows is None else rows)
-        task = Task(rows=count, missing=True, weighted=rows is not None, **_form(x), **targets)
+        task = Task(rows=int(np.count_nonzero(weights)), missing=True, **_form(x), **targets)
         chosen = choose(task, None, self.layers, self.method, self.epochs, self.batch_size)
-        layers = [MemoryData(data=data, tops=list(data), rows=rows, **chosen.data), *chosen.layers]
-        net = Net(layers, self.backend, _seed(self.random_state))
-        self.history_ = Solver(net, chosen.method, progress=False, **chosen.solver).solve(epochs=chosen.epochs)
-        self.method_, self.epochs_, self.batch_size_ = chosen.method, chosen.epochs, chosen.data["batch_size"]
+        data = MemoryData(data=[x, labels], rows=rows, **chosen.data)
+        net = Net([data, *chosen.layers], self.backend, _seed(self.random_state))
         model = Net(core_of(net).saved_layers, net.backend, net.seed, classes)  # it holds no rows
+        if np.ptp(weights[weights > 0]):
+            data = replace(data, data=[x, labels, weights], tops=["data", "label", "weight"])
+            net = Net([data, *_weighted(chosen.layers)], net.backend, net.seed)
+        self.history_ = Solver(net, chosen.method, progress=False).solve(epochs=chosen.epochs)
+        self.method_, self.epochs_, self.batch_size_ = chosen.method, chosen.epochs, chosen.data["batch_size"]
         model.parameters.update(net.parameters)
+        if len(task.shape) == 1 and not task.varies:
+            _mute_constant_columns(model, np.asarray(x)[slice(None) if rows is None else rows])
         self._scores, self.net_ = chosen.scores, model
         return self
 
@@ -75,15 +80,19 @@ class _Estimator(BaseEstimator):
         raise NotImplementedError
 
     def _rows(self, X: Any, reset: bool) -> Any:
+        if getattr(X, "ndim", 0) == 1 and X.dtype == object and all(map(np.ndim, X)):  # such as a Series of signals
+            X = list(X)
         if reset:
             self._varies, self._inputs = _differ_in_size(X), None
         if self._varies or _differ_in_size(X):
             for name in ("n_features_in_", "feature_names_in_") if reset else ():
                 self.__dict__.pop(name, None)
-            return [check_array(row, ensure_2d=False, **_NUMBERS) for row in X]
+            return [check_array(row, ensure_2d=False, ensure_min_samples=0, **_NUMBERS) for row in X]
         is_frame = isinstance(X, pandas.DataFrame)
         if reset and is_frame and any(each.kind not in "biuf" for each in X.dtypes):
             self._inputs, notes = choose_inputs(X)
+            if not self._inputs:
+                raise ValueError(f"X has no column to learn from. {' '.join(notes)}")
             for note in notes:
                 warnings.warn(note, stacklevel=3)
         if self._inputs:
@@ -109,7 +118,7 @@ class _Estimator(BaseEstimator):
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """A net that tells the class of each row, or with a matrix `y` of zeros and ones each of its labels.
+    """A net that tells the class of each row, or with a matrix `y` of no and yes each of its labels.
 
     `X` is a table, an array `(rows, channels, *spatial)`, or a list of rows of different sizes. `layers` is the body:
     the estimator adds the data, standardizing, the last inner product and the loss. `method` is one such as
@@ -121,20 +130,22 @@ class Classifier(ClassifierMixin, _Estimator):
     def predict(self, X: Any) -> np.ndarray:
         """The most likely class of each row; or 0 or 1 for each of several labels."""
         scores = self._outputs(X, scores=True)
-        return self.classes_[scores.argmax(1)] if self._label_type is None else (scores > 0).astype(self._label_type)
+        return self.classes_[scores.argmax(1)] if self._no_yes is None else self._no_yes[(scores > 0).astype(int)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """`(rows, classes)` in the order of `classes_`, or `(rows, labels)`."""
         scores = self._outputs(X, scores=True)
-        return softmax(scores, 1) if self._label_type is None else expit(scores)
+        return softmax(scores, 1) if self._no_yes is None else expit(scores)
 
     def _targets(self, y: Any) -> tuple[np.ndarray, dict[str, Any], list[Any] | None]:
         y = check_array(y, dtype=None, ensure_2d=False, input_name="y", estimator=self)
         check_classification_targets(y)
-        self._label_type = y.dtype if is_multilabel(y) else None
-        if self._label_type is not None:
+        self._no_yes = None
+        if is_multilabel(y):  # which holds for any two whole numbers, such as -1 and 1
+            values = np.unique(y)
+            self._no_yes = values if len(values) == 2 else np.array([0, values[0] or 1], y.dtype)
             self.classes_ = np.arange(y.shape[1])
-            return y, {"target": "labels", "outputs": y.shape[1]}, None
+            return y == self._no_yes[1], {"target": "labels", "outputs": y.shape[1]}, None
         self.classes_, indices = np.unique(column_or_1d(y, warn=True), return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {self.classes_.tolist()[0]!r}. A classifier needs two or more.")
@@ -169,8 +180,7 @@ class Regressor(RegressorMixin, _Estimator):
 
 
 def _differ_in_size(X: Any) -> bool:
-    holds_objects = getattr(X, "ndim", 0) == 1 and getattr(X, "dtype", None) == np.dtype(object)
-    return (isinstance(X, list | tuple) or holds_objects) and len({np.shape(row) for row in X}) > 1
+    return isinstance(X, list | tuple) and len({np.shape(row) for row in X}) > 1
 
 
 def _form(x: Any) -> dict[str, Any]:
@@ -190,7 +200,35 @@ def _weights(given: Any) -> np.ndarray:
     weights = check_array(given, dtype=float, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight")
     if weights.ndim != 1 or not weights.any():
         raise ValueError("sample_weight must have one number for each row, and not all of them zero.")
-    return weights / weights.max()  # within the range of float32
+    weights = weights / weights.max()  # or their sum could overflow
+    return weights / weights[weights > 0].mean()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _BatchWeight(Layer):
+    """The scores, with their gradient times the batch's mean weight.
+
+    A loss is the weighted mean of its batch. Alone, that would let a batch of light rows count as much as one with a
+    heavy row, and a rare class would get only a part of the weight that it was given.
+    """
+
+    def forward(self, scope: Scope, scores: Blob, weights: Blob) -> Blob:
+        return ops.with_gradient(scores, [scores], lambda g: [g * ops.mean(weights)])
+
+
+def _weighted(chosen: list[Layer]) -> list[Layer]:
+    """The layers of the training phase, for data with the top "weight"."""
+    *layers, loss = (each for each in chosen if each.phase != "test")
+    scaled = _BatchWeight(name="batch_weight", bottoms=[loss.bottoms[0], "weight"])
+    return [*layers, scaled, replace(loss, bottoms=[scaled.name, "label", "weight"])]
+
+
+def _mute_constant_columns(model: Net, table: np.ndarray) -> None:
+    """Nothing was learnt for a column that never varied, so another value in a new row would meet random weights."""
+    name = "standardized/deviation"
+    if name in model.parameters and model.parameters[name].shape == table.shape[1:]:
+        varies = np.fmin.reduce(table) < np.fmax.reduce(table)
+        model.parameters[name] = np.where(varies, model.parameters[name], _MUTE)
 
 
 def _seed(random_state: Any) -> int:

@@ -38,13 +38,13 @@ def test_the_shape_of_a_row_gives_a_net_that_trains_and_prints(model, shape, mor
     chosen, net, x = built(shape, **more)
     assert chosen.model == model
     assert eval(as_code([*chosen.layers, chosen.method])) == [*chosen.layers, chosen.method]
-    md.Solver(net, chosen.method, progress=False, **chosen.solver).solve(1)
+    md.Solver(net, chosen.method, progress=False).solve(1)
     assert net.predict(x[:1])[0].shape == (3, *x[0].shape[1:] * more.get("masks", False))
 
 
 @pytest.mark.parametrize("model", sorted({*MODELS} - {"UNet"}))
 def test_a_model_can_be_named(model):
-    assert type(built((2, 64), model=model.lower())[0].layers[-2]).__name__ == model
+    assert model in [type(each).__name__ for each in built((2, 64), model=model.lower())[0].layers]
 
 
 @pytest.mark.parametrize(

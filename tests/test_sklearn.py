@@ -12,6 +12,7 @@ pytest.importorskip("sklearn")
 
 from sklearn import datasets
 from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -48,6 +49,8 @@ def test_signals_of_different_lengths():
     rows = [np.sin(each * np.arange(rng.integers(9, 14)) + rng.uniform(0, 6)) for each in pitch]
     model = Classifier(epochs=5, random_state=0, backend="reference").fit(rows[:12], pitch[:12] > 1)
     assert model.score(rows[12:], pitch[12:] > 1) > 0.95 and model.predict(rows[:1]) == [pitch[0] > 1]
+    with pytest.raises(md.DataError, match="row 1"):
+        model.predict([rows[0], []])
     with pytest.raises(ValueError, match=r"row\.T"):
         model.fit([np.stack([row, row], 1) for row in rows], pitch > 1)
 
@@ -89,6 +92,40 @@ def test_weights_decide_between_rows_that_disagree():
     np.testing.assert_allclose(model.predict(x[:2]), 0.75, atol=0.01)
 
 
+def test_a_rare_class_gets_all_its_weight():
+    y = np.arange(1000) < 10  # most batches have none
+    x, weights, new = np.random.default_rng(0).normal(2 * y)[:, None], np.where(y, 99, 1), [[0], [1], [2]]
+    method = md.Adam(md.schedules.Cosine(0.05, epochs=60))
+    model = tiny(layers=[], method=method, epochs=None).fit(x, y, sample_weight=weights)
+    expected = LogisticRegression(C=1e6).fit(x, y, weights).predict_proba(new)
+    np.testing.assert_allclose(model.predict_proba(new), expected, atol=0.03)
+    assert model.net_.evaluate([x, y])["loss"] > 0  # the model asks for no weights
+
+
+def test_weights_of_zero_and_one_pick_rows():
+    kept = np.arange(len(Y)) % 3 > 0
+    weighted, picked = tiny().fit(X, Y, sample_weight=kept), tiny().fit(X[kept], Y[kept])
+    np.testing.assert_allclose(weighted.predict_proba(X), picked.predict_proba(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("no_yes", [(False, True), (-1, 1), (1, 2)])
+def test_several_labels_come_back_as_they_were_written(no_yes):
+    y = np.take(no_yes, np.c_[Y == 0, Y < 2])
+    found = tiny(backend="reference", epochs=3).fit(X, y).predict(X)
+    assert found.dtype == y.dtype and (found == y).mean() > 0.9
+
+
+@pytest.mark.parametrize("constant", [0, np.nan])
+def test_a_column_that_never_varied_counts_for_nothing(constant):
+    model = tiny(backend="reference", epochs=1).fit(np.c_[X, np.full(len(X), constant)], Y)
+    np.testing.assert_allclose(*(model.predict_proba(np.c_[X, np.full(len(X), each)]) for each in (0, 500)))
+
+
+def test_a_series_of_rows_that_happen_to_be_equally_long():
+    rows, model = pd.Series(list(X)), tiny(backend="reference", epochs=1)
+    assert np.array_equal(model.fit(rows, Y).predict_proba(rows), model.fit(X, Y).predict_proba(X))
+
+
 def test_a_pickle_holds_no_rows_and_predicts_the_same():
     x = np.random.default_rng(0).normal(size=(5000, 13))
     model = tiny(epochs=1).fit(x, np.arange(5000) % 3)
@@ -108,6 +145,8 @@ def test_a_frame_with_words_and_gaps(tmp_path):
     assert np.array_equal(md.load(tmp_path / "model.h5").classify(frame[["dose", "site"]]), model.predict(frame))
     with pytest.raises(ValueError, match="feature names"):
         model.predict(frame.rename(columns={"dose": "age"}))
+    with pytest.raises(ValueError, match=r"no column to learn from\. Left out column 'name'"):
+        model.fit(pd.DataFrame({"name": [f"case {k}" for k in range(200)]}), outcome)
 
 
 def test_tokens_are_not_standardized():
@@ -125,3 +164,11 @@ def test_signals_that_tell_nothing_get_the_commoner_class():
     x = np.random.default_rng(0).normal(size=(100, 1, 9))
     model = Classifier(epochs=100, random_state=0).fit(x[:30], np.arange(30) < 3)
     assert model.predict_proba(x[30:])[:, 1].mean() < 0.25
+
+
+def test_signals_that_are_plain_get_sure_probabilities():
+    y = np.arange(130) % 2
+    x = np.random.default_rng(0).normal(np.outer(y, [9, -9, 9, -9, 9, -9, 9, -9, 9]))[:, None]
+    model = Classifier(epochs=100, random_state=0).fit(x[:30], y[:30], sample_weight=1 + y[:30])
+    assert model.predict_proba(x[30:])[np.arange(100), y[30:]].mean() > 0.96
+    np.testing.assert_allclose(model.net_.predict(x), model.predict_proba(x), atol=1e-6)
