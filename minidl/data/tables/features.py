@@ -21,6 +21,9 @@ INDIVIDUAL = re.compile(rf"(?i)({INDIVIDUALS})({_NUMBERED}|[\W_]*name)")
 _CASE = re.compile(rf"(?i)(record|sample|case|specimen|fall){_NUMBERED}")  # may be measured several times
 _ROW = re.compile(rf"(?i:(row|serial|index|key|unnamed: 0[.\d]*)?{_NUMBERED}|.*([\W_]nr\.?|nummer))|.*[\W_][Nn]o\.?")
 _DATE_NAME = re.compile(r"(?i)(.*[\W_])?(date|timestamp|fecha)([\W_].*)?|.*datum|.*(?-i:[a-z]Date)")
+_STEP_NAME = re.compile(
+    r"(?i)(year|month|week|day|hour|minute|second|time|age|dose)s?\b.*"
+)  # may rise by 1 in each row
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 _DAY = rf"\d{{4}}[-/]\d\d?|\d{{1,4}}[-/.] ?\d\d?[-/.] ?\d{{1,4}}|(\d\d?\.?[- ])?{_MONTH}[- ](\d\d?,? )?\d{{2,4}}"
 _DATE = re.compile(rf"(?i)({_DAY})([T, ]+\d.*)?|\d\d?:\d\d.*")
@@ -29,10 +32,10 @@ _QUANTITY = re.compile(r"[<>≤≥~]?=? ?[-+−]?[\d.,]+ ?[^\d\s]*")  # as <0.5 
 ID, DATES, TEXT = "an ID", "which holds dates or times", "whose words seldom repeat"  # the reasons to leave one out
 
 
-def choose_inputs(frame: Any) -> tuple[Names, list[str]]:
+def choose_inputs(frame: Any, keep: Collection[str] = ()) -> tuple[Names, list[str]]:
     """The names of the inputs for a DataFrame of training rows, and notes on what is left out."""
     cells = Cells(frame)
-    kinds = column_kinds(cells, cells.names)
+    kinds = column_kinds(cells, cells.names, keep)
     names, notes = inputs_for(cells, kinds)
     return names, [f"Left out column {brief(name)}, {kinds[name]}." for name in left_out(kinds)] + notes
 
@@ -46,7 +49,8 @@ def column_kinds(
 ) -> dict[str, str]:
     """For each column the `kind` of its `Input`s, or else why it is left out. `fix` ends the error for a stray word."""
     kinds = {name: "word" if name in words else _kind(cells, name, name in keep, fix) for name in names}
-    counters = [name for name in names if kinds[name] == "number" and name not in keep and _counts_rows(cells[name])]
+    doubtful = [name for name in names if name not in keep and not _STEP_NAME.fullmatch(name)]
+    counters = [name for name in doubtful if kinds[name] == "number" and _counts_rows(cells[name])]
     return kinds | dict.fromkeys(counters if len(counters) < len(names) else (), ID)
 
 
