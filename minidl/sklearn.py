@@ -11,7 +11,7 @@ import numpy as np
 from minidl.backends import Backend
 from minidl.choices import Task, choose
 from minidl.data.tables.encoding import encode
-from minidl.data.tables.features import choose_inputs
+from minidl.data.tables.features import choose_inputs, may_be_id
 from minidl.errors import import_extra
 from minidl.graph import Blob, ops
 from minidl.layers import Layer, MemoryData, Scope
@@ -90,7 +90,8 @@ class _Estimator(BaseEstimator):
             return [check_array(row, ensure_2d=False, ensure_min_samples=0, **_NUMBERS) for row in X]
         is_frame = isinstance(X, pandas.DataFrame)
         if reset and is_frame and any(each.kind not in "biuf" for each in X.dtypes):
-            self._inputs, notes = choose_inputs(X)
+            numbers = (str(name) for name, dtype in X.dtypes.items() if dtype.kind in "iuf")
+            self._inputs, notes = choose_inputs(X, keep=[name for name in numbers if not may_be_id(name)])
             if not self._inputs:
                 raise ValueError(f"X has no column to learn from. {' '.join(notes)}")
             for note in notes:

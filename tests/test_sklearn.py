@@ -149,6 +149,13 @@ def test_a_frame_with_words_and_gaps(tmp_path):
         model.fit(pd.DataFrame({"name": [f"case {k}" for k in range(200)]}), outcome)
 
 
+def test_sorted_numbers_beside_words_are_no_id():
+    frame = pd.DataFrame({"depth": np.arange(40), "patient_id": np.arange(40), "site": ["north", "south"] * 20})
+    with pytest.warns(UserWarning, match="Left out column 'patient_id'"):
+        model = tiny(Regressor, backend="reference").fit(frame, frame["depth"])
+    assert model.score(frame, frame["depth"]) > 0.9
+
+
 def test_tokens_are_not_standardized():
     tokens = np.random.default_rng(0).integers(0, 4, (60, 3))
     model = tiny(layers=[md.Embedding(n_token=4, output_dim=2)], backend="reference").fit(tokens, tokens[:, 1] % 2)

@@ -21,9 +21,7 @@ INDIVIDUAL = re.compile(rf"(?i)({INDIVIDUALS})({_NUMBERED}|[\W_]*name)")
 _CASE = re.compile(rf"(?i)(record|sample|case|specimen|fall){_NUMBERED}")  # may be measured several times
 _ROW = re.compile(rf"(?i:(row|serial|index|key|unnamed: 0[.\d]*)?{_NUMBERED}|.*([\W_]nr\.?|nummer))|.*[\W_][Nn]o\.?")
 _DATE_NAME = re.compile(r"(?i)(.*[\W_])?(date|timestamp|fecha)([\W_].*)?|.*datum|.*(?-i:[a-z]Date)")
-_STEP_NAME = re.compile(
-    r"(?i)(year|month|week|day|hour|minute|second|time|age|dose)s?\b.*"
-)  # may rise by 1 in each row
+_STEP_NAME = re.compile(r"(?i)(year|month|week|day|hour|minute|second|time|age|dose)s?\b.*")  # may rise by 1 a row
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 _DAY = rf"\d{{4}}[-/]\d\d?|\d{{1,4}}[-/.] ?\d\d?[-/.] ?\d{{1,4}}|(\d\d?\.?[- ])?{_MONTH}[- ](\d\d?,? )?\d{{2,4}}"
 _DATE = re.compile(rf"(?i)({_DAY})([T, ]+\d.*)?|\d\d?:\d\d.*")
