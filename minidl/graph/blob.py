@@ -139,8 +139,9 @@ class Blob:
             return 1 / self**-exponent
         if exponent == 0.5:
             return apply("sqrt", self)
-        if exponent != int(exponent):
-            return apply("exp", apply("log", self) * exponent)
+        if exponent != int(exponent):  # the gradient of the logarithm would be NaN at 0
+            value = apply("exp", apply("log", self) * exponent)
+            return Blob(p.Override(lambda g: [g * exponent * self ** (exponent - 1)]), value, self)
         half = self ** (exponent // 2)
         return half * half * self if exponent % 2 else half * half
 

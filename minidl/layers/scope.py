@@ -193,7 +193,7 @@ class Scope:
         name, shape, seed = f"{key or self.layer.name}/{name}", tuple(map(int, shape)), self.registry.seed
         if any(size < 1 for size in shape):
             raise ShapeError(f"{name!r} cannot have the shape {shape}: leave out the rows, as in x.shape[1:].")
-        public = public_shape or shape
+        public = shape if public_shape is None else public_shape
         if isinstance(init, np.ndarray) and init.shape != public:
             raise ShapeError(f"{name!r} has the shape {public}, and the array to start it from has {init.shape}.")
         start = None if init is None else lambda: initial_values(init, public, hashing.key_of(seed, name))

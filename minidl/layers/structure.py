@@ -212,8 +212,7 @@ class Power(Layer):
     shift: Number = 0.0
 
     def forward(self, scope: Scope, x: Blob) -> Blob:
-        base, power = x * self.scale + self.shift, self.power
-        return ops.with_gradient(base**power, [base], lambda g: [g * power * base ** (power - 1) if power else None])
+        return (x * self.scale + self.shift) ** self.power
 
 
 @dataclass(frozen=True, kw_only=True)

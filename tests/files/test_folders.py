@@ -69,8 +69,8 @@ def png(name, values, colour_type, size=None):
     made(name).write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", body) + chunk(b"IEND", b""))
 
 
-def sound(name, values, rate=8000, subtype="PCM_16"):
-    pytest.importorskip("soundfile").write(made(name), values, rate, subtype)
+def sound(name, values, rate=8000, subtype="PCM_16", **options):
+    pytest.importorskip("soundfile").write(made(name), values, rate, subtype, **options)
 
 
 def packed(*sources, output="out.h5", **options):
@@ -414,6 +414,7 @@ def test_sound_of_several_types_gets_one_scale():
         (lambda: scan("in/b.nii", VOLUME.astype(np.complex64)), "b.nii holds complex64"),
         (lambda: picture("in/b.png", np.dstack([0 * RGB, GREY])), "b.png is all one colour"),
         (lambda: picture("in/b.gif", save_all=True, append_images=[Image.fromarray(~GREY)]), "b.gif is an animation"),
+        (lambda: Path("in/b.ppm").write_bytes(b"P6 1 1 65535\n" + bytes(6)), "b.ppm is a PPM of more than 8 bits"),
         (lambda: made("in/b.png").touch(), "b.png is empty"),
         (lambda: made("in/b.jpg").write_text("<html>Not found</html>"), "b.jpg is not an image"),
         (lambda: png("in/b.png", DEEP, 6, (10**6, 10**6)), "b.png claims too many pixels"),
@@ -448,6 +449,7 @@ WHOLE = {
     "a.nii": lambda name: scan(name, NOISE.astype(np.int16)),
     "a.nii.gz": lambda name: scan(name, NOISE),
     "a.wav": lambda name: sound(name, NOISE.ravel().astype(np.int16)),
+    "rf64.wav": lambda name: sound(name, NOISE.ravel().astype(np.int16), format="RF64"),
     "a.flac": lambda name: sound(name, NOISE.ravel().astype(np.int16)),
 }
 

@@ -31,3 +31,9 @@ def test_gradients_match_finite_differences(name):
 def test_a_stopped_or_unrelated_blob_has_no_gradient():
     stopped, unrelated = variable("stopped", 3), variable("unrelated", 3)
     assert gradients(ops.sum(feed("x", 3) * ops.stop_gradient(stopped)), [stopped, unrelated]) == [None, None]
+
+
+def test_a_fractional_power_has_a_slope_at_zero():
+    x = feed("x", 2)
+    program = Reference().compile(Step({"slope": gradients(ops.sum(abs(x) ** 1.5), [x])[0]}), 1)
+    np.testing.assert_allclose(program.run({"x": np.array([[[0.0, 4.0]]])}, 1, 1)["slope"], [[[0, 3]]])

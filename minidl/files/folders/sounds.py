@@ -22,6 +22,8 @@ class Sound(Media):
         cut = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
         if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_LENGTH:
             raise UnreadableError(f"is cut short: it has {int(cut[2]):,} of its {int(cut[1]):,} bytes of sound")
+        if (claimed := re.search(r"from 'ds64' chunk of (\d+)", file.extra_info)) and file.frames < int(claimed[1]):
+            raise UnreadableError(f"is cut short: it has {file.frames:,} of its {int(claimed[1]):,} samples")
         dtype = _TYPES.get(file.subtype, "int16" if file.subtype.startswith(("PCM", "ULAW", "ALAW")) else "float32")
         self.header = Header("sound", (file.channels, file.frames), np.dtype(dtype), file.channels < 3, file.samplerate)
 
