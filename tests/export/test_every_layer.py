@@ -40,3 +40,9 @@ def test_random_nets(rank, count, tmp_path):
         check_export(net, {"data": x}, tmp_path, top=drawn.builder.top)
 
     check()
+
+
+def test_a_scaled_deconvolution_that_keeps_the_size_is_no_upsampling(tmp_path):
+    layers = [md.Input(shape=(2, 5)), md.Deconvolution(n_filter=2, kernel=(3,), pad=1, bias=False, neuron="prelu")]
+    x = np.random.default_rng(0).standard_normal((37, 2, 5))
+    check_export(shaken(md.Net(layers, "reference")), {"data": x}, tmp_path)

@@ -131,7 +131,7 @@ def _linear_upsampling(graph: Graph, blob: Blob) -> str | None:
         if spread.roles != "ywx" or any(factor[np.greater(spread.window.stride, 1)] > 1):
             break
         x, factor = x.inputs[0].inputs[0], factor * spread.window.stride
-    layer = Upsample(factor=tuple(factor.tolist()), mode="linear") if x is not blob else None
+    layer = Upsample(factor=tuple(factor.tolist()), mode="linear") if any(factor > 1) else None
     if layer and (found := arguments(blob, partial(layer.forward, _NO_SCOPE), x.shape)):
         return graph.node("Resize", *found, "", np.array([1, 1, *factor], np.float32), mode="linear")
     return None
