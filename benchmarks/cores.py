@@ -1,8 +1,8 @@
 """Estimates of the speed-up on more cores than this machine has: `python benchmarks/cores.py [net ...]`.
 
-The plan for each number of threads is run on one core, which times each task. The tasks are then dealt out as the threads
-would claim them, each job after those that it depends on. That leaves out all that cores do to each other: shared
-caches, the memory's bandwidth, lower clocks, and fetching what another core wrote.
+The plan for each number of threads is run on one core, which times each task. The tasks are then dealt out as the
+threads would claim them, each job after those that it depends on. That leaves out all that cores do to each other:
+shared caches, the memory's bandwidth, lower clocks, and fetching what another core wrote.
 """
 
 import heapq
