@@ -29,7 +29,8 @@ class Picture(Media):
         self.is_lossy = image.format in ("JPEG", "MPO")
         if image.format != "MPO" and getattr(image, "is_animated", False):  # a camera's MPO adds only previews
             raise UnreadableError("is an animation. Save one frame, or all of them as a TIFF stack")
-        if image.format == "PPM" and image.mode == "RGB" and image.tile[0][0] != "raw" and image.tile[0].args[1] > 255:
+        decoder: Any = image.tile[0] if image.format == "PPM" and image.mode == "RGB" else None
+        if decoder and decoder.codec_name != "raw" and decoder.args[1] > 255:
             raise UnreadableError("is a PPM of more than 8 bits, which would be lost. Save it as PNG or TIFF")
         # PNG's own getexif would decode the image.
         self._orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation) if image.info else None
