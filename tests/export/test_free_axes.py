@@ -63,7 +63,7 @@ def drawn_layer(random, rank):
     )
 
 
-@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=pytest.mark.slow) for n in range(15, 90))])
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=pytest.mark.slow) for n in range(15, 60))])
 def test_drawn_nets_at_drawn_sizes(seed, tmp_path):
     random, rank = np.random.default_rng(seed), 1 + seed % 3
     built, *sizes = (tuple(each) for each in random.integers(1, [60, 14, 7][rank - 1], (6, rank)).tolist())

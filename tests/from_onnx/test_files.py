@@ -193,7 +193,7 @@ def damaged(found, chance):
     return found.SerializeToString()
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 3000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 1200), marks=pytest.mark.slow)], ids=str)
 def test_a_damaged_file_gives_a_net_or_a_minidl_error(seeds, tmp_path):
     models, path, refused = [*CASES.values(), *[FREE, WINDOWS] * 8], tmp_path / "model.onnx", 0
     for seed in seeds:

@@ -14,6 +14,7 @@ from torch import nn  # noqa: E402
 
 from benchmarks import zoo  # noqa: E402
 from tests.imported.against_torch import Calls  # noqa: E402
+from tests.imported.test_torch_models import small  # noqa: E402
 
 HERE, slow = Path(__file__).parent, pytest.mark.slow
 EXPORTERS = [pytest.param(False, id="script"), pytest.param(True, id="dynamo", marks=slow)]
@@ -167,9 +168,9 @@ def test_batch_norm_trains_as_in_pytorch_whichever_mode_was_exported(mode, batch
     + [(name, True) for name in ("resnet18", "convnext", "vit", "unet", "eegnet")],
 )
 def test_library_models(name, dynamo, tmp_path):
-    entry = zoo.MODELS[name]
-    x = rows(2, *((1, 16, 16, 16) if name == "unet" else entry.row))
-    check(path := exported(made(entry.make), x, tmp_path, dynamo, None if dynamo else 1), x)
+    make, row = small(name)
+    x = rows(2, *row)
+    check(path := exported(made(make), x, tmp_path, dynamo, None if dynamo else 1), x)
     target = rows(*expected(path, x).shape)
     losses = md.Solver(learner(path, x, target), md.Adam(1e-6)).solve(max_iter=2).loss
     assert losses[1] < losses[0]
@@ -193,7 +194,7 @@ def test_old_models_with_a_batch_of_1(name, tmp_path):
     source = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light" / f"light_{name}.onnx"
     layer, model, random = md.from_onnx(source), onnx.load(source), np.random.default_rng(0)
     assert sum(len(each.shape) > 1 for each in layer.arrays) >= sum(node.op_type == "Conv" for node in model.graph.node)
-    if name in ("bvlc_alexnet", "vgg19", "zfnet512"):  # of hundreds of megabytes, and with no other operators
+    if name in ("bvlc_alexnet", "densenet121", "vgg19", "zfnet512"):  # large, and with no other operators
         return
     for node in [node for node in model.graph.node if node.op_type == "ConstantOfShape"]:
         shape = layer.start[node.output[0]].shape

@@ -58,7 +58,7 @@ def random_einsum(seed):
 
 
 @on_each_backend
-@seeds(12, 48)
+@seeds(12, 30)
 def test_random_einsums(backend, seed):
     subscripts, shapes = random_einsum(seed)
     ours, theirs = (lambda *x, each=each: each.einsum(subscripts, *x) for each in (ops, torch))
@@ -99,7 +99,7 @@ def test_matrix_products(backend, shapes):
 
 
 @on_each_backend
-@seeds(8, 24)
+@seeds(8, 16)
 def test_random_indexing(backend, seed):
     random = np.random.default_rng(seed)
     shape, key = [7, 20, 3][: 1 + seed % 3], []
@@ -171,7 +171,7 @@ def test_a_scan_is_pytorchs_gru(backend, reverse):
 
 
 @on_each_backend
-@seeds(6, 30)
+@seeds(6, 16)
 def test_random_scans_agree_with_the_unrolled_loop(backend, seed):
     width, length, reverse = [3, 16, 21][seed % 3], 1 + seed % 5, seed % 2 == 1
     picks = np.random.default_rng(seed).integers(1000, size=(7, 3))

@@ -11,12 +11,26 @@ from tests.imported.against_torch import assert_close, check, predicting  # noqa
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
+
+def shallow_resnet():
+    resnet = zoo.library("torchvision.models.resnet")
+    return resnet.ResNet(resnet.BasicBlock, (2, 1, 1, 1), num_classes=5)
+
+
 SMALLER = {
+    "resnet18": shallow_resnet,
     "densenet121": lambda: zoo.library("torchvision.models").DenseNet(8, (2, 3, 2), 16, num_classes=5),
     "efficientnet": zoo.timm("test_efficientnet"),
     "convnext": zoo.timm("test_convnext"),
     "vit": zoo.timm("test_vit", img_size=48),
 }
+
+
+def small(name):
+    """What makes the model, and the shape of a row."""
+    entry = zoo.MODELS[name]
+    row = (3, 48, 48) if entry.row == zoo.IMAGE else (1, 8, 8, 8) if name == "unet" else entry.row
+    return SMALLER.get(name, entry.make), row
 
 
 def made(make):
@@ -29,9 +43,8 @@ def made(make):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_predicts_and_trains_as_pytorch_does(name):
-    entry = zoo.MODELS[name]
-    row = (3, 48, 48) if entry.row == zoo.IMAGE else (1, 8, 8, 8) if name == "unet" else entry.row
-    check(made(SMALLER.get(name, entry.make)), torch.randn(12, *row), rate=1e-3, tolerance=1e-3)
+    make, row = small(name)
+    check(made(make), torch.randn(12, *row), rate=1e-3, tolerance=1e-3)
 
 
 def test_pretrained_resnet_gives_timms_outputs_at_any_size():

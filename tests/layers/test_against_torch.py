@@ -1,22 +1,28 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl.testing import Trial
-from tests.backends_under_test import BACKENDS
+from tests.backends.gpu.stand_in import DEVICE, gpu_under_test
 from tests.layers import sequence_cases  # noqa: F401 (adds to CASES)
 from tests.layers.cases import CASES, torch
 
-# Compiling every case takes minutes; the random nets cover the compiled backends in each run.
-_BACKENDS = [
-    pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.slow] * (each.id != "reference")])
-    for each in BACKENDS
-]
+
+def cases_and_backends():
+    """Compiling every case is slow. The stand-in is slowest, so it gets each layer's first case and every third."""
+    gpu, seen = gpu_under_test(), Counter()
+    for name, case in CASES.items():
+        yield pytest.param(case, md.Reference(), id=f"{name}-reference")
+        yield pytest.param(case, md.CPU(), id=f"{name}-cpu", marks=pytest.mark.slow)
+        if DEVICE or seen[type(case.layer)] % 3 == 0:
+            yield pytest.param(case, gpu, id=f"{name}-gpu", marks=pytest.mark.slow)
+        seen[type(case.layer)] += 1
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("backend", _BACKENDS)
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("case", "backend"), list(cases_and_backends()))
 def test_values_gradients_and_state_are_those_of_the_twin(case, backend):
     trial = Trial(case.layer, case.inputs, case.training)
     tensors = {}

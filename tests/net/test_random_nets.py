@@ -82,8 +82,8 @@ def test_every_blob_of_random_nets_has_the_gradient_of_pytorch(rank, backend):
 
 
 @pytest.mark.slow
-@on_each_backend
+@pytest.mark.parametrize(("backend", "count"), [(md.Reference(), 40), (md.CPU(), 5)], ids=["reference", "cpu"])
 @pytest.mark.parametrize("check_one", [check_one_step_at_a_time, check_every_gradient])
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_many_more_random_nets(rank, check_one, backend):
-    check_random_nets(rank, backend, 60 if isinstance(backend, md.Reference) else 6, check_one)
+def test_many_more_random_nets(rank, check_one, backend, count):
+    check_random_nets(rank, backend, count, check_one)

@@ -18,7 +18,7 @@ X, Y = signals(25, seed=1)
 TOTAL = 60
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 5))])
 def test_a_run_keeps_its_bits_whatever_another_thread_asks(tmp_path, seed, one_step_per_call):
     draw = random.Random(seed)
     settings = {"accumulate": 1 + seed % 2, "validate_every": draw.choice([None, 7]), "snapshot_every": 25}

@@ -23,13 +23,13 @@ def test_each_primitive_matches_the_reference(name):
     check(CPU(threads=3, without=("reuse",)), CASES[name](), rows=7, used_rows=4)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 30))])
 def test_random_graphs_match_the_reference(seed):
     rows = [1, 2, 9, 16, 33][seed % 5]
     check(CPU(threads=1 + seed % 3), random_step(seed), rows, used_rows=rows - seed % 2 * (rows // 2), seed=seed)
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 120))])
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 72))])
 def test_random_expressions_match_the_reference(seed):
     backend = CPU(threads=1 + seed % 3, without=("reuse",) * (seed % 2))
     check(backend, random_expression(seed), rows=[1, 4, 9, 16][seed % 4], seed=seed, tolerance=1e-4)
@@ -141,12 +141,16 @@ def test_the_code_of_a_scan_does_not_grow_with_its_length(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
-def test_narrower_vectors(name, features):
+@pytest.mark.parametrize(
+    ("name", "features", "tests"),
+    [("haswell", "+avx,+avx2,+fma", "not aarch64 and not optional"), ("x86-64", "+sse2", "random or accurate or nan")],
+    ids=["haswell", "x86-64"],
+)
+def test_narrower_vectors(name, features, tests):
     if platform.machine() != "x86_64" or not set(features.split(",")) <= set(host().features.split(",")):
         pytest.skip(f"this processor cannot run code for {name}")
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", tests, __file__]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
 

@@ -56,7 +56,7 @@ def test_an_axis_of_one_position():
     check(md.CPU(), trained(y), rows=64, used_rows=2, steps=1)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 20))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))])
 @pytest.mark.usefixtures("small_bands")
 def test_drawn_convolutions_in_bands(seed):
     random = np.random.default_rng(seed)

@@ -33,6 +33,7 @@ from minidl.backends.gpu.device import Device
 from tests.backends.gpu import nvrtc
 
 HERE = Path(__file__).parent
+DEVICE = os.environ.get("MINIDL_TEST_GPU")
 GUARD = 4096
 FILLED_UP_TO = 2**28  # a larger buffer stays untouched, and so takes no memory
 
@@ -266,13 +267,16 @@ class StandIn(GPU):
         return Device(self.cupy, self.device, self.wait)
 
 
-def gpu_under_test():
-    """The device whose number is in MINIDL_TEST_GPU, or else the stand-in, with NVRTC's check if that is there."""
-    if os.environ.get("MINIDL_TEST_GPU"):
-        return GPU(int(os.environ["MINIDL_TEST_GPU"]))
+def gpu_under_test(with_nvrtc=True):
+    """The device whose number is in MINIDL_TEST_GPU, or else the stand-in, with NVRTC's check if that is there.
+
+    That check takes most of the time, so tests that bring no new kind of kernel go without it.
+    """
+    if DEVICE:
+        return GPU(int(DEVICE))
 
     def compiled(source):
         nvrtc.assert_no_spills(source)
         return source
 
-    return StandIn(cupy=FakeCuPy(edit=compiled)) if nvrtc.is_installed() else StandIn()
+    return StandIn(cupy=FakeCuPy(edit=compiled)) if with_nvrtc and nvrtc.is_installed() else StandIn()

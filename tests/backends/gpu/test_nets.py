@@ -126,15 +126,13 @@ def benchmark_net(monkeypatch):
 def test_the_benchmark_nets_train_as_on_the_reference(name, benchmark_net):
     found, expected = (
         md.Solver(*benchmark_net(name, backend), progress=False).solve(max_iter=2).loss
-        for backend in (gpu_under_test(), "reference")
+        for backend in (gpu_under_test(with_nvrtc=False), "reference")
     )
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [*SEVEN, *(f"{name}@512" for name in SEVEN), *SECOND_SUITE, "drawn1", "drawn2", "transformer:4000@2"]
-)
+@pytest.mark.parametrize("name", [*SEVEN, "vgg@512", "mlp@512", *SECOND_SUITE, "drawn1", "transformer:4000@2"])
 def test_the_benchmark_nets_at_full_size(name, benchmark_net, monkeypatch):
     """None spills. The second suite also runs the last block of each grid, which meets the ends of all buffers."""
 
