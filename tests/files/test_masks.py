@@ -8,7 +8,11 @@ import numpy as np
 import pytest
 
 import minidl as md
-from tests.files.test_folders import (
+
+for package in ("PIL", "tifffile", "nibabel"):  # if test_folders has been skipped, it is left half imported
+    pytest.importorskip(package)
+
+from tests.files.test_folders import (  # noqa: E402
     COLOURS,
     GREY,
     RGB,
