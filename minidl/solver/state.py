@@ -74,6 +74,8 @@ class Snapshot:
                 int(solver["best_until"]),
             )
             self.digest = state.lineage[-1]
+            if not all(isinstance(name, str) for name in state.memories):
+                raise ValueError("one of its callbacks has no name")
             if not all(map(is_finite, [*self.values.values(), *state.method.values()])):
                 raise ValueError("it holds NaN or infinity")
             if any(each.size != self.values[name.rpartition(":")[0]].size for name, each in state.method.items()):

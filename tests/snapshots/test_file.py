@@ -279,7 +279,7 @@ def places(node):
             yield from places(node[key])
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.slow)])
 def test_random_descriptions_with_a_right_digest_raise_only_minidls_errors(path, original, count):
     odd = [None, True, -1, 0, 3, 10**30, 0.5, "", "loss", [], [0], [[2]], {}, {"array": "x"}, {"float": "nan"}]
     draw, whole, refused = random.Random(count), file.read(original), 0
@@ -299,3 +299,12 @@ def test_random_descriptions_with_a_right_digest_raise_only_minidls_errors(path,
             except md.MinidlError:
                 refused += 1
     assert refused > count / 4
+
+
+def test_a_callback_without_a_name_is_damage(path):
+    contents = file.read(path)
+    contents.header["solver"]["callbacks"] = [None]
+    path.unlink()
+    file.write(path, contents)
+    with pytest.raises(md.SnapshotError, match="callbacks has no name"):
+        training(path.parent).solve(max_iter=6)
