@@ -5,6 +5,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -48,7 +49,8 @@ def test_each_name_that_type_checkers_see_is_there():
 def test_a_new_process_finds_each_class_that_a_model_file_can_name():
     for module in pkgutil.walk_packages(md.__path__, "minidl."):
         if re.match(r"minidl\.(?!__main__|backends|sklearn|cli)", module.name):
-            importlib.import_module(module.name)
+            with suppress(ModuleNotFoundError):  # it needs an extra
+                importlib.import_module(module.name)
     bases = md.Layer, md.Neuron, md.initializers.Initializer, md.Method, md.schedules.Schedule
     kinds = {kind for base in bases for kind in description._family(base) if kind.__module__.startswith("minidl.")}
     kinds = sorted(kinds, key=repr)

@@ -333,7 +333,10 @@ def test_help_loads_no_compiler_and_no_extra():
 def test_a_command_that_is_stopped_leaves_no_file(tmp_path, number):
     os.mkfifo(tmp_path / "rows.csv")
     command = [sys.executable, "-m", "minidl", "pack", tmp_path / "rows.csv", tmp_path / "out.h5"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child, (tmp_path / "rows.csv").open("w"):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
+    child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, usual)
+    with child, (tmp_path / "rows.csv").open("w"):
         assert len(list(tmp_path.iterdir())) == 2  # it has begun to write, and waits for rows
         child.send_signal(number)
         assert child.wait(30) == 128 + number

@@ -103,8 +103,8 @@ def held():
 
 
 @linux
-@pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.slow)])
-def test_nets_that_are_dropped_leave_nothing_behind(tmp_path, count):
+@pytest.mark.parametrize(("count", "megabytes"), [(20, 10), pytest.param(400, 4, marks=pytest.mark.slow)])
+def test_nets_that_are_dropped_leave_nothing_behind(tmp_path, count, megabytes):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file["data"], file["label"] = signals()
     layers = [md.HDF5Data(name="train", source=tmp_path / "data.h5", batch_size=6), *classifier().layers[1:]]
@@ -118,7 +118,7 @@ def test_nets_that_are_dropped_leave_nothing_behind(tmp_path, count):
         return held()
 
     (memory, threads, files), (memory_after, threads_after, files_after) = train(count // 5), train(count)
-    assert memory_after - memory < 10
+    assert memory_after - memory < megabytes
     assert threads_after <= threads and files_after <= files
     assert not [each for each in threading.enumerate() if each.name.startswith("minidl-batches")]
 
