@@ -53,7 +53,9 @@ def test_a_new_process_finds_each_class_that_a_model_file_can_name():
                 importlib.import_module(module.name)
     bases = md.Layer, md.Neuron, md.initializers.Initializer, md.Method, md.schedules.Schedule
     kinds = {kind for base in bases for kind in description._family(base) if kind.__module__.startswith("minidl.")}
-    kinds = sorted(kinds, key=repr)
+    kinds = sorted(
+        (kind for kind in kinds if kind.__module__ != "minidl.sklearn"), key=repr
+    )  # it saves none of its own
     script = """if True:
         import sys, minidl as md
         bases = md.Layer, md.Neuron, md.initializers.Initializer, md.Method, md.schedules.Schedule

@@ -105,6 +105,15 @@ def held():
 @linux
 @pytest.mark.parametrize(("count", "megabytes"), [(20, 10), pytest.param(400, 4, marks=pytest.mark.slow)])
 def test_nets_that_are_dropped_leave_nothing_behind(tmp_path, count, megabytes):
+    """In a new process, since the resident size of one that has run other tests moves on its own."""
+    script = """
+        from tests.solver.test_guest import Path, train_and_drop
+        train_and_drop(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    """
+    finish(start(script, tmp_path, count, megabytes))
+
+
+def train_and_drop(tmp_path, count, megabytes):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file["data"], file["label"] = signals()
     layers = [md.HDF5Data(name="train", source=tmp_path / "data.h5", batch_size=6), *classifier().layers[1:]]
