@@ -5,7 +5,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
-unset PYTHONDONTWRITEBYTECODE  # or each process compiles numba and pandas anew
+unset PYTHONDONTWRITEBYTECODE  # or each process compiles pandas anew
 
 if (($#)); then
     folder=$(realpath -m "$1")

@@ -20,11 +20,12 @@ import minidl as md
 from minidl.backends.cpu import team
 
 THREADS = (1, 2, 4, 8, 12, 16, 32, 64)
+ROUNDS = 11
 HANDOVER = 1e-6  # seconds, assumed, from the end of a job until other threads have started on the next
 
 
-def task_times(spec, threads):
-    """The plan of a training step, and the seconds of each job's tasks."""
+def on_one_core(spec, threads):
+    """The plan of a training step for so many threads, and a function that runs it on one."""
     calls = []
 
     class Recording(md.CPU):
@@ -39,16 +40,28 @@ def task_times(spec, threads):
 
     in_minidl.trainer(spec, backend=Recording(threads=threads))(1)
     program, step = calls[0]
-    plan, runs = program._segments[0].plan, []
+    plan = program._segments[0].plan
     plan.header["timed"] = 1
+    return plan, step
+
+
+def task_times(plan, step):
+    """The seconds of each job's tasks."""
+    step()  # another plan has had the caches
+    for tasks in plan.tasks:
+        tasks["ticks"] = 0
     seconds, ticks = time.perf_counter(), team.ticks()
-    for _ in range(7):
-        for tasks in plan.tasks:
-            tasks["ticks"] = 0
-        step()
-        runs.append([tasks["ticks"].copy() for tasks in plan.tasks])
+    step()
     scale = (time.perf_counter() - seconds) / (team.ticks() - ticks)
-    return plan, [np.median(each, 0) * scale for each in zip(*runs, strict=True)]
+    return [tasks["ticks"] * scale for tasks in plan.tasks]
+
+
+def estimates(spec):
+    """The seconds of a step on each number of threads. The plans take turns, since a machine's speed drifts."""
+    plans = [on_one_core(spec, threads) for threads in THREADS]
+    rounds = [[task_times(*each) for each in plans] for _ in range(ROUNDS)]
+    for (plan, _), *runs in zip(plans, *rounds, strict=True):
+        yield replayed(plan, [np.median(each, 0) for each in zip(*runs, strict=True)])[-1]
 
 
 def replayed(plan, times):
@@ -70,5 +83,5 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or ["vgg@64", "resnet@64", "unet@64", "transformer@64"]:
         spec = nets.named(name)
         specs.Spec.data = partial(data, spec, 2 * spec.batch)
-        one, *many = (replayed(*task_times(spec, threads))[-1] for threads in THREADS)
+        one, *many = estimates(spec)
         row(name, float(1e3 * one), *(float(one / each) for each in many))
