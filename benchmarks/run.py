@@ -1,4 +1,4 @@
-"""Every CPU figure in docs/performance.md, as Markdown tables: `python benchmarks/run.py [section ...]`.
+"""The CPU figures for nets, as Markdown tables: `python benchmarks/run.py [section ...]`.
 
 Each engine runs in a process of its own, in turn. Leave the machine otherwise idle.
 """
