@@ -150,7 +150,7 @@ class Runner:
             )
         return (
             f"NaN first appears in the layer {nan or result.origin.layer!r}{after}. Check the row for huge values, "
-            "and the layer for a logarithm, root or division that is out of range."
+            "and the layer for a logarithm, root, division or index out of range."
         )
 
     def _run(

@@ -293,3 +293,31 @@ def test_integers_that_a_loop_could_overflow_are_refused(step, steps, fits, tmp_
     np.testing.assert_array_equal(net.predict(x), expected(path, x))
     with pytest.raises(md.DataError, match="row 0"):
         net.predict(4 * x)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "fits", "too_large"),
+    [
+        ("y = MatMul(x, w)", 2**24 + 1, 2**29),
+        ('i = Sub(x, x) y = ScatterElements<axis = 1, reduction = "add">(x, i, x)', 2**21 + 1, 2**24 - 1),
+    ],
+)
+def test_sums_of_integers_are_exact_or_refused(nodes, fits, too_large, tmp_path):
+    found = model(nodes, "N, 3", w=[[3], [5], [7]])
+    for each in (*found.graph.input, *found.graph.output):
+        each.type.tensor_type.elem_type = onnx.TensorProto.INT64
+    net = md.load(path := saved(found, tmp_path))
+    np.testing.assert_array_equal(net.predict(x := np.full((1, 3), fits)), expected(path, x))
+    with pytest.raises(md.DataError, match="row 0"):
+        net.predict(np.full((1, 3), too_large))
+
+
+@pytest.mark.parametrize("node", ["Gather<axis = 1>(w, i)", "GatherElements<axis = 1>(x, i)", "GatherND(w, i)"])
+def test_an_index_out_of_range_is_refused_with_its_row(node, tmp_path):
+    last = "y = Transpose<perm = [1, 0, 2]>(a)" if node.startswith("Gather<") else "y = Identity(a)"
+    path = saved(model(f"i = Cast<to = 7>(x) a = {node} {last}", "N, 2", w=(2, 2)), tmp_path)
+    x = np.array([[1, -2], [0, 2], [-3, 1]], np.float32)
+    assert_close((net := md.load(path)).predict(x[:1]), expected(path, x[:1]))
+    for wrong in (1, 2):
+        with pytest.raises(md.DataError, match=r"row 1.*index out of range"):
+            net.predict(x[[0, wrong]])

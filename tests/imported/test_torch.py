@@ -351,14 +351,3 @@ def test_samples_have_dropout_and_the_statistics_of_testing(ends_in_softmax):
     draws = net.predict(x.numpy(), samples=3)
     assert not np.allclose(draws[0], draws[1])
     np.testing.assert_allclose(draws.sum(2) if ends_in_softmax else np.where(draws, draws / 2 / x.numpy(), 1), 1, 1e-3)
-
-
-def test_integers_are_exact_or_refused():
-    x = torch.tensor([[2**24 + 1, -(2**27) - 3], [5, 2**26 + 7]])
-    net = predicting(md.from_torch(Calls(lambda self, x: (x + 1) // 3 + x % 2), x), x)
-    assert net.predict(x.numpy()).tolist() == ((x + 1) // 3 + x % 2).tolist()
-    hashing = predicting(md.from_torch(Calls(lambda self, x: x * 1_000_003 % 97), x), x % 100)
-    assert hashing.predict([[-400, 500]]).tolist() == [[-400 * 1_000_003 % 97, 500 * 1_000_003 % 97]]
-    for built, bad in [(net, 2**31), (net, 0.5), (hashing, 5000)]:
-        with pytest.raises(md.DataError, match=r"row 0.*exact within"):
-            built.predict([[1, bad]])

@@ -3,6 +3,7 @@
 import string
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
+from math import prod
 from typing import Any, Literal
 
 import numpy as np
@@ -55,6 +56,9 @@ def triangle(x: Any, diagonal: Any, upper: bool) -> Tensor:
 def power(x: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, int | float):
         return each(lambda x: x**exponent, x)
+
+    if tensor(x).kind != "float" and tensor(exponent).kind != "float":
+        raise Unsupported("an integer's exponent must be one fixed number. Make the base a float.")
 
     def raised(x: Blob, y: Blob) -> Blob:
         size = ops.where(ops.equal(x, 0), ops.where(y > 0, 0.0, np.inf), ops.exp(ops.log(abs(x) + ops.equal(x, 0)) * y))
@@ -129,6 +133,8 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
 
 def contract(tensors: Sequence[Tensor], labels: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> Tensor:
     """An einsum with any labels. In the result's blob, the axes that a weight brings are the channels."""
+    if all(x.kind != "float" for x in tensors):
+        return _contract_integers(tensors, labels, output)
     order = sorted(range(len(tensors)), key=lambda n: not tensors[n].has_rows)
     found = factored([tensors[n] for n in order], [labels[n] for n in order])
     kept = [key for label in output for key in found.parts[label]]
@@ -142,7 +148,24 @@ def contract(tensors: Sequence[Tensor], labels: Sequence[Sequence[Hashable]], ou
     spelt = ["".join(letters[key] for key in own) for own in [*found.keys, present]]
     y = ops.einsum(f"{','.join(spelt[:-1])}->{spelt[-1]}", *found.blobs)
     y = ops.rearrange(y, [present.index(key) if key in present else None for key in keys])
-    return cast(found.result(y, keys, output), "float" if any(x.kind == "float" for x in tensors) else "int")
+    return found.result(y, keys, output)
+
+
+def _contract_integers(
+    tensors: Sequence[Tensor], labels: Sequence[Sequence[Hashable]], output: Sequence[Hashable]
+) -> Tensor:
+    """As products and a sum, since a contraction is in float32."""
+    every = list(dict.fromkeys(chain(output, *labels)))
+    factors = []
+    for x, given in zip(tensors, labels, strict=True):
+        x, own = cast(x, "int"), list(given)
+        for axis, label in reversed(list(enumerate(own))):
+            if (first := own.index(label)) != axis:
+                diagonal = each(ops.equal, *(along(arange(x.shape[at]), at, x) for at in (first, axis)))
+                x = reduce(ops.sum, where(diagonal, x, 0), axis)
+                del own[axis]
+        factors.append(Tensor(x.blob, [x.axes[own.index(label)] if label in own else () for label in every]))
+    return reduce(ops.sum, prod(factors[1:], start=factors[0]), range(len(output), len(every)))
 
 
 def matmul(a: Any, b: Any) -> Tensor:
@@ -161,7 +184,7 @@ def linear(x: Tensor, weight: Any, bias: Any = None) -> Tensor:
         if weight.ndim == 1:
             return squeeze(linear(x, unsqueeze(weight, 0), bias), [-1])
         raise ShapeError(f"the weight {spelled(weight.shape)} does not fit the last axis of {spelled(x.shape)}.")
-    if x.has_rows and 1 < x.blob.ndim <= 5 and x.axes[-1] == tuple(range(1, x.blob.ndim)):
+    if x.kind == "float" and x.has_rows and 1 < x.blob.ndim <= 5 and x.axes[-1] == tuple(range(1, x.blob.ndim)):
         # As in InnerProduct, the weight takes the shape of the input, which is then never flattened.
         shape = (weight.shape[0], *x.blob.shape[1:])
         matrix = weight.make(shape) if isinstance(weight, Stored) and weight.learnt else None

@@ -43,12 +43,13 @@ def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
             return functions.truncated_divmod(a, b)[0]
         return functions.truncated(a / b) if rounding_mode else a / b  # unlike "floor", it cuts the rounded quotient
 
-    return each(divided, a, b)
+    return each(divided, a if rounding_mode else cast(a, "float"), b)
 
 
 def larger(a: Blob, b: Blob) -> Blob:
     """Equal values share the gradient."""
-    return ops.where(ops.equal(a, b), (a + b) * 0.5, ops.maximum(a, b))
+    most = ops.maximum(a, b)
+    return most if most.dtype == "int32" else ops.where(ops.equal(a, b), (a + b) * 0.5, most)
 
 
 def hardtanh(x: Blob, low: float, high: float) -> Blob:

@@ -12,7 +12,7 @@ import numpy as np
 from minidl.errors import ShapeError
 from minidl.graph import ops, sizes
 from minidl.graph.shapes import ceil_div
-from minidl.interop.imported import arithmetic, networks, structure
+from minidl.interop.imported import arithmetic, lookups, networks, structure
 from minidl.interop.imported.arithmetic import along, where
 from minidl.interop.imported.aten_arithmetic import Ints, cast, mapped
 from minidl.interop.imported.context import CONTEXT
@@ -45,13 +45,10 @@ def arange(start: Any, stop: Any, step: Any = 1, *, dtype: str | None = None) ->
 def index(x: Tensor, indices: Sequence[Any]) -> Tensor:
     axes = [axis for axis, each in enumerate(indices) if each is not None]
     if isinstance(indices[0], RowNumbers) and len(indices) == 2 and indices[1].shape == x.shape[:1] == (BATCH,):
-        return select(structure.gather(x, expand(along(indices[1], 0, x), (BATCH, 1, *x.shape[2:])), 1), 1, 0)
+        return select(lookups.gather(x, expand(along(indices[1], 0, x), (BATCH, 1, *x.shape[2:])), 1), 1, 0)
     if any(indices[axis].kind != "int" for axis in axes) or axes != list(range(axes[0], axes[-1] + 1)):
         raise Unsupported("its indices must be integers, on neighbouring axes.")
-    flat = indices[axes[0]]
-    for axis in axes[1:]:
-        flat = flat * x.shape[axis] + each(operator.mod, indices[axis], x.shape[axis])
-    return structure.take(structure.flatten(x, axes[0], axes[-1]), flat, axes[0])
+    return lookups.index(x, [indices[axis] for axis in axes], axes[0])
 
 
 def index_put(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool) -> Tensor:
@@ -196,8 +193,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "tril": partial(arithmetic.triangle, upper=False),
     "index": index,
     "index_put": index_put,
-    "index_select": lambda x, axis, indices: structure.take(x, indices.with_rank(1), axis),
-    "gather": lambda x, axis, indices, *, sparse_grad=False: structure.gather(x, indices, axis),
+    "index_select": lambda x, axis, indices: lookups.index(x, [indices.with_rank(1)], axis),
+    "gather": lambda x, axis, indices, *, sparse_grad=False: lookups.gather(x, indices, axis),
     "one_hot": lambda x, count: each(ops.equal, unsqueeze(x, -1), structure.arange(count)),
     "pad": pad,
     "constant_pad_nd": lambda x, widths, value: pad(x, widths, "constant", value),

@@ -10,10 +10,13 @@ from minidl.graph import Blob, ordered, primitives as p
 from minidl.graph.scans import Loop, with_loops
 from minidl.graph.shapes import row_size
 from minidl.graph.sizes import capacity
+from minidl.interop.imported.tensor import CLIPPED, Unsupported
 from minidl.layers.scope import Scope
 
 _MOST_TERMS = 2**16  # in a sum or a loop. An axis of any size would otherwise leave no range at all.
 _FOLLOWED_STEPS = 32  # of a loop. What doubles overflows within them, and other growth is taken to go on evenly.
+_ARITHMETIC = [p.Map(name) for name in ("add", "subtract", "multiply", "floor_divide", "to_float")]
+_ADVICE = "minidl's integers have 32 bits. Compute that part outside the model, or in floats if it may be rounded."
 
 Carried = Mapping[Blob, tuple[Blob, int]]  # for each carry of a loop: its next value, and the number of steps
 
@@ -24,6 +27,24 @@ def exact(x: Blob, scope: Scope) -> Blob:
         return x
     scope.sources = {**scope.sources, x.inputs[0]: scope.sources[x]}
     return x.inputs[0]
+
+
+def check_constants(results: Sequence[Blob]) -> None:
+    """Refuses arithmetic on a constant that int32 cannot hold. It may be compared, or mark what is left out."""
+    clipped: set[Blob] = set()
+    for blob in ordered(results):
+        if not blob.inputs:
+            if blob.dtype == "int32" and _sizes(blob).max() >= CLIPPED:
+                clipped.add(blob)
+        elif isinstance(blob.primitive, p.View | p.Gather) or _is_negation(blob):
+            if blob.inputs[0] in clipped:
+                clipped.add(blob)
+        elif blob.primitive in _ARITHMETIC and not clipped.isdisjoint(blob.inputs):
+            raise Unsupported(f"it computes with an integer constant of {CLIPPED:,} or more, but {_ADVICE}")
+
+
+def _is_negation(blob: Blob) -> bool:
+    return blob.primitive == p.Map("multiply") and getattr(blob.inputs[1].primitive, "value", None) == -1
 
 
 def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> None:
@@ -37,10 +58,14 @@ def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> Non
         for carry, following in loop.carries.items()
         if carry.dtype == "int32"
     }
-    blobs = [
-        blob for blob in blobs if blob.dtype == "int32" or (blob.primitive == p.Map("to_float") and blob in rounded)
-    ]
-    bound = next((2**bits for bits in range(31, 1, -1) if _fits(blobs, carried, bottoms, 2**bits - 1)), 2)
+    whole: dict[Blob, None] = {}
+    for blob in blobs:
+        is_moved = isinstance(blob.primitive, p.View | p.ScatterAdd) and blob.inputs[0] in whole
+        if blob.dtype == "int32" or (blob in rounded and (blob.primitive == p.Map("to_float") or is_moved)):
+            whole[blob] = None
+    bounds = (min(2**bits, CLIPPED) for bits in range(31, 0, -1))
+    if not (bound := next((each for each in bounds if _fits(list(whole), carried, bottoms, each - 1)), 0)):
+        raise Unsupported(f"its arithmetic could overflow even for inputs of 1, since {_ADVICE}")
     for x in (each for each in bottoms if each in scope.sources):
         top, tokens = scope.sources[x], scope.registry.tokens
         own = bound if isinstance(x.primitive, p.Feed) else min(bound, 2**24)  # else it has been through float32
@@ -81,6 +106,8 @@ def _bounds(blobs: Sequence[Blob], known: Mapping[Blob, float]) -> dict[Blob, fl
                 bounds[blob] = given[0] / max(1, _sizes(blob.inputs[1]).min()) + 1
             case p.Reduce("sum"):
                 bounds[blob] = given[0] * min(_MOST_TERMS, row_size(blob.inputs[0].shape) // row_size(blob.shape))
+            case p.ScatterAdd(axis=axis):
+                bounds[blob] = given[0] * min(_MOST_TERMS, capacity(blob.inputs[0].shape[axis]))
             case p.Gather():
                 bounds[blob] = given[0]
             case _:

@@ -82,7 +82,7 @@ def power(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and abs(number := float(exponent.item())) <= 64:
         return cast(arithmetic.power(tensor(x).with_rank(exponent.ndim), number), tensor(x).kind)
     if tensor(x).kind != "float":
-        raise Unsupported("an integer's exponent must be one fixed number.")
+        raise Unsupported("an integer's exponent must be one fixed number. Make the base a float.")
     return arithmetic.power(*beside_rows([x, exponent]))
 
 

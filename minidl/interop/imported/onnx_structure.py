@@ -9,7 +9,7 @@ from minidl.errors import ShapeError
 from minidl.graph import Blob, ops
 from minidl.graph.shapes import ceil_div
 from minidl.graph.sizes import Size, capacity, greater, lesser
-from minidl.interop.imported import networks, structure
+from minidl.interop.imported import lookups, networks, structure
 from minidl.interop.imported.arithmetic import along, cast, triangle, where
 from minidl.interop.imported.context import CONTEXT
 from minidl.interop.imported.onnx_values import beside_rows, fixed, is_small, known, listed, once, scalar
@@ -125,7 +125,7 @@ def gather(x: Any, indices: Any, *, axis: int) -> Any:
     size = x.shape[axis := axis_of(axis, x.ndim)]
     if isinstance(indices, Tensor):
         is_table = axis == 0 and not (isinstance(x, Tensor) and x.has_rows)
-        return networks.embedding(x, indices) if is_table else structure.take(x, indices, axis)
+        return networks.embedding(x, indices) if is_table else lookups.index(x, [indices], axis)
     if indices.dtype != object and isinstance(x, np.ndarray) and is_small([indices.size, x.size // max(size, 1)]):
         return fixed(x.take(indices, axis))
     return structure.take(x, indices if indices.ndim else indices.item(), axis)
@@ -133,16 +133,11 @@ def gather(x: Any, indices: Any, *, axis: int) -> Any:
 
 def gather_elements(x: Any, indices: Any, *, axis: int) -> Tensor:
     x, indices = beside_rows([x, indices])
-    return structure.gather(x, indices, axis)
+    return lookups.gather(x, indices, axis)
 
 
 def gather_nd(x: Any, indices: Any, *, batch_dims: Literal[0] = 0) -> Tensor:
-    x, flat = tensor(x), tensor(0)
-    sizes = x.shape[: int(indices.shape[-1])]
-    for number, size in enumerate(sizes):
-        index = structure.select(tensor(indices), -1, number)
-        flat = flat * size + where(each(lambda index: index < 0, index), index + size, index)
-    return structure.take(structure.flatten(x, 0, len(sizes) - 1), flat, 0)
+    return lookups.index(x, [structure.select(tensor(indices), -1, n) for n in range(int(indices.shape[-1]))], 0)
 
 
 def scatter_elements(

@@ -106,6 +106,7 @@ def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError
     finally:
         CONTEXT.reset(token)
     tops = [_leaving(name, values.get(name)) for name in model.outputs if values.get(name) is not _FAILED]
+    integers.check_constants(tops)
     if whole := [x for each, x in pairs if each.kind == "int"]:
         integers.limit(scope, whole, tops)
     return tops

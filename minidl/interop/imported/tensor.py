@@ -23,6 +23,9 @@ Kind = Literal["float", "int", "bool"]
 BATCH = sizes.varying("", 2**20)
 """The number of rows, in a model's shapes: `(BATCH * 12, 128, 32)`."""
 
+CLIPPED = 2**31 - 1
+"""Stands for every integer constant of this size or more. It can be compared, and arithmetic on it is refused."""
+
 
 class Unsupported(ConfigError):
     """What an operation cannot do. The replay adds its name and place."""
@@ -242,7 +245,7 @@ def tensor(value: Any) -> Tensor:
     if not array.size:
         raise Unsupported("it computes with an empty array.")
     if array.dtype.kind in "iu":
-        return Tensor(ops.to_int(np.clip(array.astype(np.int64), 1 - 2**31, 2**31 - 1)))
+        return Tensor(ops.to_int(np.clip(array.astype(np.int64), -CLIPPED, CLIPPED)))
     return Tensor(ops.constant(array), kind="bool" if array.dtype == bool else "float")
 
 
@@ -301,8 +304,24 @@ def aligned(*operands: Any) -> list[Tensor]:
     return tensors
 
 
+def _as_integers(operands: Sequence[Any]) -> Sequence[Any]:
+    """Beside an integer, truth and numbers past int32 become int32 too. Else all would be rounded to float32."""
+    kinds = {type(x).__name__ if type(x) in (bool, int, float) else tensor(x).kind for x in operands}
+    if "float" in kinds or "int" not in kinds:
+        return operands
+
+    def integer(x: Any) -> Any:
+        if isinstance(x, int):
+            return max(-CLIPPED, min(x, CLIPPED))
+        return Tensor(ops.to_int((x := tensor(x)).blob), x.axes)
+
+    return list(map(integer, operands))
+
+
 def each(function: Callable[..., Blob], *operands: Any, kind: Kind | None = None) -> Tensor:
-    """`function` of blobs, element by element, with NumPy's broadcasting. Python's numbers reach it as they are."""
+    """`function` of blobs, element by element, with NumPy's broadcasting. Python's numbers reach it as numbers."""
+    conditions = int(function is ops.where)
+    operands = (*operands[:conditions], *_as_integers(operands[conditions:]))
     arrays = [n for n, x in enumerate(operands) if not isinstance(x, int | float)] or [0]
     tensors = aligned(*(operands[n] for n in arrays)) if len(arrays) > 1 else [tensor(operands[arrays[0]])]
     blobs = {n: x.blob for n, x in zip(arrays, tensors, strict=True)}

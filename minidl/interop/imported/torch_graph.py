@@ -31,6 +31,7 @@ _SWAPS = {"transpose", "swapaxes", "swapdims", "t", "numpy_T", "mT"}  # each und
 _SIZE_FUNCTIONS = {"Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Pow": "pow"}
 _SIZE_FUNCTIONS |= {"Mod": "mod", "PythonMod": "mod", "Max": "sym_max", "Min": "sym_min", "PowByNatural": "pow"}
 _CHECKS = re.compile(r"conv|convert|calc_conv_nd_return_shape|\w+_shape_check|_verify_\w+_size")
+_IN_FLOATS = re.compile(r"(conv(_transpose)?|(adaptive_)?avg_pool)\dd$")  # their sums would round integers
 _RANGES = {"==": (0, 0), "<": (-math.inf, -1), "<=": (-math.inf, 0), ">": (1, math.inf), ">=": (0, math.inf)}
 
 
@@ -140,6 +141,8 @@ class Translation:
         attributes = {key: kind_of(v) if isinstance(v, torch.dtype) else v for key, v in options.items()}
         if not all(isinstance(value, int | float | str | list) for value in attributes.values()):
             name, attributes = f"{name} with a computed {' or '.join(attributes)}", {}
+        if _IN_FLOATS.match(name) and not example.is_floating_point():
+            name = f"{name} of integers"
         count = len(example) if several else 1
         found = self.add(exact if exact in OPERATIONS else name, *self.read(inputs), outputs=count, **attributes)
         found = found if count != 1 else [found]
