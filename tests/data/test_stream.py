@@ -282,7 +282,8 @@ def test_a_part_of_each_batch_reads_only_its_own_rows(tmp_path, small_memory, mo
     monkeypatch.setattr(system, "read_at", lambda *given: counts.append(count := read_at(*given)) or count)
     with training.stream(0, 0, slice(10, 20), values=1) as stream:
         assert all(np.array_equal(stream.take(1)["data"][0], batch) for batch in expected)
-    assert sum(counts) < data.nbytes / 4 * 1.3  # the next windows are read ahead
+    # An epoch has 8 windows, and 2 more may be read ahead. Labels are so small that each window reads across them all.
+    assert data.nbytes / 4 <= sum(counts) < (8 + 2) * (data.nbytes / 8 / 4 + label.nbytes) * 1.05
 
 
 def test_a_transform_may_reuse_a_buffer_and_is_called_in_order():

@@ -72,16 +72,15 @@ def test_killed_runs_end_on_the_bits_of_an_unbroken_one(tmp_path):
     """Nearly all of such a run's time goes to writing and pruning. Set MINIDL_TEST_KILLS for more of them."""
     whole = killable(tmp_path / "whole")
     expected, moments = whole.solve(max_iter=200), random.Random(0)
-    began = time.monotonic()
-    killable(tmp_path / "timed").solve(max_iter=200)
-    duration = time.monotonic() - began
     script = "from tests.solver.test_survival import killable; killable(sys.argv[1]).solve(max_iter=200)"
     killed = 0
     for run in range(3 * KILLS):
         folder = tmp_path / str(run)
         process = start(script, folder)
         wait_until((folder / "best.h5").exists, process)
-        time.sleep(moments.uniform(0, 0.8 * duration))
+        due = moments.randrange(10, 130)  # by the run's own progress, since the machine's load changes
+        wait_until(lambda folder=folder, due=due: max(saved_iterations(folder), default=0) >= due, process)
+        time.sleep(moments.uniform(0, 0.015))  # to any point in the writing of the next snapshot
         process.kill()
         process.communicate()
         for path in folder.glob("*.h5"):
