@@ -13,6 +13,7 @@ from minidl.data import Chunk
 from minidl.data.ragged import Arrays
 from minidl.errors import DataError
 from minidl.graph import Shape, Step
+from minidl.graph.blob import INTEGER_NAN
 from minidl.graph.padding import symbols
 from minidl.graph.shapes import capacities, row_size
 from minidl.graph.sizes import Condition, Size, sizes_in
@@ -127,7 +128,7 @@ class Runner:
         """Raise if `results`, for the chunk's rows at `index`, hold NaN: it would pass for the first class."""
         for name, y in results.items():
             if has_nan(y):
-                row = int(np.arange(chunk.rows)[index][np.isnan(y).reshape(len(y), -1).any(1).argmax()])
+                row = int(np.arange(chunk.rows)[index][_is_nan(y).reshape(len(y), -1).any(1).argmax()])
                 cause = self._cause(name, {top: x[row : row + 1] for top, x in chunk.arrays.items()}, weights)
                 raise DataError(f"{chunk.where(row)} is finite, but its result is NaN. {cause}")
 
@@ -141,7 +142,7 @@ class Runner:
         ((_, values),) = runner.by_size(runner.run(row, 1, weights), row)
         nan, infinite = (
             next((blob.origin.layer for name, blob in step.outputs.items() if test(values[name]).any()), None)
-            for test in (np.isnan, lambda y: ~np.isfinite(y))
+            for test in (_is_nan, lambda y: _is_nan(y) | np.isinf(y))
         )
         after = f", after the layer {infinite!r} gives infinity" if infinite != nan else ""
         if nan in self.token_counts:
@@ -178,7 +179,12 @@ class Runner:
 
 
 def has_nan(y: np.ndarray) -> bool:
-    return isnan(y.max(initial=0))  # which needs no array of y's size
+    """With no array of y's size."""
+    return bool(y.min(initial=0) == INTEGER_NAN) if y.dtype.kind == "i" else isnan(y.max(initial=0))
+
+
+def _is_nan(y: np.ndarray) -> np.ndarray:
+    return y == INTEGER_NAN if y.dtype.kind == "i" else np.isnan(y)
 
 
 def _padded(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

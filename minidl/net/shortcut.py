@@ -41,7 +41,7 @@ class Shortcut:
         most_rows = 1 if rows == 1 else plan.block_rows
         results = plan.run_steps({self._top: fed.reshape(self._one_step)}, 1, rows, most_rows, weights)
         for name, y in results.items():
-            if isnan(_vdot(y, y)) if y.size <= _FEW_VALUES else has_nan(y):
+            if isnan(_vdot(y, y)) if y.size <= _FEW_VALUES and y.dtype is _FLOAT32 else has_nan(y):
                 return None
             results[name] = y[0]
         return results

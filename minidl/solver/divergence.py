@@ -12,7 +12,7 @@ from minidl.errors import DivergenceError
 from minidl.graph import Blob, Step, ordered
 from minidl.graph.padding import symbols
 from minidl.graph.passes import optimized
-from minidl.graph.primitives import Map
+from minidl.graph.primitives import Constant, Map
 from minidl.graph.shapes import with_rows
 from minidl.layers import OneHot
 from minidl.layers.scores import Score
@@ -133,6 +133,10 @@ def _cause(experiment: Experiment, step: TrainingStep, culprit: Blob, values: Va
                     f"{found} the label {label:g}, but labels must be 0 … {classes - 1}. "
                     "It is computed by the net, so classes= cannot apply to it."
                 )
+    if isinstance(culprit.primitive, Constant) and np.isnan(culprit.primitive.value):
+        for blob in (each for each in values if culprit in each.inputs and each.has_rows):
+            for index in np.flatnonzero(np.isnan(values[blob]))[:1].tolist():
+                return f"for {row_of(blob, index)}, that layer met an index out of range or a huge integer. Correct it."
     if not culprit.inputs:
         return "a parameter or constant of that layer was not finite to begin with."
     slower = "Lower the learning rate, warm it up with md.schedules.WarmUp, or give the Solver clip_norm=1."

@@ -321,3 +321,26 @@ def test_an_index_out_of_range_is_refused_with_its_row(node, tmp_path):
     for wrong in (1, 2):
         with pytest.raises(md.DataError, match=r"row 1.*index out of range"):
             net.predict(x[[0, wrong]])
+
+
+LOOKS_UP = "b (float[] s, int64[] j) => (float[] t) { a = Gather(codes, j) f = Cast<to = 1>(a) t = Add(s, f) }"
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "j = Max(i, i) a = Gather(codes, j) y = Cast<to = 1>(a)",
+        'y = ScatterElements<axis = 1, reduction = "add">(x, i, x)',
+        "first = ReduceSum<keepdims = 0>(x, one) "
+        f"y = Scan<body = {LOOKS_UP}, num_scan_inputs = 1, scan_input_axes = [1]>(first, i)",
+    ],
+    ids=["integers", "scatter", "in a loop"],
+)
+def test_an_index_out_of_range_is_refused_where_no_float_is_looked_up(nodes, backend, tmp_path):
+    path = saved(model(f"i = Cast<to = 7>(x) {nodes}", "N, 2", codes=[7, 9], one=[1]), tmp_path)
+    x = np.array([[1, -2], [0, 2], [-3, 1]], np.float32)
+    assert_close((net := md.load(path, backend)).predict(x[:1]), expected(path, x[:1]))
+    for wrong in (1, 2):
+        with pytest.raises(md.DataError, match=r"row 1.*index out of range"):
+            net.predict(x[[0, wrong]])

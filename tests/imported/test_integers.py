@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from tests.backends_under_test import on_each_backend
 
 torch = pytest.importorskip("torch")
 
@@ -89,6 +90,12 @@ LOOKUPS = {
     "two axes": lambda at: TABLE[at[:, :1], at[:, 1:]],
     "gather": lambda at: (at * 0.5 + 1).gather(1, at),
     "one for each row": lambda at: (at * 0.5 + 1)[torch.arange(at.shape[0]), at[:, 1]],
+    "a table of integers": lambda at: W[at],
+    "integers that become floats": lambda at: W[at] * 0.5,
+    "gather among integers": lambda at: (at + 1).gather(1, at),
+    "before a comparison": lambda at: (TABLE[at] > 5).float(),
+    "before an argmax": lambda at: TABLE[at].argmax(1),
+    "one-hot": lambda at: F.one_hot(at, 4).float(),
 }
 
 
@@ -101,3 +108,81 @@ def test_an_index_out_of_range_is_refused_with_its_row(name, backend):
     for wrong in (1, 2):
         with pytest.raises(md.DataError, match=r"row 1.*index out of range"):
             net.predict(at[[0, wrong, 3]])
+
+
+@on_each_backend
+def test_one_row_alone_is_refused_too(backend):
+    net = imported(LOOKUPS["a table of integers"], backend)
+    for _ in range(2):  # the second call takes the quick way
+        assert net.predict(np.array([[3, 0, 0, 3]])).tolist() == [W[[3, 0, 0, 3]].tolist()]
+        with pytest.raises(md.DataError, match=r"row 0.*index out of range"):
+            net.predict(np.array([[3, 0, 4, 3]]))
+
+
+def imported_for_floats(function, backend):
+    return predicting(md.from_torch(Calls(lambda self, x: function(x)), EXAMPLE / 2), EXAMPLE / 2, backend=backend)
+
+
+FROM_FLOATS = {
+    "a cast": (lambda x: x.long(), 2.0**30, 2.0**31),
+    "a cast and back": (lambda x: (x * 1000).long() * 0.5, 2.0**20, 2.0**22),
+    "a hash": (lambda x: x.long() * 1_000_003 % 97, 500.5, 5000),
+    "a sum": (lambda x: x.long().sum(1), 2.0**28, 2.0**29),
+}
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", FROM_FLOATS)
+def test_integers_made_from_floats_are_exact_or_refused(name, backend):
+    function, fits, too_large = FROM_FLOATS[name]
+    net, x = imported_for_floats(function, backend), np.float32([[fits] * 4, [-fits] * 4, [too_large] * 4])
+    assert net.predict(x[:2]).tolist() == function(torch.tensor(x[:2])).tolist()
+    with pytest.raises(md.DataError, match=r"row 2.*huge values"):
+        net.predict(x)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_infinity_may_be_made_an_integer_and_discarded(backend):
+    def bucket(x):
+        return torch.where(x < 2, x.long(), 2 + x.log().long())
+
+    x = np.float32([[0, 1, 9, 500]])
+    assert imported_for_floats(bucket, backend).predict(x).tolist() == bucket(torch.tensor(x)).tolist()
+
+
+def test_a_hash_of_a_cast_leaves_the_inputs_their_range():
+    def function(x):
+        return x + (x % 5 * 0.5).long() * 1_000_003 % 97
+
+    x = np.array([[2**21 + 1, 4, -7, 0]])
+    assert imported(function).predict(x).tolist() == function(torch.tensor(x)).tolist()
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_training_stops_at_an_index_out_of_range_and_names_its_row(backend):
+    module = Calls(lambda self, x: self.linear(F.one_hot(x[:, 0], 4).float()), linear=torch.nn.Linear(4, 1))
+    x = np.ones((16, 4), int)
+    x[11, 0] = 4
+    data = md.MemoryData(data=[x, np.ones((16, 1))], batch_size=4, shuffle=False)
+    net = md.Net([data, md.from_torch(module, EXAMPLE), md.SquareLoss(bottoms=["model", "label"])], backend)
+    with pytest.raises(md.DivergenceError, match=r"(?s)iteration 2.*row 11, that layer met an index out of range"):
+        md.Solver(net, md.SGD(0.01)).solve(max_iter=4)
+
+
+@on_each_backend
+def test_the_padding_of_a_short_row_is_no_index(backend):
+    module = Calls(lambda self, x: W[x - 5].sum(1))  # the zeros of padding would be out of range
+    rows = [np.array([5, 8, 6, 7, 5]), np.array([7, 6])]
+    net = md.Net([md.MemoryData(data=[rows], tops=["data"], batch_size=2), md.from_torch(module, EXAMPLE + 5)], backend)
+    assert net.predict(rows).tolist() == [module(torch.tensor(x[None]))[0].tolist() for x in rows]
+    with pytest.raises(md.DataError, match=r"row 1.*index out of range"):
+        net.predict([rows[0], np.array([7, 0])])
+
+
+def test_an_export_marks_the_row_too(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    imported(function := LOOKUPS["integers that become floats"]).export(tmp_path / "net.onnx")
+    session, at = runtime.InferenceSession(tmp_path / "net.onnx"), np.int32([[0, 3, 1, 2], [0, 4, 1, 2]])
+    (y,) = session.run(None, {"data": at})
+    np.testing.assert_array_equal(y[0], function(torch.tensor(at[:1]))[0])
+    assert np.isnan(y[1]).all()

@@ -12,6 +12,7 @@ from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops
 from minidl.graph.sizes import capacity
 from minidl.graph.subscripts import parse_einsum
+from minidl.interop.imported import faults
 from minidl.interop.imported.functions import tanh_gelu
 from minidl.interop.imported.structure import arange, pad, squeeze, unsqueeze
 from minidl.interop.imported.tensor import Kind, Stored, Tensor, Unsupported, each, factored, spelled, tensor
@@ -23,6 +24,8 @@ Axes = int | Sequence[int] | None
 def cast(x: Any, kind: Kind) -> Tensor:
     if (x := tensor(x)).kind == kind:
         return x
+    if (x.kind, kind) == ("float", "int") and (x.has_rows or x.blob.inputs):
+        return each(faults.to_int, x)
     return each({"float": ops.to_float, "int": ops.to_int, "bool": lambda x: 1 - ops.equal(x, 0)}[kind], x, kind=kind)
 
 

@@ -195,7 +195,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "index_put": index_put,
     "index_select": lambda x, axis, indices: lookups.index(x, [indices.with_rank(1)], axis),
     "gather": lambda x, axis, indices, *, sparse_grad=False: lookups.gather(x, indices, axis),
-    "one_hot": lambda x, count: each(ops.equal, unsqueeze(x, -1), structure.arange(count)),
+    "one_hot": lookups.one_hot,
     "pad": pad,
     "constant_pad_nd": lambda x, widths, value: pad(x, widths, "constant", value),
     "pixel_shuffle": structure.depth_to_space,

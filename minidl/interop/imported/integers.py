@@ -47,8 +47,13 @@ def _is_negation(blob: Blob) -> bool:
     return blob.primitive == p.Map("multiply") and getattr(blob.inputs[1].primitive, "value", None) == -1
 
 
-def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> None:
-    """Has the data layer refuse values of these `bottoms` that are not whole, or too large for exact results."""
+def limit(scope: Scope, bottoms: Sequence[Blob], casts: Sequence[Blob], results: Sequence[Blob]) -> int:
+    """Has the data layer refuse values of these `bottoms` that are not whole, or too large for exact results.
+
+    Gives the bound that `casts`, the integers made from floats, must stay below.
+    """
+    if not bottoms and not casts:
+        return CLIPPED
     blobs = ordered(results)
     rounded = set(ordered(blob for blob in blobs if blob.primitive == p.Map("to_int")))  # floats on the way to integers
     carried = {
@@ -63,19 +68,28 @@ def limit(scope: Scope, bottoms: Sequence[Blob], results: Sequence[Blob]) -> Non
         is_moved = isinstance(blob.primitive, p.View | p.ScatterAdd) and blob.inputs[0] in whole
         if blob.dtype == "int32" or (blob in rounded and (blob.primitive == p.Map("to_float") or is_moved)):
             whole[blob] = None
-    bounds = (min(2**bits, CLIPPED) for bits in range(31, 0, -1))
-    if not (bound := next((each for each in bounds if _fits(list(whole), carried, bottoms, each - 1)), 0)):
+
+    def widest(free: Sequence[Blob], others: Sequence[Blob] = (), their_bound: int = 0) -> int:
+        for bound in (min(2**bits, CLIPPED) for bits in range(31, 0, -1)):
+            if _fits(list(whole), carried, dict.fromkeys(others, their_bound - 1) | dict.fromkeys(free, bound - 1)):
+                return bound
         raise Unsupported(f"its arithmetic could overflow even for inputs of 1, since {_ADVICE}")
+
+    bound = cast_bound = widest([*bottoms, *casts])
+    if bottoms and casts:  # each kind takes the room that the other leaves
+        bound = widest(bottoms, casts, cast_bound)
+        cast_bound = widest(casts, bottoms, bound)
     for x in (each for each in bottoms if each in scope.sources):
         top, tokens = scope.sources[x], scope.registry.tokens
         own = bound if isinstance(x.primitive, p.Feed) else min(bound, 2**24)  # else it has been through float32
         kind = type(tokens.get(top, Integers()))
         tokens[top] = kind(min(own, tokens.get(top, own)))
+    return cast_bound
 
 
-def _fits(blobs: Sequence[Blob], carried: Carried, inputs: Sequence[Blob], largest: int) -> bool:
-    """Whether all that follows from inputs of at most this size stays exact."""
-    known: dict[Blob, float] = dict.fromkeys(inputs, largest)
+def _fits(blobs: Sequence[Blob], carried: Carried, largest: Mapping[Blob, float]) -> bool:
+    """Whether all that follows from inputs of at most these sizes stays exact."""
+    known = dict(largest)
     for done in range(_FOLLOWED_STEPS + 1):
         if (bounds := _bounds(blobs, known)) is None:
             return False

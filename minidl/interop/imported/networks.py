@@ -10,7 +10,7 @@ from minidl.errors import ShapeError
 from minidl.graph import ROWS, Blob, ops, primitives
 from minidl.interop.imported.arithmetic import along, cast, reduce, where
 from minidl.interop.imported.context import CONTEXT
-from minidl.interop.imported.lookups import marked
+from minidl.interop.imported.faults import check_index
 from minidl.interop.imported.structure import concatenate, expand, full, sliced, split, take
 from minidl.interop.imported.tensor import BATCH, Stored, Tensor, Unsupported, by_rows, each, spelled, tensor
 from minidl.layers import dot_product, group_norm as grouping, normalization, recurrent
@@ -103,8 +103,10 @@ def embedding(table: Any, tokens: Any, unlearnt: int | None = None) -> Tensor:
         scope, source = CONTEXT.get().scope, tokens.blob
         while source not in scope.sources and _keeps_values(source):
             source = source.inputs[0]
-        if not scope.expect_tokens(source, table.shape[0]):
-            y = marked(y, tokens, table.shape[0], tokens.ndim - 1)
+        if source in scope.sources:
+            scope.expect_tokens(source, table.shape[0])
+        else:
+            check_index(tokens, -table.shape[0], table.shape[0])
     if unlearnt is None:
         return y
     return where(each(ops.equal, along(tokens, -2, y), unlearnt), each(ops.stop_gradient, y), y)

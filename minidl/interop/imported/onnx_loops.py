@@ -9,8 +9,9 @@ import numpy as np
 
 from minidl.errors import ShapeError
 from minidl.graph import Blob, ops
-from minidl.interop.imported import networks, structure
+from minidl.interop.imported import faults, networks, structure
 from minidl.interop.imported.arithmetic import along, linear, where
+from minidl.interop.imported.context import CONTEXT
 from minidl.interop.imported.onnx_arithmetic import ACTIVATIONS
 from minidl.interop.imported.onnx_values import known, once, scalar
 from minidl.interop.imported.records import Operation, names_in
@@ -46,15 +47,20 @@ def _scan(step: Step, carries: Sequence[Any], sequences: Sequence[Tensor], rever
     firsts, outputs = list(map(tensor, carries)), []
     for x in sequences:
         x.within_rows([-1])
+    before = len(watched := CONTEXT.get().magnitudes)
 
     def body(state: Sequence[Blob], now: Sequence[Blob]) -> tuple[list[Blob], list[Blob]]:
         found = list(map(tensor, step(list(map(_unpacked, state, firsts)), list(map(_unpacked, now, sequences)))))
         if [y.shape for y in found[: len(firsts)]] != [x.shape for x in firsts]:
             raise Unsupported("a value that it carries changes its shape.")
         outputs.extend(found[len(firsts) :])
-        return list(map(_packed, found[: len(firsts)])), list(map(_packed, outputs))
+        inside = [_packed(Tensor(x)) for x in watched[before:]]  # they leave the loop as more outputs
+        del watched[before:]
+        return list(map(_packed, found[: len(firsts)])), [*map(_packed, outputs), *inside]
 
     lasts, stacks = ops.scan(body, list(map(_packed, firsts)), list(map(_packed, sequences)), reverse=reverse)
+    for magnitudes in stacks[len(outputs) :]:
+        faults.watch(magnitudes)
     return list(map(_unpacked, [*lasts, *stacks], firsts + outputs))
 
 

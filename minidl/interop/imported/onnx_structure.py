@@ -9,7 +9,7 @@ from minidl.errors import ShapeError
 from minidl.graph import Blob, ops
 from minidl.graph.shapes import ceil_div
 from minidl.graph.sizes import Size, capacity, greater, lesser
-from minidl.interop.imported import lookups, networks, structure
+from minidl.interop.imported import faults, lookups, networks, structure
 from minidl.interop.imported.arithmetic import along, cast, triangle, where
 from minidl.interop.imported.context import CONTEXT
 from minidl.interop.imported.onnx_values import beside_rows, fixed, is_small, known, listed, once, scalar
@@ -147,6 +147,7 @@ def scatter_elements(
     size = x.shape[axis := x.axis(axis)]
     if any(n != m for at, (n, m) in enumerate(zip(x.shape, indices.shape, strict=True)) if at != axis):
         raise Unsupported(f"its indices {spelled(indices.shape)} do not span the other axes of {spelled(x.shape)}.")
+    faults.check_index(indices, -size, size)
     values, indices = aligned(updates.single(axis)[0], indices)
     (at,), index = values.axes[axis], ops.where(indices.blob < 0, indices.blob + size, indices.blob)
 

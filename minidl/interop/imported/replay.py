@@ -10,7 +10,7 @@ from typing import Any
 from minidl.errors import ConfigError, MinidlError, ShapeError, WiringError
 from minidl.graph import ROWS, Blob, Origin, Shape, made_by, ops
 from minidl.graph.shapes import describe
-from minidl.interop.imported import integers
+from minidl.interop.imported import faults, integers
 from minidl.interop.imported.arithmetic import cast
 from minidl.interop.imported.context import CONTEXT, Context
 from minidl.interop.imported.parts import RECORDED, Part
@@ -95,9 +95,9 @@ def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError
         values[array.name] = Stored(array.name, array.shape, array.kind != "state", make)
     pairs = list(zip(model.inputs, bottoms, strict=True))
     pairs = [(each, integers.exact(x, scope) if each.kind == "int" else x) for each, x in pairs]
-    values |= {each.name: _entering(each, x, model.batch) for each, x in pairs}
-    token = CONTEXT.set(Context(scope, model.batch))
+    token = CONTEXT.set(context := Context(scope, model.batch, [], []))
     try:
+        values |= {each.name: _entering(each, x, model.batch) for each, x in pairs}
         operations = _chosen(model, scope)
         if (recorded := RECORDED.get()) is None:
             replay(operations, values, on_error)
@@ -107,9 +107,8 @@ def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError
         CONTEXT.reset(token)
     tops = [_leaving(name, values.get(name)) for name in model.outputs if values.get(name) is not _FAILED]
     integers.check_constants(tops)
-    if whole := [x for each, x in pairs if each.kind == "int"]:
-        integers.limit(scope, whole, tops)
-    return tops
+    bound = integers.limit(scope, [x for each, x in pairs if each.kind == "int"], context.casts, tops)
+    return [faults.marked(y, context.magnitudes, bound) for y in tops]
 
 
 def _chosen(model: Any, scope: Scope) -> Sequence[Any]:
