@@ -22,9 +22,6 @@ class Origin(NamedTuple):
     part: Literal["forward", "backward", "recompute", "update"] = "forward"
 
 
-INTEGER_NAN = -(2**31)
-"""What stands for NaN in int32."""
-
 _NOWHERE = Origin()
 _origin: ContextVar[Origin] = ContextVar("origin", default=_NOWHERE)
 

@@ -27,7 +27,7 @@ from minidl.net.classifying import Heads
 from minidl.net.parameters import Parameters, Weights
 from minidl.net.phases import Phase
 from minidl.net.plans import Pass, Plan, Plans
-from minidl.net.runner import Draw, has_nan
+from minidl.net.runner import Draw, first_nan_row, has_nan
 from minidl.net.shortcut import Shortcut
 from minidl.net.tiling.tiles import OVERLAP, Tiles, Tiling, whole_rows
 from minidl.system import enough_memory
@@ -202,7 +202,7 @@ class Predictor:
             found = {k: _probabilities(losses[k], y) if k in losses else y for k in names if sources[k] == source}
             for name, each in found.items():
                 if has_nan(each):
-                    row = int(np.isnan(each).reshape(len(y), -1).any(1).argmax())
+                    row = first_nan_row(each)
                     raise DataError(f"{rows.where(row)} is finite, but {name!r} is NaN: {source!r} holds infinity.")
             return finish(found, rows.places, True)
 

@@ -13,8 +13,8 @@ from minidl.data import Chunk
 from minidl.data.ragged import Arrays
 from minidl.errors import DataError
 from minidl.graph import Shape, Step
-from minidl.graph.blob import INTEGER_NAN
 from minidl.graph.padding import symbols
+from minidl.graph.primitives import LEAST_INTEGER
 from minidl.graph.shapes import capacities, row_size
 from minidl.graph.sizes import Condition, Size, sizes_in
 from minidl.net.cache import SPARE_VALUES, ProgramCache
@@ -128,7 +128,7 @@ class Runner:
         """Raise if `results`, for the chunk's rows at `index`, hold NaN: it would pass for the first class."""
         for name, y in results.items():
             if has_nan(y):
-                row = int(np.arange(chunk.rows)[index][_is_nan(y).reshape(len(y), -1).any(1).argmax()])
+                row = int(np.arange(chunk.rows)[index][first_nan_row(y)])
                 cause = self._cause(name, {top: x[row : row + 1] for top, x in chunk.arrays.items()}, weights)
                 raise DataError(f"{chunk.where(row)} is finite, but its result is NaN. {cause}")
 
@@ -180,11 +180,15 @@ class Runner:
 
 def has_nan(y: np.ndarray) -> bool:
     """With no array of y's size."""
-    return bool(y.min(initial=0) == INTEGER_NAN) if y.dtype.kind == "i" else isnan(y.max(initial=0))
+    return bool(y.min(initial=0) == LEAST_INTEGER) if y.dtype.kind == "i" else isnan(y.max(initial=0))
+
+
+def first_nan_row(y: np.ndarray) -> int:
+    return int(_is_nan(y).reshape(len(y), -1).any(1).argmax())
 
 
 def _is_nan(y: np.ndarray) -> np.ndarray:
-    return y == INTEGER_NAN if y.dtype.kind == "i" else np.isnan(y)
+    return y == LEAST_INTEGER if y.dtype.kind == "i" else np.isnan(y)
 
 
 def _padded(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

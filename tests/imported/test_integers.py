@@ -16,8 +16,8 @@ ODD = 2**25 + 1  # float32 cannot hold it
 EXAMPLE = torch.arange(12).reshape(3, 4) % 4
 
 
-def imported(function, backend="reference"):
-    return predicting(md.from_torch(Calls(lambda self, x: function(x)), EXAMPLE), EXAMPLE, backend=backend)
+def imported(function, backend="reference", example=EXAMPLE):
+    return predicting(md.from_torch(Calls(lambda self, x: function(x)), example), example, backend=backend)
 
 
 def test_integers_are_exact_or_refused():
@@ -119,10 +119,6 @@ def test_one_row_alone_is_refused_too(backend):
             net.predict(np.array([[3, 0, 4, 3]]))
 
 
-def imported_for_floats(function, backend):
-    return predicting(md.from_torch(Calls(lambda self, x: function(x)), EXAMPLE / 2), EXAMPLE / 2, backend=backend)
-
-
 FROM_FLOATS = {
     "a cast": (lambda x: x.long(), 2.0**30, 2.0**31),
     "a cast and back": (lambda x: (x * 1000).long() * 0.5, 2.0**20, 2.0**22),
@@ -135,7 +131,7 @@ FROM_FLOATS = {
 @pytest.mark.parametrize("name", FROM_FLOATS)
 def test_integers_made_from_floats_are_exact_or_refused(name, backend):
     function, fits, too_large = FROM_FLOATS[name]
-    net, x = imported_for_floats(function, backend), np.float32([[fits] * 4, [-fits] * 4, [too_large] * 4])
+    net, x = imported(function, backend, EXAMPLE / 2), np.float32([[fits] * 4, [-fits] * 4, [too_large] * 4])
     assert net.predict(x[:2]).tolist() == function(torch.tensor(x[:2])).tolist()
     with pytest.raises(md.DataError, match=r"row 2.*huge values"):
         net.predict(x)
@@ -147,7 +143,7 @@ def test_infinity_may_be_made_an_integer_and_discarded(backend):
         return torch.where(x < 2, x.long(), 2 + x.log().long())
 
     x = np.float32([[0, 1, 9, 500]])
-    assert imported_for_floats(bucket, backend).predict(x).tolist() == bucket(torch.tensor(x)).tolist()
+    assert imported(bucket, backend, EXAMPLE / 2).predict(x).tolist() == bucket(torch.tensor(x)).tolist()
 
 
 def test_a_hash_of_a_cast_leaves_the_inputs_their_range():

@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 
 from minidl.graph import Blob, ops
-from minidl.graph.blob import INTEGER_NAN
+from minidl.graph.primitives import LEAST_INTEGER
 from minidl.interop.imported.context import CONTEXT
 from minidl.interop.imported.tensor import Tensor, each
 
@@ -32,9 +32,13 @@ def to_int(x: Blob) -> Blob:
     return y
 
 
-def marked(y: Blob, magnitudes: Sequence[Blob], bound: int) -> Blob:
+def marked(tops: list[Blob], magnitudes: Sequence[Blob], bound: int) -> list[Blob]:
     if not magnitudes:
-        return y
-    largest = reduce(ops.maximum, magnitudes)
-    fits = ops.reshape(largest < bound, (*largest.shape, *[1] * (y.ndim - largest.ndim)))
-    return ops.where(fits, y, INTEGER_NAN if y.dtype == "int32" else np.nan)
+        return tops
+    fits = reduce(ops.maximum, magnitudes) < bound
+    return [_nan_unless(fits, y) for y in tops]
+
+
+def _nan_unless(fits: Blob, y: Blob) -> Blob:
+    fits = ops.reshape(fits, (*fits.shape, *[1] * (y.ndim - fits.ndim)))
+    return ops.where(fits, y, LEAST_INTEGER if y.dtype == "int32" else np.nan)

@@ -108,7 +108,7 @@ def forward(model: Any, scope: Scope, bottoms: Sequence[Blob], on_error: OnError
     tops = [_leaving(name, values.get(name)) for name in model.outputs if values.get(name) is not _FAILED]
     integers.check_constants(tops)
     bound = integers.limit(scope, [x for each, x in pairs if each.kind == "int"], context.casts, tops)
-    return [faults.marked(y, context.magnitudes, bound) for y in tops]
+    return faults.marked(tops, context.magnitudes, bound)
 
 
 def _chosen(model: Any, scope: Scope) -> Sequence[Any]:
