@@ -137,7 +137,7 @@ def test_what_is_unclear_is_named_and_the_offered_option_settles_it(tmp_path, co
         (CLEAN + "1\x002,2,x\n", "line 5 has a zero byte"),
         (CLEAN + '1,2,"x\n3,4,y"\n', "line 5.*Close the quote"),
         ("a,,label\n" + "1,,0\n" * 250 + "1,2,0\n", "line 252, column 2 holds '2'.*--drop 2"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
     ],
 )
 def test_a_broken_table_is_refused(tmp_path, content, message):
